@@ -1,0 +1,1 @@
+"""Speed as a ratio to the baselines. Run each as `python -m benchmarks.NAME --help`."""

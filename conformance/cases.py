@@ -1,0 +1,89 @@
+"""What a case is written with.
+
+A case is a pytest test marked with `rule`. A plain `assert actual == expected` that fails breaks the case's first
+rule; `require` says more, and can name another rule.
+"""
+
+import random
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NoReturn
+
+import pytest
+
+from servecheck.reference.errors import UsageError
+from servecheck.reference.findings import Finding, Message
+from servecheck.spec.rules import find_rule
+from servecheck.vectors.store import Vector
+
+MARKER = "servecheck_rule"
+UNDECIDED = "undecided: "
+NOT_APPLICABLE = "not applicable: "
+
+
+class Violation(AssertionError):
+    """A broken rule that ends the case. A finding without a rule belongs to the case's first."""
+
+    def __init__(self, finding: Finding) -> None:
+        super().__init__(f"{finding.rule}: {finding}" if finding.rule else str(finding))
+        self.finding = finding
+
+
+class CannotRun(UsageError):
+    """The implementation cannot be reached or started. This ends the run, and is never a pass."""
+
+
+def rule(*rule_ids: str) -> pytest.MarkDecorator:
+    """Marks a test as a case of these rules."""
+    return getattr(pytest.mark, MARKER).with_args(*(find_rule(each).id for each in rule_ids))  # type: ignore[no-any-return]
+
+
+def each_vector(vectors: Iterable[Vector]) -> pytest.MarkDecorator:
+    """Makes one case of each vector, with the vector's rules. The test takes it as `vector`."""
+    return pytest.mark.parametrize("vector", [pytest.param(v, id=v.id, marks=rule(*v.rules)) for v in vectors])
+
+
+def fail(expected: object, actual: object, *, rule: str = "", where: str = "", field: str = "") -> NoReturn:
+    raise Violation(Finding(rule, str(expected), str(actual), where, field))
+
+
+def require(
+    holds: object, expected: object, actual: object, *, rule: str = "", where: str = "", field: str = ""
+) -> None:
+    if not holds:
+        fail(expected, actual, rule=rule, where=where, field=field)
+
+
+def not_applicable(reason: str) -> NoReturn:
+    """The rule does not bind this implementation."""
+    pytest.skip(NOT_APPLICABLE + reason)
+
+
+def undecided(reason: str) -> NoReturn:
+    """The rule binds this implementation, but its behaviour shows neither way."""
+    pytest.skip(UNDECIDED + reason)
+
+
+@dataclass
+class Case:
+    """The running case, as the `servecheck_case` fixture gives it."""
+
+    id: str
+    suite: str
+    rules: tuple[str, ...]
+    seed: int
+    findings: list[Finding] = field(default_factory=list)
+    exchange: Callable[[], Sequence[Message]] = tuple
+    """Gives the evidence so far. Called only when something is found."""
+    locate: Callable[[Finding], Finding] = lambda finding: finding
+    """Adds the place and the field to the finding of a plain `assert`."""
+
+    def random(self) -> random.Random:
+        """A generator that depends on the run's seed and this case alone."""
+        return random.Random(f"{self.seed}:{self.id}")
+
+    def note(self, finding: Finding) -> None:
+        """Record a broken rule and go on. The first finding of each rule is kept."""
+        rule_id = finding.rule or self.rules[0]
+        if all(rule_id != earlier.rule for earlier in self.findings):
+            self.findings.append(replace(finding, rule=rule_id, exchange=finding.exchange or tuple(self.exchange())))

@@ -1,0 +1,181 @@
+"""An implementation that is reached by running a command."""
+
+import contextlib
+import os
+import selectors
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+import pytest
+
+from servecheck.conformance.cases import CannotRun
+from servecheck.conformance.referee import CASE
+from servecheck.conformance.settings import Settings
+from servecheck.reference.findings import Message
+
+MAX_OUTPUT = 16 << 20
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Completed:
+    argv: tuple[str, ...]
+    exit_code: int
+    stdout: str
+    stderr: str
+    stopped: str = ""
+    """Why we ended it: it hung, or printed without end."""
+
+    @property
+    def crash(self) -> str:
+        """How it crashed or hung, if it did. Neither is ever a refusal."""
+        if self.stopped:
+            return self.stopped
+        # A shell wrapper reports its child's signal as 128 + the number.
+        number = -self.exit_code if self.exit_code < 0 else self.exit_code - 128
+        if number in set(signal.Signals):
+            return f"a crash ({signal.Signals(number).name})"
+        if self.exit_code and "Traceback (most recent call last):" in self.stderr:
+            return f"a crash ({self.stderr.strip().splitlines()[-1]})"
+        if self.exit_code and " panicked at " in self.stderr:
+            return "a crash (a panic)"
+        return ""
+
+    def messages(self) -> tuple[Message, ...]:
+        """The run, as evidence for a finding."""
+        output = (("exit", str(self.exit_code)), ("stdout", self.stdout.strip()), ("stderr", self.stderr.strip()))
+        return (Message(f"$ {shlex.join(self.argv)}", output),)
+
+
+@dataclass(frozen=True)
+class Command:
+    """A user's CMD: split as a shell would, run without one, in the user's folder."""
+
+    argv: tuple[str, ...]
+    timeout: float
+    _running: set[subprocess.Popen[bytes]] = field(default_factory=set, compare=False, repr=False)
+
+    @classmethod
+    def for_suite(cls, settings: Settings, suite: str, reference: Sequence[str]) -> "Command":
+        """The user's command for a suite; if there is none, `python -m` with the words of `reference`."""
+        text = settings.target(suite)
+        if text is None:
+            return cls((sys.executable, "-P", "-m", *reference), settings.timeout)
+        try:
+            return cls(tuple(shlex.split(text)), settings.timeout)
+        except ValueError as error:
+            raise CannotRun(f"cannot split the command {text!r}: {error}") from None
+
+    def start(self, *arguments: str | Path, **streams: Any) -> subprocess.Popen[bytes]:
+        """Start it in a process group of its own, for `stop`."""
+        try:
+            return subprocess.Popen([*self.argv, *arguments], start_new_session=True, **streams)
+        except OSError as error:
+            raise CannotRun(f"cannot start {self.argv[0]}: {error.strerror}") from None
+
+    def run(
+        self, *arguments: str | Path, timeout: float | None = None, env: Mapping[str, str] | None = None
+    ) -> Completed:
+        """Run it to the end. `env` is added to the user's environment."""
+        process = self.start(
+            *arguments,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            env={**os.environ, **(env or {})},
+        )
+        self._running.add(process)
+        try:
+            stdout, stderr, stopped = _collect(process, timeout or self.timeout)
+        finally:
+            self._running.discard(process)
+            stop(process)
+        argv = (*self.argv, *map(str, arguments))
+        texts = stdout.decode(errors="replace"), stderr.decode(errors="replace")
+        return Completed(argv, process.returncode, *texts, stopped)
+
+    def kill_all(self) -> None:
+        """End the runs that other threads are waiting for."""
+        for process in list(self._running):
+            _kill_group(process)
+
+
+def _kill_group(process: subprocess.Popen[bytes]) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)
+
+
+def stop(process: subprocess.Popen[bytes]) -> None:
+    """End a process that `Command.start` made, with all its children."""
+    _kill_group(process)
+    process.wait()
+    for stream in (process.stdin, process.stdout, process.stderr):
+        if stream:
+            with contextlib.suppress(OSError):
+                stream.close()
+
+
+def _collect(process: subprocess.Popen[bytes], timeout: float) -> tuple[bytearray, bytearray, str]:
+    """Like `communicate`, but with a cap on the output, and no wait for a daemon that inherited the pipes."""
+    deadline, hang = time.monotonic() + timeout, f"a hang (no exit within {timeout:g} s)"
+    stdout, stderr = bytearray(), bytearray()
+    with selectors.DefaultSelector() as selector:
+        pipes: tuple[tuple[IO[bytes] | None, bytearray], ...] = (process.stdout, stdout), (process.stderr, stderr)
+        for pipe, kept in pipes:
+            if pipe:
+                selector.register(pipe, selectors.EVENT_READ, kept)
+        while selector.get_map():
+            exited = process.poll() is not None
+            ready = selector.select(0 if exited else 0.1)
+            if exited and not ready:
+                break
+            for key, _ in ready:
+                if chunk := os.read(key.fd, 1 << 16):
+                    key.data.extend(chunk)
+                else:
+                    selector.unregister(key.fileobj)
+            if len(stdout) + len(stderr) > MAX_OUTPUT:
+                return stdout, stderr, f"more than {MAX_OUTPUT >> 20} MiB of output"
+            if time.monotonic() > deadline:
+                return stdout, stderr, hang
+    try:
+        process.wait(max(deadline - time.monotonic(), 0.01))
+    except subprocess.TimeoutExpired:
+        return stdout, stderr, hang
+    return stdout, stderr, ""
+
+
+@contextlib.contextmanager
+def side_by_side(
+    session: pytest.Session, suite: str, parameter: str, command: Command, job: Callable[[Any], T]
+) -> Iterator[Callable[[Any], T]]:
+    """Run `job` ahead of the tests, one per core, on each value of `parameter` among a suite's selected cases.
+
+    Yields the function that waits for one value's result. Cases that share a value share its run.
+    """
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 8))
+    futures: dict[int, Future[T]] = {}
+
+    def submit(value: Any) -> Future[T]:
+        if id(value) not in futures:
+            futures[id(value)] = pool.submit(job, value)
+        return futures[id(value)]
+
+    try:
+        for item in session.items:
+            values = getattr(getattr(item, "callspec", None), "params", {})
+            if parameter in values and CASE in item.stash and item.stash[CASE].suite == suite:
+                submit(values[parameter])
+        yield lambda value: submit(value).result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+        command.kill_all()
+        pool.shutdown()

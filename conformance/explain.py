@@ -1,0 +1,54 @@
+"""A finding in words, the same in the terminal, in pytest's output and in JUnit."""
+
+import shlex
+from collections.abc import Iterator
+
+from servecheck.conformance.settings import Settings
+from servecheck.reference.findings import Finding, Message
+from servecheck.reference.text import printable
+from servecheck.spec.rules import find_rule
+
+MAX_VALUE = 400
+WIDTH = 116
+
+
+def explain(finding: Finding, label: str, *, exchange: bool = True) -> list[str]:
+    rule = find_rule(finding.rule)
+    lines = [f"{label.upper():7} {rule.id} ({rule.level})", f"  {rule.text}", f"  {printable(str(finding), 1500)}"]
+    if exchange:
+        culprit = offending_message(finding)
+        for message in finding.exchange:
+            lines += message_lines(message, finding.field if message is culprit else "")
+    return lines
+
+
+def offending_message(finding: Finding) -> Message | None:
+    return next((message for message in reversed(finding.exchange) if finding.field in dict(message.fields)), None)
+
+
+def message_lines(message: Message, marked: str) -> Iterator[str]:
+    """The title, then the fields, as many to a line as fit. A new part (`entries[1].`) starts a new line."""
+    yield f"    {printable(message.title, MAX_VALUE)}"
+    line, part = "", ""
+    for name, value in message.fields:
+        owner, _, short = name.rpartition(".")
+        cell = f"{printable(short)}={printable(value, MAX_VALUE)}"
+        cell = f">>> {cell} <<<" if name == marked else cell
+        if line and (owner != part or len(line) + len(cell) > WIDTH):
+            yield line
+            line = ""
+        line = f"{line}  {cell}" if line else f"      {printable(owner) + ': ' if owner else ''}{cell}"
+        part = owner
+    if line:
+        yield line
+
+
+def repeat_command(settings: Settings, case_id: str) -> str:
+    """The command that runs one case again."""
+    suite, defaults = case_id.partition(":")[0], Settings()
+    names = ["worker", "worker_cmd", "profile"] if suite == "dspk" else [f"{suite}_cmd"]
+    words = ["servecheck", "run", suite]
+    for name in [*names, "timeout", "seed", "effort"]:
+        if (value := getattr(settings, name, None)) != getattr(defaults, name, None):
+            words += [f"--{name.replace('_', '-')}", str(value)]
+    return printable(shlex.join([*words, *["--strict"] * settings.strict, "-k", case_id]))

@@ -1,0 +1,58 @@
+"""The known-failures file: one case id or rule id a line, with `#` comments."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from servecheck.conformance.results import CaseResult, Report, Status
+from servecheck.conformance.settings import SUITES
+from servecheck.reference.errors import InputError, UsageError
+from servecheck.reference.files import read_text
+from servecheck.spec.rules import all_rules
+
+
+@dataclass(frozen=True)
+class KnownFailures:
+    places: dict[str, str] = field(default_factory=dict)
+    """File and line of each entry, by its id in lower case."""
+
+    @classmethod
+    def read(cls, path: Path) -> "KnownFailures":
+        try:
+            lines = read_text(path).splitlines()
+        except InputError as error:
+            raise UsageError(str(error)) from None
+        entries = ((line.partition("#")[0].strip().lower(), number) for number, line in enumerate(lines, 1))
+        return cls({entry: f"{path}, line {number}" for entry, number in entries if entry})
+
+    def excused(self, case: CaseResult) -> frozenset[str]:
+        listed = case.id.lower() in self.places
+        return frozenset(finding.rule for finding in case.findings if listed or finding.rule in self.places)
+
+    def stale(self, ran: Collection[CaseResult], left_out: Collection[CaseResult], whole: set[str]) -> Iterator[str]:
+        """A complaint for each entry that matches nothing, or fails no more.
+
+        `left_out` are the cases that were collected but not selected; `whole` the suites whose every case is in one
+        of the two lists.
+        """
+        rules = all_rules()
+        for entry, place in self.places.items():
+            cases = [case for case in ran if entry == case.id.lower() or entry in case.all_rules]
+            others = [case for case in left_out if entry == case.id.lower() or entry in case.rules]
+            suite, colon, _ = entry.partition(":")
+            elsewhere = entry in rules or (colon and suite in SUITES and suite not in whole)
+            if not (cases or others or elsewhere):
+                yield f"{place}: {entry} matches no case and no rule"
+            elif cases and not others and not any(self._may_fail(entry, case) for case in cases):
+                yield f"{place}: {entry} is listed as a known failure but did not fail; remove it"
+
+    @staticmethod
+    def _may_fail(entry: str, case: CaseResult) -> bool:
+        status = case.status_of(entry) if entry in case.all_rules else case.status
+        return status in (Status.KNOWN, Status.NOT_RUN)
+
+
+def known_failures_text(report: Report) -> str:
+    """A file that excuses exactly the cases that broke a rule in this run."""
+    lines = [f"{case.id}  # {', '.join(f.rule for f in case.findings)}\n" for case in report.cases if case.findings]
+    return "# Cases that are expected to fail. A run fails if one of them passes.\n" + "".join(lines)

@@ -1,0 +1,48 @@
+"""The pytest plugin: options and fixtures. It leaves alone every test that has no `rule` mark."""
+
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+
+from servecheck.conformance.cases import MARKER, Case
+from servecheck.conformance.known import KnownFailures
+from servecheck.conformance.referee import CASE, REFEREE, Referee
+from servecheck.conformance.settings import Settings
+from servecheck.reference.errors import UsageError
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("servecheck", "servecheck conformance suites")
+    for setting in fields(Settings):
+        flag = f"--servecheck-{setting.name.replace('_', '-')}"
+        if setting.metadata["type"] is bool:
+            group.addoption(flag, action="store_true", help=setting.metadata["help"])
+        else:
+            group.addoption(flag, default=setting.default, **setting.metadata)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", f"{MARKER}(*ids): the servecheck rules that a case tests")
+    settings = Settings(**{each.name: config.getoption(f"servecheck_{each.name}") for each in fields(Settings)})
+    if problem := settings.problem():
+        raise pytest.UsageError(problem)
+    try:
+        known = KnownFailures.read(Path(settings.known_failures)) if settings.known_failures else KnownFailures()
+    except UsageError as error:
+        raise pytest.UsageError(str(error)) from None
+    except OSError as error:
+        raise pytest.UsageError(f"{error.filename}: {error.strerror}") from None
+    config.stash[REFEREE] = Referee(settings, known)
+    config.pluginmanager.register(config.stash[REFEREE], "servecheck-referee")
+
+
+@pytest.fixture(scope="session")
+def servecheck_settings(pytestconfig: pytest.Config) -> Settings:
+    return pytestconfig.stash[REFEREE].report.settings
+
+
+@pytest.fixture
+def servecheck_case(request: pytest.FixtureRequest) -> Case:
+    case: Case = request.node.stash[CASE]
+    return case

@@ -1,0 +1,151 @@
+"""Turns pytest's items and outcomes into case results, and makes pytest's own verdict agree with them."""
+
+import traceback
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from servecheck.conformance.cases import MARKER, NOT_APPLICABLE, UNDECIDED, Case, Violation
+from servecheck.conformance.explain import explain, repeat_command
+from servecheck.conformance.known import KnownFailures
+from servecheck.conformance.results import CaseResult, Report, Status
+from servecheck.conformance.settings import SUITES, Settings
+from servecheck.reference.errors import UsageError
+from servecheck.reference.findings import Finding
+from servecheck.reference.text import printable
+from servecheck.spec.rules import find_rule
+
+CASE = pytest.StashKey[Case]()
+RESULT = pytest.StashKey[CaseResult]()
+REFEREE = pytest.StashKey["Referee"]()
+_OUR_SUITES = "servecheck.conformance."
+
+
+def _suite_of(item: pytest.Function, first_rule: str) -> str:
+    module: str = item.function.__module__
+    if module.startswith(_OUR_SUITES):
+        return module.removeprefix(_OUR_SUITES).partition(".")[0]
+    contract = find_rule(first_rule).contract
+    return contract if contract in SUITES else "dspk"
+
+
+def _shown(value: object) -> str:
+    return str(getattr(value, "name", None) or repr(value))
+
+
+class Referee:
+    def __init__(self, settings: Settings, known: KnownFailures) -> None:
+        self.report = Report(settings)
+        self._known = known
+        self._collected: list[CaseResult] = []
+        self._comparison: tuple[str, object, object] | None = None
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Item]) -> None:
+        settings, untargeted = self.report.settings, set()
+        for item in items:
+            rules = tuple(dict.fromkeys(each for mark in item.iter_markers(MARKER) for each in mark.args))
+            if not rules or not isinstance(item, pytest.Function):
+                continue
+            suite = _suite_of(item, rules[0])
+            case = item.stash[CASE] = Case(f"{suite}:{item.name.removeprefix('test_')}", suite, rules, settings.seed)
+            item.stash[RESULT] = CaseResult(case.id, rules)
+            item.extra_keyword_matches.update((case.id, *rules))
+            item.user_properties += [("case", case.id), ("rules", " ".join(rules))]
+            self._collected.append(item.stash[RESULT])
+            if settings.targeted_suites and suite not in settings.targeted_suites:
+                untargeted.add(item)
+        if untargeted:
+            config.hook.pytest_deselected(items=list(untargeted))
+            items[:] = [item for item in items if item not in untargeted]
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        for item in session.items:
+            if CASE in item.stash:
+                self.report.cases.append(item.stash[RESULT])
+                suite = item.stash[CASE].suite
+                self.report.targets.setdefault(suite, self.report.settings.target(suite) or "the reference")
+
+    def pytest_report_collectionfinish(self) -> list[str]:
+        return [f"servecheck: {suite} tests {printable(target)}" for suite, target in self.report.targets.items()]
+
+    def pytest_runtest_setup(self) -> None:
+        self._comparison = None
+
+    def pytest_assertrepr_compare(self, op: str, left: object, right: object) -> None:
+        self._comparison = op, left, right
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if CASE in item.stash and (call.when == "call" or call.excinfo):
+            case, result = item.stash[CASE], item.stash[RESULT]
+            self._record(item, case, result, call.excinfo.value if call.excinfo else None)
+            result.seconds += call.duration
+            result.findings = tuple(case.findings)
+            result.known = self._known.excused(result)
+            self._restate(report, result)
+        return report
+
+    def _record(self, item: pytest.Item, case: Case, result: CaseResult, error: BaseException | None) -> None:
+        result.outcome = Status.NOT_RUN
+        if error is None:
+            result.outcome = Status.PASSED
+        elif isinstance(error, Violation):
+            case.note(error.finding)
+        elif isinstance(error, AssertionError):
+            case.note(case.locate(self._finding_of_assert(error)))
+        elif isinstance(error, pytest.skip.Exception) and str(error).startswith((UNDECIDED, NOT_APPLICABLE)):
+            result.outcome = Status.UNDECIDED if str(error).startswith(UNDECIDED) else Status.NOT_APPLICABLE
+            result.reason = str(error).partition(": ")[2]
+        elif isinstance(error, UsageError):
+            result.reason = str(error)
+            self.report.errors.append(result.reason)
+            item.session.shouldstop = printable(result.reason)
+        else:
+            result.reason = "".join(traceback.format_exception(error, limit=-4))
+            self.report.errors.append(f"{case.id} could not run: {type(error).__name__}: {error}")
+
+    def _finding_of_assert(self, error: AssertionError) -> Finding:
+        if self._comparison is None:
+            return Finding("", "the case's check to hold", str(error).partition("\n")[0])
+        op, actual, expected = self._comparison
+        if op == "in" and isinstance(expected, tuple | list):
+            return Finding("", " or ".join(map(_shown, expected)), _shown(actual))
+        return Finding("", _shown(expected) if op == "==" else f"{op} {_shown(expected)}", _shown(actual))
+
+    def _restate(self, report: pytest.TestReport, result: CaseResult) -> None:
+        status = result.status
+        if result.findings:
+            lines = [line for each in result.findings for line in explain(each, result.status_of(each.rule))]
+            report.longrepr = "\n".join([*lines, f"  repeat: {repeat_command(self.report.settings, result.id)}"])
+            if self.report.fails(status):
+                report.outcome = "failed"
+            else:
+                report.outcome = "skipped"
+                report.wasxfail = f"{status}: " + "; ".join(
+                    f"{each.rule}: {printable(str(each), 300)}" for each in result.findings
+                )
+        elif status is Status.NOT_RUN:
+            report.outcome = "failed"
+            report.longrepr = "\n".join(map(printable, f"could not run: {result.reason}".split("\n")))
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if not self.report.cases or session.config.getoption("collectonly"):
+            return
+        selected = {id(case) for case in self.report.cases}
+        left_out = [case for case in self._collected if id(case) not in selected]
+        whole = {argument.removeprefix(_OUR_SUITES) for argument in session.config.args}
+        whole = set(SUITES) if _OUR_SUITES.rstrip(".") in whole else whole
+        self.report.stale = list(self._known.stale(self.report.cases, left_out, whole))
+        if self.report.stale and session.exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        for complaint in self.report.stale:
+            terminalreporter.write_line(f"servecheck: {printable(complaint)}", red=True)

@@ -1,0 +1,102 @@
+"""The results of a run: by case, by rule, and as one verdict."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from servecheck.conformance.settings import Settings
+from servecheck.reference.findings import Finding
+from servecheck.spec.rules import Level, Rule, all_rules, find_rule
+
+
+class Status(StrEnum):
+    """From worst to best, except that a rule is not applicable only if none of its cases applies."""
+
+    FAILED = "failed"
+    WARNED = "warned"
+    KNOWN = "known"
+    NOT_RUN = "not-run"
+    UNDECIDED = "undecided"
+    PASSED = "passed"
+    NOT_APPLICABLE = "not-applicable"
+
+
+def worst(statuses: list[Status]) -> Status:
+    return min(statuses, key=list(Status).index)
+
+
+@dataclass
+class CaseResult:
+    id: str
+    rules: tuple[str, ...]
+    outcome: Status = Status.NOT_RUN
+    """How the case ended, its findings aside: `not-run` if a finding or an error cut it short."""
+    findings: tuple[Finding, ...] = ()
+    known: frozenset[str] = frozenset()
+    """The broken rules that the known-failures file excuses."""
+    reason: str = ""
+    seconds: float = 0.0
+
+    def status_of(self, rule_id: str) -> Status:
+        if rule_id in self.known:
+            return Status.KNOWN
+        if any(finding.rule == rule_id for finding in self.findings):
+            return Status.FAILED if find_rule(rule_id).level is Level.MUST else Status.WARNED
+        return self.outcome
+
+    @property
+    def status(self) -> Status:
+        return worst([self.status_of(finding.rule) for finding in self.findings] or [self.outcome])
+
+    @property
+    def all_rules(self) -> tuple[str, ...]:
+        """The case's own rules, and any other that it saw broken."""
+        return tuple(dict.fromkeys([*self.rules, *(finding.rule for finding in self.findings)]))
+
+
+@dataclass(frozen=True)
+class RuleResult:
+    rule: Rule
+    status: Status
+    cases: tuple[CaseResult, ...]
+
+
+@dataclass
+class Report:
+    settings: Settings
+    cases: list[CaseResult] = field(default_factory=list)
+    targets: dict[str, str] = field(default_factory=dict)
+    """What each suite tested."""
+    stale: list[str] = field(default_factory=list)
+    """What is wrong with the known-failures file."""
+    errors: list[str] = field(default_factory=list)
+    """Why the run could not start or finish."""
+    interrupted: bool = False
+
+    def rules(self) -> list[RuleResult]:
+        by_rule = defaultdict(list)
+        for case in self.cases:
+            for rule_id in case.all_rules:
+                by_rule[rule_id].append(case)
+        return [
+            RuleResult(rule, worst([case.status_of(rule.id) for case in cases]), tuple(cases))
+            for rule in all_rules().values()
+            if (cases := by_rule[rule.id])
+        ]
+
+    def fails(self, status: Status) -> bool:
+        return status is Status.FAILED or (status is Status.WARNED and self.settings.strict)
+
+    @property
+    def verdict(self) -> Status:
+        """`failed`, `passed`, or `not-run` when nothing failed but not everything ran."""
+        statuses = {case.status for case in self.cases}
+        if self.stale or any(map(self.fails, statuses)):
+            return Status.FAILED
+        if self.errors or self.interrupted or not statuses or Status.NOT_RUN in statuses:
+            return Status.NOT_RUN
+        return Status.PASSED
+
+    @property
+    def exit_code(self) -> int:
+        return {Status.PASSED: 0, Status.FAILED: 1, Status.NOT_RUN: 2}[self.verdict]

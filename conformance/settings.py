@@ -1,0 +1,51 @@
+"""What one run tests, and how."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+SUITES = ("dspk", "codec", "trace", "cache", "gate")
+
+
+def _option(default: Any, kind: type, metavar: str, description: str) -> Any:
+    return field(default=default, metadata={"type": kind, "metavar": metavar, "help": description})
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Each field is an option: `--NAME` of `servecheck run`, and `--servecheck-NAME` of pytest."""
+
+    worker: str | None = _option(None, str, "URL", "A DSPK worker: tcp://HOST:PORT or ofl://HOST:PORT.")
+    worker_cmd: str | None = _option(None, str, "CMD", "Starts a worker that prints its URL as its first line.")
+    codec_cmd: str | None = _option(None, str, "CMD", "Starts an adapter for a DSPK codec.")
+    trace_cmd: str | None = _option(None, str, "CMD", "Runs a trace preparer.")
+    cache_cmd: str | None = _option(None, str, "CMD", "Runs a cache simulator.")
+    gate_cmd: str | None = _option(None, str, "CMD", "Runs a gate checker.")
+    profile: str | None = _option(None, str, "NAME|FILE", "The shape of the DSPK worker's model.")
+    timeout: float = _option(10.0, float, "SECONDS", "How long to wait for one answer.")
+    seed: int = _option(0, int, "N", "Seeds the generated cases.")
+    effort: int = _option(1, int, "N", "Generate N times as much.")
+    strict: bool = _option(False, bool, "", "A broken SHOULD fails the run too.")
+    known_failures: str | None = _option(None, str, "FILE", "Case ids and rule ids that are expected to fail.")
+
+    def target(self, suite: str) -> str | None:
+        """The URL or command that the user gave for a suite."""
+        given: str | None = getattr(self, "worker_cmd" if suite == "dspk" else f"{suite}_cmd")
+        return self.worker if suite == "dspk" and given is None else given
+
+    @property
+    def targeted_suites(self) -> tuple[str, ...]:
+        return tuple(suite for suite in SUITES if self.target(suite) is not None)
+
+    def problem(self) -> str | None:
+        """Why these settings cannot run, if they cannot."""
+        if self.worker is not None and self.worker_cmd is not None:
+            return "give a worker's URL or its command, not both"
+        for suite in self.targeted_suites:
+            # An unset variable in a CI script must not end up testing the reference.
+            if not str(self.target(suite)).strip():
+                return f"the target for the {suite} suite is empty"
+        if not 0 < self.timeout <= 86400:
+            return f"the timeout must be above 0 and at most 86400 seconds, not {self.timeout}"
+        if self.effort < 1:
+            return f"the effort must be at least 1, not {self.effort}"
+        return None

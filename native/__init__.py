@@ -1,0 +1,1 @@
+"""The C core of the expert-cache simulator, and its binding."""

@@ -1,0 +1,1 @@
+"""Reference implementations of the contracts, as plain libraries."""

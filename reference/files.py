@@ -1,0 +1,89 @@
+"""Reading users' files and writing outputs, the same way in every command."""
+
+import contextlib
+import errno
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from servecheck.reference.errors import InputError
+
+MAX_TEXT_BYTES = 64 << 20
+MAX_LINE_BYTES = 256 << 20
+
+
+@contextlib.contextmanager
+def atomic_path(path: Path, permissions: int = 0o666) -> Iterator[Path]:
+    """An empty file beside `path` that takes its place if the block succeeds, and vanishes if not.
+
+    A device or a pipe, such as /dev/stdout, cannot be replaced and is handed over itself.
+    """
+    if path.is_dir():
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(path))
+    if path.exists() and not path.is_file():
+        yield path
+        return
+    target = path.resolve()
+    staged = target.with_name(f".{os.urandom(4).hex()}.{target.name[-100:]}")
+    try:
+        staged.touch(permissions, exist_ok=False)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    try:
+        yield staged
+        staged.replace(target)
+    finally:
+        staged.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    """Write UTF-8 atomically."""
+    with atomic_path(path) as staged:
+        staged.write_text(text, encoding="utf-8", newline="")
+
+
+def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
+    """A whole UTF-8 file, with or without a BOM."""
+    with path.open("rb") as stream:
+        data = stream.read(limit + 1)
+    if len(data) > limit:
+        raise InputError(f"{path}: larger than the limit of {limit} bytes")
+    return decode_text(data, str(path))
+
+
+def decode_text(data: bytes, place: str) -> str:
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{place}: not UTF-8 text (byte {error.start}); save it as UTF-8") from None
+
+
+def parse_json(text: str, place: str) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        line = f"line {error.lineno}, " if "\n" in text.strip() else ""
+        raise InputError(f"{place}: not JSON: {error.msg} ({line}column {error.colno})") from None
+    except RecursionError:
+        raise InputError(f"{place}: JSON nested too deeply") from None
+    except ValueError:
+        raise InputError(f"{place}: a JSON number has too many digits") from None
+
+
+def read_json(path: Path) -> Any:
+    return parse_json(read_text(path), str(path))
+
+
+def json_lines(stream: IO[bytes], name: str, limit: int = MAX_LINE_BYTES) -> Iterator[tuple[int, dict[str, Any]]]:
+    """The line number and object of each line that is not blank."""
+    for number, line in enumerate(iter(lambda: stream.readline(limit + 1), b""), 1):
+        place = f"{name}, line {number}"
+        if len(line) > limit:
+            raise InputError(f"{place}: longer than the limit of {limit} bytes")
+        if text := decode_text(line, place).strip():
+            row = parse_json(text, place)
+            if not isinstance(row, dict):
+                raise InputError(f"{place}: expected one JSON object on each line")
+            yield number, row

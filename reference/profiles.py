@@ -1,0 +1,37 @@
+"""Profiles: the data files that describe one model or engine to a contract."""
+
+from pathlib import Path
+from typing import Any
+
+from servecheck import spec
+from servecheck.reference.errors import InputError, UsageError
+from servecheck.reference.files import read_json
+from servecheck.reference.text import printable
+
+_SPEC = Path(spec.__file__).parent
+
+
+def builtin_profiles(contract: str) -> dict[str, Path]:
+    return {path.stem: path for path in sorted((_SPEC / contract / "profiles").glob("*.json"))}
+
+
+def read_profile(contract: str, name_or_file: str | Path) -> dict[str, Any]:
+    """A built-in profile by name, or a user's file, checked against `schemas/profile.schema.json`."""
+    builtin = builtin_profiles(contract)
+    if shipped := builtin.get(str(name_or_file).lower()):
+        return dict(read_json(shipped))
+    path = Path(name_or_file)
+    if not path.exists():
+        raise UsageError(f"profile {path}: no such file, and the built-in profiles are {', '.join(builtin)}")
+    try:
+        profile = read_json(path)
+    except InputError as error:
+        raise UsageError(f"profile {error}") from None
+
+    import jsonschema  # slow to import, and the tests already check the built-in profiles
+
+    validator = jsonschema.Draft202012Validator(read_json(_SPEC / contract / "schemas" / "profile.schema.json"))
+    if fault := jsonschema.exceptions.best_match(validator.iter_errors(profile)):
+        pointer = "/" + "/".join(map(str, fault.absolute_path))
+        raise UsageError(f"profile {path}, at {pointer}: {printable(fault.message, 300)}")
+    return dict(profile)

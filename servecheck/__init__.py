@@ -1,0 +1,3 @@
+"""A specification-first conformance kit for LLM serving."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,5 @@
+import sys
+
+from servecheck.cli import main
+
+sys.exit(main())

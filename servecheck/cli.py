@@ -1,0 +1,77 @@
+"""The entry point: loads only the command that was asked for, and turns errors into one line and an exit code."""
+
+import io
+import os
+import signal
+import sys
+from importlib import import_module
+
+from servecheck import __version__
+from servecheck.reference.errors import ServecheckError, UsageError
+from servecheck.terminal import complain
+
+COMMANDS = {
+    "run": "Run the conformance suites against your implementation, or the reference.",
+    "worker": "Serve the reference DSPK worker.",
+    "tap": "Stand between a DSPK client and its worker, and judge both.",
+    "audit": "Judge a capture of DSPK traffic.",
+    "decode": "Print DSPK frames field by field.",
+    "trace": "Prepare, import, export, verify and report on exact prefix traces.",
+    "cache": "Replay router traces through an expert cache.",
+    "gate": "Check and compare benchmark gate bundles.",
+    "spec": "List, show and export the rules and layouts.",
+    "vectors": "Check, regenerate and export the golden vectors.",
+}
+INTERRUPTED = 130
+
+
+def main(arguments: list[str] | None = None) -> int:
+    # A CI job's cancellation must clean up as Ctrl-C does.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        code = _dispatch(sys.argv[1:] if arguments is None else arguments)
+        sys.stdout.flush()
+    except ServecheckError as error:
+        complain(str(error))
+        return error.exit_code
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except OSError as error:
+        complain(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+        return UsageError.exit_code
+    except KeyboardInterrupt:
+        code = INTERRUPTED
+    if code == INTERRUPTED:
+        complain("interrupted")
+    return code
+
+
+def _dispatch(arguments: list[str]) -> int:
+    if not arguments:
+        print(_usage(), file=sys.stderr)
+        return UsageError.exit_code
+    name, *rest = arguments
+    if name in ("-h", "--help", "--version"):
+        print(f"servecheck {__version__}" if name == "--version" else _usage())
+        return 0
+    if name not in COMMANDS:
+        raise UsageError(f"no command {name!r}; the commands are {', '.join(COMMANDS)}")
+    command = import_module(f"servecheck.commands.{name}")
+    try:
+        if hasattr(command, "main"):
+            return int(command.main(rest))
+        command.app(rest, prog_name=f"servecheck {name}")
+    except SystemExit as stop:  # how typer always ends
+        return int(stop.code or 0)
+    return 0
+
+
+def _usage() -> str:
+    rows = "\n".join(f"  {name:9}{summary}" for name, summary in COMMANDS.items())
+    return (
+        "Usage: servecheck COMMAND [ARGS]...\n\n  A specification-first conformance kit for LLM serving.\n\n"
+        f"Commands:\n{rows}\n\nRun `servecheck COMMAND --help` for more, or `servecheck --version`."
+    )

@@ -1,0 +1,111 @@
+"""`servecheck run`."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import fields
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from servecheck import runner
+from servecheck.commands.common import command_line
+from servecheck.conformance.known import known_failures_text
+from servecheck.conformance.results import CaseResult, Report, Status
+from servecheck.conformance.settings import SUITES, Settings
+from servecheck.reference.files import atomic_path
+from servecheck.reports.console import print_report
+from servecheck.reports.document import report_json
+from servecheck.terminal import complain, progress
+
+app = command_line()
+
+
+def _setting(name: str) -> Any:
+    about = next(field.metadata for field in fields(Settings) if field.name == name)
+    return typer.Option(f"--{name.replace('_', '-')}", metavar=about["metavar"] or None, help=about["help"])
+
+
+def _output(flag: str, description: str) -> Any:
+    return typer.Option(flag, metavar="FILE", help=description)
+
+
+class _ProgressBar(runner.Observer):
+    def __init__(self, stack: contextlib.ExitStack) -> None:
+        self._stack, self._stream = stack, sys.stderr
+        self._advance: Callable[[float], None] = lambda amount: None
+
+    def started(self, report: Report) -> None:
+        self._advance = self._stack.enter_context(progress(" ".join(report.targets), len(report.cases), self._stream))
+
+    def finished(self, case: CaseResult) -> None:
+        self._advance(1)
+
+
+@app.command()
+def run(
+    suites: Annotated[list[str] | None, typer.Argument(metavar=f"[{'|'.join(SUITES)}]...")] = None,
+    worker: Annotated[str | None, _setting("worker")] = None,
+    worker_cmd: Annotated[str | None, _setting("worker_cmd")] = None,
+    codec_cmd: Annotated[str | None, _setting("codec_cmd")] = None,
+    trace_cmd: Annotated[str | None, _setting("trace_cmd")] = None,
+    cache_cmd: Annotated[str | None, _setting("cache_cmd")] = None,
+    gate_cmd: Annotated[str | None, _setting("gate_cmd")] = None,
+    profile: Annotated[str | None, _setting("profile")] = None,
+    timeout: Annotated[float, _setting("timeout")] = Settings.timeout,
+    seed: Annotated[int, _setting("seed")] = Settings.seed,
+    effort: Annotated[int, _setting("effort")] = Settings.effort,
+    strict: Annotated[bool, _setting("strict")] = False,
+    known_failures: Annotated[str | None, _setting("known_failures")] = None,
+    exit_first: Annotated[bool, typer.Option("-x", "--exitfirst", help="Stop at the first failure.")] = False,
+    keyword: Annotated[str, typer.Option("-k", metavar="EXPR", help="Select cases by case id or rule id.")] = "",
+    list_only: Annotated[bool, typer.Option("--list", help="List the cases and their rules; run nothing.")] = False,
+    json: Annotated[Path | None, _output("--json", "Write the report as JSON.")] = None,
+    junit: Annotated[Path | None, _output("--junit", "Write the report as JUnit XML.")] = None,
+    write_known: Annotated[Path | None, _output("--write-known-failures", "List the cases that failed.")] = None,
+) -> None:
+    """Run conformance suites against the targets given or, with none, against the reference.
+
+    A run against a live DSPK worker evicts its engine. Exit code: 0 nothing failed, 1 a rule is broken,
+    2 bad usage or it could not run.
+    """
+    if sys.flags.optimize:
+        _restart_with_assertions()
+    settings = Settings(
+        *(worker, worker_cmd, codec_cmd, trace_cmd, cache_cmd, gate_cmd),
+        *(profile, timeout, seed, effort, strict, known_failures),
+    )
+    if list_only:
+        for case in runner.run(suites or (), settings, keyword=keyword, list_only=True).cases:
+            print(case.id, *case.rules)
+        return
+    with contextlib.ExitStack() as outputs:
+        # Opened first, so that an unwritable path does not cost a whole run.
+        writers = {json: report_json, write_known: known_failures_text}
+        staged = [(outputs.enter_context(atomic_path(path)), writer) for path, writer in writers.items() if path]
+        staged_junit = outputs.enter_context(atomic_path(junit)) if junit else None
+        with contextlib.ExitStack() as bar:
+            report = runner.run(
+                suites or (),
+                settings,
+                keyword=keyword,
+                exit_first=exit_first,
+                junit=staged_junit,
+                observer=_ProgressBar(bar),
+            )
+        for path, writer in staged:
+            path.write_text(writer(report), encoding="utf-8")
+    if any(case.status is not Status.NOT_RUN for case in report.cases):
+        print_report(report)
+    for error in dict.fromkeys(report.errors):
+        complain(error)
+    if report.interrupted:
+        raise KeyboardInterrupt
+    raise typer.Exit(report.exit_code)
+
+
+def _restart_with_assertions() -> None:
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONOPTIMIZE"}
+    os.execve(sys.executable, [sys.executable, "-P", "-m", "servecheck", *sys.argv[1:]], environment)

@@ -1,0 +1,80 @@
+"""The report in the terminal."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+
+from rich.console import Console
+from rich.text import Text
+
+from servecheck.conformance.explain import explain, repeat_command
+from servecheck.conformance.results import Report, RuleResult, Status
+from servecheck.reference.text import counted, printable
+
+STYLES = {
+    Status.FAILED: "bold red",
+    Status.WARNED: "yellow",
+    Status.KNOWN: "magenta",
+    Status.NOT_RUN: "red",
+    Status.UNDECIDED: "cyan",
+    Status.PASSED: "green",
+    Status.NOT_APPLICABLE: "dim",
+}
+MAX_LISTED_CASES = 5
+
+
+def print_report(report: Report) -> None:
+    console, rules = Console(soft_wrap=True, highlight=False), report.rules()
+    for result in rules:
+        if result.status in (Status.FAILED, Status.WARNED):
+            console.print(Text("\n").join(_failure(report, result)), end="\n\n")
+    console.print(Text("\n").join(_summary(rules)), end="\n\n")
+    for suite, target in report.targets.items():
+        console.print(Text(f"Tested   {suite}: {printable(target)}"))
+    console.print(Text(f"Rules    {tally(result.status for result in rules)}"))
+    console.print(Text(f"Cases    {tally(case.status for case in report.cases)}"))
+    for complaint in report.stale:
+        console.print(Text(f"Stale    {printable(complaint)}", STYLES[Status.FAILED]))
+    console.print(Text.assemble("Verdict  ", (report.verdict.upper(), STYLES[report.verdict])))
+
+
+def tally(statuses: Iterable[Status]) -> str:
+    counts = Counter(statuses)
+    order = sorted(counts, key=lambda status: (status is not Status.PASSED, list(Status).index(status)))
+    return ", ".join(f"{counts[status]} {status}" for status in order)
+
+
+def _failure(report: Report, result: RuleResult) -> Iterator[Text]:
+    """The rule's first failure in full, and the others in a line each."""
+    (case, finding), *others = (
+        (case, finding)
+        for case in result.cases
+        for finding in case.findings
+        if finding.rule == result.rule.id and finding.rule not in case.known
+    )
+    headline, *lines = explain(finding, result.status)
+    yield Text(headline, STYLES[result.status])
+    yield from (Text(line, "dim" if line.startswith("    ") and ">>>" not in line else "") for line in lines)
+    if ":" in case.id:
+        yield Text(f"  repeat: {repeat_command(report.settings, case.id)}")
+    for case, finding in others[:MAX_LISTED_CASES]:
+        yield Text(f"  also {case.id}: {printable(str(finding), 200)}")
+    if len(others) > MAX_LISTED_CASES:
+        yield Text(f"  and {counted(len(others) - MAX_LISTED_CASES, 'more case')}")
+
+
+def _summary(rules: list[RuleResult]) -> Iterator[Text]:
+    """A line for each section, and under it each rule that needs a look."""
+    sections = defaultdict(list)
+    for result in rules:
+        sections[result.rule.section].append(result)
+    width = max(map(len, sections), default=0)
+    for section, results in sections.items():
+        yield Text(f"{section:{width}}  {tally(result.status for result in results)}")
+        if all(result.status is Status.NOT_RUN for result in results):
+            continue
+        for result in results:
+            if result.status not in (Status.PASSED, Status.NOT_APPLICABLE):
+                undecided = (case.reason for case in result.cases if case.outcome is Status.UNDECIDED)
+                reason = f": {printable(next(undecided))}" if result.status is Status.UNDECIDED else ""
+                label = (f"  {result.status:10}", STYLES[result.status])
+                yield Text.assemble(label, f"{result.rule.id} ({result.rule.level}){reason}")

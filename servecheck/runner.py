@@ -1,0 +1,151 @@
+"""Runs the suites under a pytest that none of the user's pytest configuration reaches."""
+
+import contextlib
+import io
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+import pytest
+
+from servecheck import conformance
+from servecheck.conformance.referee import REFEREE, RESULT
+from servecheck.conformance.results import CaseResult, Report
+from servecheck.conformance.settings import SUITES, Settings
+from servecheck.reference.errors import UsageError
+
+_HOME = Path(conformance.__file__).parent
+_PYTEST_VARIABLES = ("PYTEST_ADDOPTS", "PYTEST_PLUGINS", "PYTEST_DEBUG", "HYPOTHESIS_PROFILE")
+
+
+class Observer:
+    """Hears of a run as it goes. Meanwhile `sys.stdout` and `sys.stderr` are pytest's: keep the real ones."""
+
+    def started(self, report: Report) -> None:
+        """The cases are selected."""
+
+    def finished(self, case: CaseResult) -> None:
+        """One case has ended."""
+
+
+def run(
+    suites: Sequence[str] = (),
+    settings: Settings | None = None,
+    *,
+    keyword: str = "",
+    exit_first: bool = False,
+    list_only: bool = False,
+    junit: Path | None = None,
+    observer: Observer | None = None,
+) -> Report:
+    """Run suites in this process. With none named: those that have a target, or all against the reference."""
+    settings = settings or Settings()
+    if sys.flags.optimize:
+        raise UsageError("the suites cannot run under python -O, which removes their checks")
+    chosen = _chosen_suites(suites, settings)
+    arguments = [
+        *("-c", str(_HOME / "pytest.ini"), f"--rootdir={_HOME}", f"--confcutdir={_HOME}"),
+        *("-p", "servecheck.conformance.plugin", "-p", "no:cacheprovider", "-p", "no:faulthandler"),
+        *("--capture=no", "--tb=no", "--disable-warnings", "--import-mode=importlib"),
+        *_setting_options(settings),
+        *([f"-k={keyword}"] if keyword else []),
+        *["-x"] * exit_first,
+        *["--collect-only"] * list_only,
+        *([f"--junitxml={junit}"] if junit else []),
+        *("--pyargs", *(f"servecheck.conformance.{suite}" for suite in chosen)),
+    ]
+    chatter = io.StringIO()
+    with (
+        _isolation() as (scratch, restore_environment),
+        contextlib.redirect_stdout(chatter),
+        contextlib.redirect_stderr(chatter),
+    ):
+        bridge = _Bridge(observer or Observer(), restore_environment)
+        code = pytest.main([f"--basetemp={scratch / 'cases'}", *arguments], plugins=[bridge])
+    if code == pytest.ExitCode.NO_TESTS_COLLECTED:
+        raise UsageError(f"no case matches -k {keyword!r}")
+    broke_down = code in (pytest.ExitCode.INTERNAL_ERROR, pytest.ExitCode.USAGE_ERROR)
+    if bridge.report is None or not bridge.report.cases or broke_down:
+        if bridge.interrupted:
+            raise KeyboardInterrupt
+        complaint = chatter.getvalue().rpartition("ERROR: ")[2].strip()[-2000:]
+        raise UsageError("; ".join(bridge.collection_errors) or complaint)
+    bridge.report.errors += bridge.collection_errors
+    bridge.report.interrupted = bridge.interrupted
+    return bridge.report
+
+
+def _chosen_suites(suites: Sequence[str], settings: Settings) -> list[str]:
+    if problem := settings.problem():
+        raise UsageError(problem)
+    named, targeted = [suite.lower() for suite in suites], settings.targeted_suites
+    for suite in named:
+        if suite not in SUITES:
+            raise UsageError(f"no suite {suite!r}; the suites are {', '.join(SUITES)}")
+        if targeted and suite not in targeted:
+            option = "--worker or --worker-cmd" if suite == "dspk" else f"--{suite}-cmd"
+            raise UsageError(f"the {suite} suite has no target: give {option}, or leave the suite out")
+    return [suite for suite in SUITES if suite in (named or targeted or SUITES)]
+
+
+def _setting_options(settings: Settings) -> Iterator[str]:
+    for name, value in asdict(settings).items():
+        if value is not None and value is not False:
+            yield f"--servecheck-{name.replace('_', '-')}" + ("" if value is True else f"={value}")
+
+
+@contextlib.contextmanager
+def _isolation() -> Iterator[tuple[Path, Callable[[], None]]]:
+    """A scratch folder, and an environment free of pytest's settings until the yielded function is called."""
+    saved, wrote_bytecode = dict(os.environ), sys.dont_write_bytecode
+
+    def restore_environment() -> None:
+        os.environ.clear()
+        os.environ.update(saved)
+
+    for name in _PYTEST_VARIABLES:
+        os.environ.pop(name, None)
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    sys.dont_write_bytecode = True
+    try:
+        with tempfile.TemporaryDirectory(prefix="servecheck-", ignore_cleanup_errors=True) as scratch:
+            yield Path(scratch), restore_environment
+    finally:
+        restore_environment()
+        sys.dont_write_bytecode = wrote_bytecode
+
+
+class _Bridge:
+    """The pytest plugin that hands the results to the observer."""
+
+    def __init__(self, observer: Observer, restore_environment: Callable[[], None]) -> None:
+        self.report: Report | None = None
+        self.interrupted = False
+        self.collection_errors: list[str] = []
+        self._observer, self._restore_environment = observer, restore_environment
+
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        # pytest has read its settings by now, and users' commands get the environment that they expect.
+        self._restore_environment()
+        self.report = session.config.stash[REFEREE].report
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if not report.passed:
+            self.collection_errors.append(f"cannot load {report.nodeid}: {report.longreprtext.strip()[-600:]}")
+
+    def pytest_collection_finish(self) -> None:
+        if self.report and self.report.cases:
+            self._observer.started(self.report)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        outcome = yield
+        self._observer.finished(item.stash[RESULT])
+        return outcome
+
+    def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        # pytest's own "stop now" is a subclass of KeyboardInterrupt.
+        self.interrupted = excinfo.type is KeyboardInterrupt

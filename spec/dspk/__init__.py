@@ -1,0 +1,3 @@
+"""DSPK: the wire protocol of a remote speculative drafter."""
+
+VERSION = 1

@@ -1,0 +1,3 @@
+"""Benchmark gate bundles."""
+
+VERSION = 1

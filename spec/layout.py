@@ -1,0 +1,79 @@
+"""What is derived from a fixed-size `construct` layout: offsets, `struct` formats and numpy dtypes.
+
+A fixed layout is a `Struct` of named little-endian numbers, `Bytes`, arrays of numbers, `Const` and `Default`.
+"""
+
+import struct
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+import construct
+
+Layout: TypeAlias = Any  # construct ships no type information
+
+
+class Field(NamedTuple):
+    name: str
+    offset: int
+    code: str
+    """The `struct` code of one element; `s` for bytes."""
+    length: int
+    """The number of elements."""
+    constant: int | bytes | None
+    """The only valid value, if there is one."""
+    default: int | bytes | None
+    doc: str
+
+    @property
+    def format(self) -> str:
+        return self.code if self.length == 1 else f"{self.length}{self.code}"
+
+    @property
+    def size(self) -> int:
+        return struct.calcsize("<" + self.format)
+
+
+def fields(layout: Layout) -> list[Field]:
+    return list(_walk(layout))
+
+
+def _walk(layout: Layout) -> Iterator[Field]:
+    offset = 0
+    for member in layout.subcons:
+        inner, constant, default, length = member, None, None, 1
+        while not isinstance(inner, construct.FormatField | construct.Bytes):
+            if isinstance(inner, construct.Const):
+                constant = default = inner.value
+            elif isinstance(inner, construct.Default):
+                default = inner.value
+            elif isinstance(inner, construct.Array):
+                length = inner.count
+            inner = inner.subcon
+        code, length = ("s", inner.length) if isinstance(inner, construct.Bytes) else (inner.fmtstr[1:], length)
+        field = Field(member.name, offset, code, length, constant, default, member.docs)
+        yield field
+        offset += field.size
+
+
+def struct_of(layout: Layout) -> struct.Struct:
+    """The fast path for a layout. An array takes one value per element."""
+    return struct.Struct("<" + "".join(field.format for field in fields(layout)))
+
+
+def dtype_of(layout: Layout) -> list[tuple[Any, ...]]:
+    """An argument for `numpy.dtype`."""
+    return [
+        (field.name, f"V{field.length}")
+        if field.code == "s"
+        else (field.name, "<" + field.code, (field.length,) if field.length > 1 else ())
+        for field in fields(layout)
+    ]
+
+
+def type_name(field: Field) -> str:
+    """The type as the prose writes it: `u32`, `i64`, `f32`, `u32[4]`, `bytes[32]`."""
+    if field.code == "s":
+        return f"bytes[{field.length}]"
+    kind = "f" if field.code in "efd" else "u" if field.code.isupper() else "i"
+    name = f"{kind}{8 * struct.calcsize('<' + field.code)}"
+    return name if field.length == 1 else f"{name}[{field.length}]"

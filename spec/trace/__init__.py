@@ -1,0 +1,3 @@
+"""Exact prefix traces."""
+
+VERSION = 1

@@ -1,0 +1,1 @@
+"""Golden vectors: their definitions, and the files of every spec version."""
