@@ -1,0 +1,263 @@
+"""Encoding and decoding every DSPK message.
+
+Decoders raise CodecError and nothing else, return views rather than copies of rows and arrays, and ignore reserved
+fields. Encoders write what they are given, so they can also build a message that is wrong on purpose.
+"""
+
+import json
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from servecheck.reference.dspk.messages import (
+    Entry,
+    EntryResult,
+    Header,
+    Hello,
+    HelloReply,
+    Limits,
+    ReplyHeader,
+    Reset,
+    SampleMeta,
+    Step,
+    StepHeader,
+    StepReply,
+)
+from servecheck.reference.pp3q.trailer import F32, I32, append_trailer, decode_trailer
+from servecheck.reference.wire import Buffer, CodecError, Packer, R
+from servecheck.spec.dspk import layouts
+from servecheck.spec.dspk.layouts import MAGIC, ROWS_ALIGNMENT, WIRE_VERSION, FrameStatus, ReplyFlag, StepFlag
+from servecheck.spec.pp3q.layouts import SAMPLE_META
+
+HEADER = Packer(layouts.HEADER, Header)
+HELLO = Packer(layouts.HELLO_REQUEST, Hello)
+HELLO_REPLY = Packer(layouts.HELLO_REPLY, HelloReply)
+STEP_HEADER = Packer(layouts.STEP_HEADER, StepHeader)
+ENTRY = Packer(layouts.STEP_ENTRY, Entry)
+META = Packer(SAMPLE_META, SampleMeta)
+REPLY_HEADER = Packer(layouts.REPLY_HEADER, ReplyHeader)
+ENTRY_RESULT = Packer(layouts.ENTRY_RESULT, EntryResult)
+RESET = Packer(layouts.RESET_REQUEST, Reset)
+
+_SAMPLED, _HAS_MARGIN, _HAS_TRAILER = int(StepFlag.SAMPLED), int(ReplyFlag.HAS_MARGIN), int(ReplyFlag.SAMPLED)
+
+
+def encode_frame(op: int, seq: int, session: int, *body: Buffer, status: int = 0) -> bytes:
+    return b"".join(frame_parts(op, seq, session, *body, status=status))
+
+
+def frame_parts(op: int, seq: int, session: int, *body: Buffer, status: int = 0) -> list[Buffer]:
+    """A frame as pieces to send one after the other, with nothing copied."""
+    header = Header(op=op, seq=seq, session=session, body_len=sum(map(len, body)), status=status)
+    return [HEADER.pack(header), *body]
+
+
+def decode_frame(frame: Buffer) -> tuple[Header, memoryview]:
+    """The header, and a view of the body."""
+    rule = "dspk.frame.unreadable"
+    if len(frame) < HEADER.size:
+        raise CodecError(rule, "length", f"at least {HEADER.size}", len(frame))
+    header = HEADER.unpack(frame)
+    if header.magic != MAGIC:
+        raise CodecError(rule, "magic", f"{MAGIC:#010x}", f"{header.magic:#010x}")
+    if header.version != WIRE_VERSION:
+        raise CodecError(rule, "version", WIRE_VERSION, header.version)
+    if header.body_len != len(frame) - HEADER.size:
+        raise CodecError(rule, "body_len", len(frame) - HEADER.size, header.body_len)
+    return header, memoryview(frame)[HEADER.size :]
+
+
+def _whole(packer: Packer[R], body: Buffer, rule: str) -> R:
+    if len(body) != packer.size:
+        raise CodecError(rule, "body_len", packer.size, len(body))
+    return packer.unpack(body)
+
+
+def encode_hello(hello: Hello) -> bytes:
+    return HELLO.pack(hello)
+
+
+def decode_hello(body: Buffer) -> Hello:
+    return _whole(HELLO, body, "dspk.hello.length")
+
+
+def encode_hello_reply(reply: HelloReply) -> bytes:
+    return HELLO_REPLY.pack(reply)
+
+
+def decode_hello_reply(body: Buffer) -> HelloReply:
+    return _whole(HELLO_REPLY, body, "dspk.hello.reply")
+
+
+def encode_reset(slot_mask: int) -> bytes:
+    return RESET.pack(Reset(slot_mask))
+
+
+def decode_reset(body: Buffer) -> int:
+    return _whole(RESET, body, "dspk.reset.length").slot_mask
+
+
+def encode_stats(stats: dict[str, Any]) -> bytes:
+    return json.dumps(stats, allow_nan=False).encode()
+
+
+def decode_stats(body: Buffer) -> dict[str, Any]:
+    def refuse(constant: str) -> NoReturn:
+        raise ValueError(f"{constant} is not JSON")
+
+    try:
+        stats = json.loads(str(body, "utf-8"), parse_constant=refuse)
+    except (ValueError, RecursionError) as error:
+        raise CodecError("dspk.stats.json", "body", "to be JSON in UTF-8", error) from None
+    if not isinstance(stats, dict):
+        raise CodecError("dspk.stats.json", "body", "to be a JSON object", f"a {type(stats).__name__}")
+    return stats
+
+
+def make_step(
+    step_id: int,
+    entries: Sequence[Entry],
+    rows: Buffer,
+    row_bytes: int,
+    *,
+    want_margin: bool = False,
+    metas: Sequence[SampleMeta] = (),
+    extra_padding: int = 0,
+) -> Step:
+    """A STEP whose header follows from its parts. With `metas` it is a sampled one."""
+    if not isinstance(rows, bytes):
+        view = memoryview(rows)
+        rows = view.cast("B") if view.nbytes else b""
+    n_rows = sum(entry.n_rows for entry in entries)
+    if len(rows) != n_rows * row_bytes:
+        raise CodecError("dspk.step.length", "rows", f"{n_rows * row_bytes} bytes", len(rows))
+    if metas and len(metas) != len(entries):
+        raise CodecError("dspk.codec.encode", "metas", "one for each entry", len(metas))
+    end = STEP_HEADER.size + len(entries) * ENTRY.size + len(metas) * META.size
+    padding = -end % ROWS_ALIGNMENT + extra_padding
+    flags = (StepFlag.WANT_MARGIN if want_margin else 0) | (StepFlag.SAMPLED if metas else 0)
+    header = StepHeader(step_id, len(entries), int(flags), n_rows, row_bytes, end + padding)
+    return Step(header, list(entries), list(metas), bytes(padding), rows)
+
+
+def step_parts(step: Step) -> tuple[bytes, Buffer]:
+    """A STEP body as what precedes the rows, and the rows themselves."""
+    tables = [*map(ENTRY.pack, step.entries), *map(META.pack, step.metas)]
+    return b"".join([STEP_HEADER.pack(step.header), *tables, step.padding]), step.rows
+
+
+def encode_step(step: Step) -> bytes:
+    return b"".join(step_parts(step))
+
+
+def decode_step(body: Buffer, limits: Limits | None = None) -> Step:
+    """A STEP body. Without `limits`, only what holds in every session is checked."""
+    step, faults = read_step(body, limits)
+    if step is None or faults:
+        raise faults[0]
+    return step
+
+
+def read_step(body: Buffer, limits: Limits | None = None) -> tuple[Step | None, list[CodecError]]:
+    """As much of a STEP as can be read, and every fault in it. There is no step only if there is a fault."""
+    size, entries_at = len(body), STEP_HEADER.size
+    if size < entries_at:
+        return None, [CodecError("dspk.step.length", "body_len", f"at least {entries_at}", size)]
+    header = STEP_HEADER.unpack(body)
+    _, n_req, flags, n_rows, row_bytes, offset, _ = header
+    metas_at = entries_at + n_req * ENTRY.size
+    padding_at = metas_at + n_req * META.size if flags & _SAMPLED else metas_at
+    faults = []
+    if limits and (n_req > limits.max_slots or n_rows > limits.max_rows or row_bytes != limits.row_bytes):
+        faults += _limit_faults(header, limits)
+    if not n_req:
+        faults.append(CodecError("dspk.step.no-entry", "n_req", "at least 1", 0))
+    if offset % ROWS_ALIGNMENT or offset < padding_at:
+        expected = f"a multiple of {ROWS_ALIGNMENT} from {padding_at} up"
+        faults.append(CodecError("dspk.step.offset", "rows_offset", expected, offset))
+    if size != offset + n_rows * row_bytes:
+        faults.append(CodecError("dspk.step.length", "body_len", offset + n_rows * row_bytes, size))
+    if size < padding_at:
+        return None, faults
+
+    view = memoryview(body)
+    entries = ENTRY.unpack_all(view[entries_at:metas_at])
+    metas = META.unpack_all(view[metas_at:padding_at]) if flags & _SAMPLED else []
+    slots: set[int] = set()
+    total, max_slots = 0, limits.max_slots if limits else 1 << 8
+    for entry in entries:
+        slot = entry.slot
+        if slot in slots or slot >= max_slots:
+            faults.append(_slot_fault(len(slots), slot, max_slots))
+            total = sum(each.n_rows for each in entries)
+            break
+        slots.add(slot)
+        total += entry.n_rows
+    if total != n_rows:
+        faults.append(CodecError("dspk.step.row-sum", "n_rows", f"{total}, the sum over the entries", n_rows))
+    for meta in metas:
+        if meta.mask > 1:
+            faults.append(CodecError("pp3q.mode.meta-mask", f"entries[{metas.index(meta)}].mask", "0 or 1", meta.mask))
+            break
+    return tuple.__new__(Step, (header, entries, metas, view[padding_at:offset], view[offset:])), faults
+
+
+def _limit_faults(header: StepHeader, limits: Limits) -> list[CodecError]:
+    counts = ("n_req", header.n_req, limits.max_slots), ("n_rows", header.n_rows, limits.max_rows)
+    faults = [
+        CodecError("dspk.step.capacity", name, f"at most {limit}", count, FrameStatus.CAPACITY)
+        for name, count, limit in counts
+        if count > limit
+    ]
+    if header.row_bytes != limits.row_bytes:
+        faults.append(CodecError("dspk.step.row-bytes", "row_bytes", limits.row_bytes, header.row_bytes))
+    return faults
+
+
+def _slot_fault(index: int, slot: int, max_slots: int) -> CodecError:
+    if slot >= max_slots:
+        return CodecError("dspk.step.slot-range", f"entries[{index}].slot", f"below {max_slots}", slot)
+    return CodecError("dspk.step.repeated-slot", f"entries[{index}].slot", "not to be named twice", slot)
+
+
+def encode_step_reply(reply: StepReply) -> bytes:
+    """The header is written as given: its counts and flags are the caller's to set."""
+    parts = [REPLY_HEADER.pack(reply.header), *map(ENTRY_RESULT.pack, reply.entries)]
+    parts.append(np.asarray(reply.draft_ids, I32).tobytes())
+    parts += [np.asarray(values, F32).tobytes() for values in (reply.confidence, reply.margin) if values is not None]
+    return b"".join(parts) if reply.trailer is None else append_trailer(b"".join(parts), reply.trailer)
+
+
+def decode_step_reply(body: Buffer) -> StepReply:
+    """A STEP reply body, with its trailer if it has one. `validate_step_reply` checks the values."""
+    reply, end = read_step_reply(body)
+    header = reply.header
+    if header.reply_flags & _HAS_TRAILER:
+        return reply._replace(trailer=decode_trailer(body, end, header.n_req, header.num_spec))
+    if len(body) != end:
+        raise CodecError("dspk.reply.length", "body_len", end, len(body))
+    return reply
+
+
+def read_step_reply(body: Buffer) -> tuple[StepReply, int]:
+    """A STEP reply up to where its trailer would start, and that offset."""
+    entries_at = REPLY_HEADER.size
+    if len(body) < entries_at:
+        raise CodecError("dspk.reply.length", "body_len", f"at least {entries_at}", len(body))
+    header = REPLY_HEADER.unpack(body)
+    _, n_req, num_spec, flags, _, _, _ = header
+    shape, block = (n_req, num_spec), n_req * num_spec * I32.itemsize
+    ids_at = entries_at + n_req * ENTRY_RESULT.size
+    end = ids_at + (3 if flags & _HAS_MARGIN else 2) * block
+    if len(body) < end:
+        raise CodecError("dspk.reply.length", "body_len", f"at least {end}", len(body))
+    values = (
+        header,
+        ENTRY_RESULT.unpack_all(body[entries_at:ids_at]),
+        np.ndarray(shape, I32, body, ids_at),
+        np.ndarray(shape, F32, body, ids_at + block),
+        np.ndarray(shape, F32, body, ids_at + 2 * block) if flags & _HAS_MARGIN else None,
+        None,
+    )
+    return tuple.__new__(StepReply, values), end

@@ -1,0 +1,69 @@
+"""What the DSPK and PP3Q codecs share: their error, and the fast path for a fixed layout."""
+
+import struct
+from typing import Any, Generic, TypeAlias, TypeVar
+
+from servecheck.reference.errors import InputError
+from servecheck.reference.findings import Finding
+from servecheck.spec.dspk.layouts import FrameStatus
+from servecheck.spec.layout import Layout, fields, struct_of
+
+Buffer: TypeAlias = bytes | bytearray | memoryview
+R = TypeVar("R", bound=tuple[Any, ...])
+
+
+class CodecError(InputError):
+    """The one error that the DSPK and PP3Q codecs raise for a message that is wrong.
+
+    `field` names the culprit, `rule` the rule that it breaks, and `status` is what a worker answers to a request
+    with this fault.
+    """
+
+    def __init__(
+        self, rule: str, field: str, expected: object, actual: object, status: FrameStatus = FrameStatus.MALFORMED
+    ) -> None:
+        super().__init__(rule, field, str(expected), str(actual), status)
+        self.rule, self.field, self.expected, self.actual, self.status = rule, field, str(expected), str(actual), status
+
+    def __str__(self) -> str:
+        return f"{self.field}: expected {self.expected}, got {self.actual}"
+
+    def finding(self) -> Finding:
+        return Finding(self.rule, f"{self.field.rpartition('.')[2]} {self.expected}", self.actual, field=self.field)
+
+
+class Packer(Generic[R]):
+    """Converts between a fixed layout's bytes and a named tuple with the same fields.
+
+    It checks no value but for range, so it can also build messages that are wrong on purpose.
+    """
+
+    def __init__(self, layout: Layout, record: type[R]) -> None:
+        self.layout, self.record, self.struct = layout, record, struct_of(layout)
+        self.size = self.struct.size
+        self._fields = fields(layout)
+        self._arrays = [(at, f.length) for at, f in enumerate(self._fields) if f.code != "s" and f.length > 1]
+
+    def unpack(self, data: Buffer, offset: int = 0) -> R:
+        """The caller has checked that `size` bytes are there."""
+        values = self.struct.unpack_from(data, offset)
+        for at, length in self._arrays:
+            values = (*values[:at], values[at : at + length], *values[at + length :])
+        return tuple.__new__(self.record, values)
+
+    def unpack_all(self, data: Buffer) -> list[R]:
+        """Records that stand back to back. For layouts without arrays."""
+        new, record = tuple.__new__, self.record
+        return [new(record, values) for values in self.struct.iter_unpack(data)]
+
+    def pack(self, record: R) -> bytes:
+        parts = []
+        for field, value in zip(self._fields, record, strict=True):
+            try:
+                if field.code == "s" and len(value) > field.length:  # struct would cut it silently
+                    raise struct.error
+                parts.append(struct.pack("<" + field.format, *(value if isinstance(value, tuple | list) else [value])))
+            except (struct.error, TypeError):
+                expected = f"a value that fits {field.size} bytes"
+                raise CodecError("dspk.codec.encode", field.name, expected, repr(value)) from None
+        return b"".join(parts)

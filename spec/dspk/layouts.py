@@ -1,0 +1,266 @@
+"""Every DSPK message, and the framing of both transports. Everything is little-endian."""
+
+from enum import IntEnum, IntFlag
+from typing import Any
+
+from construct import (
+    Array,
+    Bytes,
+    Check,
+    Const,
+    Default,
+    Float32l,
+    GreedyBytes,
+    If,
+    Int8ul,
+    Int16ul,
+    Int32sl,
+    Int32ul,
+    Int64sl,
+    Int64ul,
+    Prefixed,
+    Struct,
+    Tell,
+    Terminated,
+    this,
+)
+
+from servecheck.spec.pp3q.layouts import SAMPLE_META, TRAILER
+
+MAGIC = 0x31505344
+WIRE_VERSION = 1
+MAX_TAPS = 4
+ROWS_ALIGNMENT = 64
+MAX_FRAME = 16 << 20
+
+OFL_MAGIC = 0x314C464F
+OFL_VERSION = 1
+OFL_BACKEND = 1
+OFL_SERVICE = b"dspark-v1"
+OFL_MAX_RESPONSE = 65536
+OFL_REFUSED = -11
+OFL_ECHO_OP = 0
+OFL_PORT = 18620
+
+
+class Op(IntEnum):
+    HELLO = 1
+    STEP = 2
+    RESET = 3
+    STATS = 4
+    PING = 5
+
+
+class FrameStatus(IntEnum):
+    OK = 0
+    BAD_VERSION = 1
+    IDENTITY_MISMATCH = 2
+    CONFIG_MISMATCH = 3
+    NO_SESSION = 4
+    STALE_SEQ = 5
+    MALFORMED = 6
+    CAPACITY = 7
+    INTERNAL = 8
+    UNSUPPORTED_OP = 9
+
+
+class EntryStatus(IntEnum):
+    OK = 0
+    PARTIAL_WINDOW = 1
+    STALE_GENERATION = 2
+    BAD_ENTRY = 3
+    INTERNAL = 4
+
+
+class EntryFlag(IntFlag):
+    NEW_GEN = 1
+    NEED_DRAFT = 2
+    RESYNC = 4
+
+
+class StepFlag(IntFlag):
+    WANT_MARGIN = 1
+    SAMPLED = 2
+
+
+class ReplyFlag(IntFlag):
+    HAS_MARGIN = 1
+    SAMPLED = 2
+
+
+class Capability(IntFlag):
+    TAPS_BF16 = 1
+    MAINX_BF16 = 2
+    HAS_MARGIN = 4
+    TOP32 = 8
+
+
+class SampleMode(IntEnum):
+    GREEDY = 1
+    TOP32 = 2
+
+
+class PayloadKind(IntEnum):
+    TAPS_BF16 = 1
+    MAINX_BF16 = 2
+
+
+class OflKind(IntEnum):
+    HELLO = 1
+    HELLO_ANSWER = 2
+    REQUEST = 3
+    RESPONSE = 4
+
+
+HEADER = Struct(
+    "magic" / Const(MAGIC, Int32ul) * "`DSP1` on the wire.",
+    "version" / Const(WIRE_VERSION, Int16ul),
+    "op" / Int16ul * "An Op.",
+    "seq" / Int64ul * "Rises with each request of a session.",
+    "session" / Int32ul * "Chosen by the client; never 0.",
+    "body_len" / Int32ul * "The bytes that follow the header.",
+    "status" / Int32sl * "A FrameStatus in a reply; 0 in a request.",
+    "flags" / Default(Int32ul, 0) * "None is defined.",
+)
+
+HELLO_REQUEST = Struct(
+    "proto_min" / Int32ul * "The oldest wire version that the client speaks.",
+    "proto_max" / Int32ul * "The newest.",
+    "num_spec" / Int32ul * "N, the draft tokens of one entry.",
+    "window" / Int32ul * "W, the rows that a slot keeps.",
+    "hidden" / Int32ul * "The target model's hidden size.",
+    "n_taps" / Int32ul * "How many of its layers make a row.",
+    "tap_layer_ids" / Array(MAX_TAPS, Int32ul) * "Those layers, in order. Only the first `n_taps` count.",
+    "payload_kind" / Int32ul * "A PayloadKind.",
+    "row_bytes" / Int32ul * "2 * `n_taps` * `hidden` for TAPS_BF16.",
+    "noise_token_id" / Int32ul * "The drafter's filler token.",
+    "vocab_size" / Int32ul * "Token ids lie below it.",
+    "max_model_len" / Int32ul * "The highest `anchor_pos` of this session.",
+    "max_slots" / Int32ul * "The slots that the client needs.",
+    "max_rows_per_step" / Int32ul * "The most rows that it will send in one STEP.",
+    "sample_mode" / Int32ul * "A SampleMode.",
+    "tp_size" / Int32ul * "The client's tensor-parallel size, for information.",
+    "reserved" / Default(Int32ul, 0),
+    "drafter_identity" / Bytes(32) * "Names the drafter's weights.",
+    "markov_identity" / Bytes(32) * "Names the weights of its Markov head.",
+    "client_name" / Bytes(48) * "ASCII, padded with NUL.",
+)
+
+HELLO_REPLY = Struct(
+    "proto" / Int32ul * "The wire version that the worker speaks.",
+    "max_slots" / Int32ul * "Slots are numbered from 0 to one below this.",
+    "max_rows_per_step" / Int32ul * "The most rows in one STEP.",
+    "capabilities" / Int32ul * "Capability bits.",
+    "window" / Int32ul * "W.",
+    "num_spec" / Int32ul * "N.",
+    "drafter_identity" / Bytes(32) * "The worker's own.",
+    "markov_identity" / Bytes(32) * "The worker's own.",
+    "worker_name" / Bytes(40) * "ASCII, padded with NUL.",
+)
+
+STEP_HEADER = Struct(
+    "step_id" / Int64ul * "Any value; the reply echoes it.",
+    "n_req" / Int16ul * "The number of entries.",
+    "step_flags" / Int16ul * "StepFlag bits.",
+    "n_rows" / Int32ul * "The rows of all entries together.",
+    "row_bytes" / Int32ul * "As in the HELLO.",
+    "rows_offset" / Int32ul * "Where the rows start, from the start of the body.",
+    "reserved" / Default(Int64ul, 0),
+)
+
+STEP_ENTRY = Struct(
+    "slot" / Int8ul * "The request slot.",
+    "req_flags" / Int8ul * "EntryFlag bits.",
+    "k_window" / Int8ul * "For information.",
+    "n_out" / Int8ul * "How many draft tokens the client will use; 0 means N.",
+    "generation" / Int32ul * "Tells the requests that use one slot apart.",
+    "first_pos" / Int64sl * "The position of this entry's first row.",
+    "n_rows" / Int32ul * "This entry's rows.",
+    "anchor_token" / Int32sl * "The token that the draft continues.",
+    "anchor_pos" / Int64sl * "That token's position: one past the last row.",
+)
+
+REPLY_HEADER = Struct(
+    "step_id" / Int64ul * "The request's.",
+    "n_req" / Int16ul * "The request's.",
+    "num_spec" / Int16ul * "N.",
+    "reply_flags" / Int32ul * "ReplyFlag bits.",
+    "worker_us" / Int32ul * "Time spent drafting, for information.",
+    "recv_to_send_us" / Int32ul * "Time from request to reply, for information.",
+    "reserved" / Default(Int64ul, 0),
+)
+
+ENTRY_RESULT = Struct(
+    "status" / Int16ul * "An EntryStatus.",
+    "window_rows" / Int16ul * "The rows in the slot's window after this entry.",
+    "generation" / Int32ul * "The entry's.",
+)
+
+RESET_REQUEST = Struct("slot_mask" / Int32ul * "Bit i empties slot i.")
+
+FRAME = Struct("header" / HEADER, "body" / Bytes(this.header.body_len), Terminated)
+
+STEP_REQUEST = Struct(
+    "header" / STEP_HEADER,
+    Check(this.header.n_req > 0),
+    "entries" / Array(this.header.n_req, STEP_ENTRY),
+    "metas" / Array(lambda ctx: ctx.header.n_req if ctx.header.step_flags & StepFlag.SAMPLED else 0, SAMPLE_META),
+    "padding_start" / Tell,
+    Check(lambda ctx: ctx.header.rows_offset >= ctx.padding_start and ctx.header.rows_offset % ROWS_ALIGNMENT == 0),
+    Check(lambda ctx: sum(entry["n_rows"] for entry in ctx.entries) == ctx.header.n_rows),
+    Check(lambda ctx: len({entry["slot"] for entry in ctx.entries}) == ctx.header.n_req),
+    Check(lambda ctx: all(meta["mask"] in (0, 1) for meta in ctx.metas)),
+    "padding" / Bytes(this.header.rows_offset - this.padding_start),
+    "rows" / Bytes(this.header.n_rows * this.header.row_bytes),
+    Terminated,
+)
+
+
+def _for_each_position(value: Any) -> Any:
+    return Array(this.header.n_req, Array(this.header.num_spec, value))
+
+
+STEP_REPLY = Struct(
+    "header" / REPLY_HEADER,
+    "entries" / Array(this.header.n_req, ENTRY_RESULT),
+    "draft_ids" / _for_each_position(Int32sl),
+    "confidence" / _for_each_position(Float32l),
+    "margin" / If(this.header.reply_flags & ReplyFlag.HAS_MARGIN, _for_each_position(Float32l)),
+    "trailer" / If(this.header.reply_flags & ReplyFlag.SAMPLED, TRAILER),
+    Terminated,
+)
+
+TCP_PREFIX = Struct("length" / Int32ul * "The bytes of the frame that follows.")
+TCP_MESSAGE = Prefixed(TCP_PREFIX.length.subcon, GreedyBytes)
+
+OFL_HEADER = Struct(
+    "magic" / Const(OFL_MAGIC, Int32ul) * "`OFL1` on the wire.",
+    "version" / Const(OFL_VERSION, Int16ul),
+    "kind" / Int16ul * "An OflKind.",
+    "op" / Int16ul * "The DSPK op; 0 asks for an echo.",
+    "nseg" / Const(0, Int16ul),
+    "status" / Int32sl * "In a response: 0, or negative with no payload.",
+    "req_id" / Int64ul * "Counts a connection's requests from 1.",
+    "generation" / Int64ul * "The DSPK seq.",
+    "payload_len" / Int32ul * "The bytes that follow the header.",
+    "resp_max" / Int32ul * "In a request: the largest response payload that the client takes.",
+    "unused" / Default(Bytes(12), bytes(12)) * "Zero.",
+    "reserved" / Default(Int32ul, 0),
+    "t_server_ns" / Int64ul * "Time in the server, for information.",
+)
+
+OFL_HELLO = Struct(
+    "backend" / Int32ul * "1, for TCP.",
+    "max_req" / Int32ul * "The largest request payload.",
+    "max_resp" / Int32ul * "The largest response payload.",
+    "max_inflight" / Int32ul * "1.",
+    "qpn" / Default(Int32ul, 0) * "Zero.",
+    "psn" / Default(Int32ul, 0) * "Zero.",
+    "gid" / Default(Bytes(16), bytes(16)) * "Zero.",
+    "mtu" / Default(Int32ul, 0) * "Zero.",
+    "status" / Int32sl * "In the answer, the verdict.",
+    "service" / Bytes(64) * "ASCII, padded with NUL.",
+    "text" / Bytes(128) * "In a refusal, the reason.",
+)
+
+OFL_MESSAGE = Struct("header" / OFL_HEADER, "payload" / Bytes(this.header.payload_len))
