@@ -18,6 +18,7 @@ from servecheck.conformance.settings import SUITES, Settings
 from servecheck.reference.files import atomic_path
 from servecheck.reports.console import print_report
 from servecheck.reports.document import report_json
+from servecheck.reports.html import report_html
 from servecheck.terminal import complain, progress
 
 app = command_line()
@@ -64,6 +65,7 @@ def run(
     list_only: Annotated[bool, typer.Option("--list", help="List the cases and their rules; run nothing.")] = False,
     json: Annotated[Path | None, _output("--json", "Write the report as JSON.")] = None,
     junit: Annotated[Path | None, _output("--junit", "Write the report as JUnit XML.")] = None,
+    html: Annotated[Path | None, _output("--html", "Write the report as one HTML page.")] = None,
     write_known: Annotated[Path | None, _output("--write-known-failures", "List the cases that failed.")] = None,
 ) -> None:
     """Run conformance suites against the targets given or, with none, against the reference.
@@ -83,7 +85,7 @@ def run(
         return
     with contextlib.ExitStack() as outputs:
         # Opened first, so that an unwritable path does not cost a whole run.
-        writers = {json: report_json, write_known: known_failures_text}
+        writers = {json: report_json, html: report_html, write_known: known_failures_text}
         staged = [(outputs.enter_context(atomic_path(path)), writer) for path, writer in writers.items() if path]
         staged_junit = outputs.enter_context(atomic_path(junit)) if junit else None
         with contextlib.ExitStack() as bar:

@@ -1,7 +1,6 @@
 """The report in the terminal."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from rich.console import Console
 from rich.text import Text
@@ -9,6 +8,8 @@ from rich.text import Text
 from servecheck.conformance.explain import explain, repeat_command
 from servecheck.conformance.results import Report, RuleResult, Status
 from servecheck.reference.text import counted, printable
+from servecheck.reports.summary import by_section, evidence, reason
+from servecheck.reports.summary import tally as tally
 
 STYLES = {
     Status.FAILED: "bold red",
@@ -37,20 +38,9 @@ def print_report(report: Report) -> None:
     console.print(Text.assemble("Verdict  ", (report.verdict.upper(), STYLES[report.verdict])))
 
 
-def tally(statuses: Iterable[Status]) -> str:
-    counts = Counter(statuses)
-    order = sorted(counts, key=lambda status: (status is not Status.PASSED, list(Status).index(status)))
-    return ", ".join(f"{counts[status]} {status}" for status in order)
-
-
 def _failure(report: Report, result: RuleResult) -> Iterator[Text]:
     """The rule's first failure in full, and the others in a line each."""
-    (case, finding), *others = (
-        (case, finding)
-        for case in result.cases
-        for finding in case.findings
-        if finding.rule == result.rule.id and finding.rule not in case.known
-    )
+    (case, finding), *others = evidence(result)
     headline, *lines = explain(finding, result.status)
     yield Text(headline, STYLES[result.status])
     yield from (Text(line, "dim" if line.startswith("    ") and ">>>" not in line else "") for line in lines)
@@ -64,9 +54,7 @@ def _failure(report: Report, result: RuleResult) -> Iterator[Text]:
 
 def _summary(rules: list[RuleResult]) -> Iterator[Text]:
     """A line for each section, and under it each rule that needs a look."""
-    sections = defaultdict(list)
-    for result in rules:
-        sections[result.rule.section].append(result)
+    sections = by_section(rules)
     width = max(map(len, sections), default=0)
     for section, results in sections.items():
         yield Text(f"{section:{width}}  {tally(result.status for result in results)}")
@@ -74,7 +62,6 @@ def _summary(rules: list[RuleResult]) -> Iterator[Text]:
             continue
         for result in results:
             if result.status not in (Status.PASSED, Status.NOT_APPLICABLE):
-                undecided = (case.reason for case in result.cases if case.outcome is Status.UNDECIDED)
-                reason = f": {printable(next(undecided))}" if result.status is Status.UNDECIDED else ""
+                why = f": {printable(reason(result), 400)}" if result.status is Status.UNDECIDED else ""
                 label = (f"  {result.status:10}", STYLES[result.status])
-                yield Text.assemble(label, f"{result.rule.id} ({result.rule.level}){reason}")
+                yield Text.assemble(label, f"{result.rule.id} ({result.rule.level}){why}")

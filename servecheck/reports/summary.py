@@ -1,0 +1,41 @@
+"""How the reports that people read group and count results."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+from servecheck.conformance.results import CaseResult, RuleResult, Status
+from servecheck.reference.findings import Finding
+
+
+def counts(statuses: Iterable[Status]) -> dict[Status, int]:
+    """How often each status comes: `passed` first, then from worst to best."""
+    found = Counter(statuses)
+    return {status: found[status] for status in (Status.PASSED, *Status) if found[status]}
+
+
+def tally(statuses: Iterable[Status]) -> str:
+    return ", ".join(f"{count} {status}" for status, count in counts(statuses).items())
+
+
+def by_section(rules: Iterable[RuleResult]) -> dict[str, list[RuleResult]]:
+    sections = defaultdict(list)
+    for result in rules:
+        sections[result.rule.section].append(result)
+    return dict(sections)
+
+
+def evidence(result: RuleResult) -> list[tuple[CaseResult, Finding]]:
+    """The findings that give a rule its status. An excused one counts only where all are excused."""
+    return [
+        (case, finding)
+        for case in result.cases
+        for finding in case.findings
+        if finding.rule == result.rule.id and case.status_of(finding.rule) is result.status
+    ]
+
+
+def reason(result: RuleResult) -> str:
+    """Why a rule is undecided or does not apply."""
+    if result.status not in (Status.UNDECIDED, Status.NOT_APPLICABLE):
+        return ""
+    return next((case.reason for case in result.cases if case.outcome is result.status), "")
