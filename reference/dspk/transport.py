@@ -1,0 +1,228 @@
+"""Addresses, and the client's end of both transports.
+
+A connection raises TimeoutError, ConnectionError if the peer has closed or reset it, and CodecError if the peer
+breaks the transport's rules.
+"""
+
+import contextlib
+import socket
+import struct
+import time
+from typing import NamedTuple, Self
+from urllib.parse import urlsplit
+
+from servecheck.reference.dspk.codec import HEADER
+from servecheck.reference.errors import UsageError
+from servecheck.reference.text import printable
+from servecheck.reference.wire import Buffer, CodecError, Packer
+from servecheck.spec.dspk import layouts
+from servecheck.spec.dspk.layouts import MAX_FRAME, OFL_MAX_RESPONSE, OflKind, Op
+
+SCHEMES = ("tcp", "ofl")
+_JOIN_BELOW = 1 << 16
+
+
+class Address(NamedTuple):
+    scheme: str
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, url: str) -> Self:
+        """`tcp://HOST:PORT` or `ofl://HOST[:PORT]`. Without a host it is loopback."""
+        refusal = UsageError(f"{printable(url, 200)!r} is not tcp://HOST:PORT or ofl://HOST:PORT")
+        try:
+            parts = urlsplit(url.strip())
+            port = layouts.OFL_PORT if parts.port is None and parts.scheme == "ofl" else parts.port
+            host = (parts.hostname or "127.0.0.1").encode("idna").decode()
+        except ValueError:
+            raise refusal from None
+        if parts.scheme not in SCHEMES or port is None or parts.path.strip("/") or parts.query or parts.username:
+            raise refusal
+        return cls(parts.scheme, host, port)
+
+    def __str__(self) -> str:
+        return f"{self.scheme}://{f'[{self.host}]' if ':' in self.host else self.host}:{self.port}"
+
+
+class TcpPrefix(NamedTuple):
+    length: int
+
+
+class OflHeader(NamedTuple):
+    magic: int = layouts.OFL_MAGIC
+    version: int = layouts.OFL_VERSION
+    kind: int = 0
+    op: int = 0
+    nseg: int = 0
+    status: int = 0
+    req_id: int = 0
+    generation: int = 0
+    payload_len: int = 0
+    resp_max: int = 0
+    unused: bytes = b""
+    reserved: int = 0
+    t_server_ns: int = 0
+
+
+class OflHello(NamedTuple):
+    backend: int = layouts.OFL_BACKEND
+    max_req: int = MAX_FRAME
+    max_resp: int = OFL_MAX_RESPONSE
+    max_inflight: int = 1
+    qpn: int = 0
+    psn: int = 0
+    gid: bytes = b""
+    mtu: int = 0
+    status: int = 0
+    service: bytes = layouts.OFL_SERVICE
+    text: bytes = b""
+
+    def objection(self) -> str:
+        """Why a worker refuses this handshake; empty if it does not."""
+        if self.service.rstrip(b"\0") != layouts.OFL_SERVICE:
+            return "unknown service"
+        if self.backend != layouts.OFL_BACKEND:
+            return "unknown backend"
+        if self.max_req > MAX_FRAME or self.max_resp > OFL_MAX_RESPONSE or self.max_inflight != 1:
+            return "unsupported limits"
+        return ""
+
+
+TCP_PREFIX = Packer(layouts.TCP_PREFIX, TcpPrefix)
+OFL_HEADER = Packer(layouts.OFL_HEADER, OflHeader)
+OFL_HELLO = Packer(layouts.OFL_HELLO, OflHello)
+
+
+class OflRefusedError(ConnectionError):
+    """An ofl response with a negative status: the request got no DSPK reply."""
+
+
+class Stream:
+    """A connected socket that reads exact counts. `timeout` bounds a whole message, however it trickles."""
+
+    def __init__(self, sock: socket.socket, timeout: float | None) -> None:
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.socket, self.timeout = sock, timeout
+        self.received = 0
+        """The bytes of the current message that have arrived."""
+        self._deadline: float | None = None
+
+    def write(self, *parts: Buffer) -> None:
+        self.socket.settimeout(self.timeout)
+        for part in [b"".join(parts)] if sum(map(len, parts)) < _JOIN_BELOW else parts:
+            self.socket.sendall(part)
+
+    def begin_message(self) -> None:
+        self.received = 0
+        self._deadline = None if self.timeout is None else time.monotonic() + self.timeout
+
+    def read(self, size: int) -> bytearray:
+        data = bytearray(size)
+        missing = memoryview(data)
+        while missing:
+            self.socket.settimeout(None if self._deadline is None else max(self._deadline - time.monotonic(), 1e-6))
+            if not (count := self.socket.recv_into(missing)):
+                raise ConnectionResetError("the connection was closed")
+            self.received += count
+            missing = missing[count:]
+        return data
+
+    def close(self, *, reset: bool = False) -> None:
+        if reset:
+            with contextlib.suppress(OSError):
+                self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        self.socket.close()
+
+
+class Connection:
+    """Carries frames over tcp://."""
+
+    def __init__(self, stream: Stream) -> None:
+        self.stream = stream
+
+    def wrap(self, *parts: Buffer) -> list[Buffer]:
+        """A frame, given in parts, as it goes on the wire."""
+        return [TCP_PREFIX.pack(TcpPrefix(sum(map(len, parts)))), *parts]
+
+    def send(self, *parts: Buffer) -> None:
+        self.stream.write(*self.wrap(*parts))
+
+    def receive(self) -> bytes:
+        self.stream.begin_message()
+        length = TCP_PREFIX.unpack(self.stream.read(TCP_PREFIX.size)).length
+        if length > MAX_FRAME:
+            raise CodecError("dspk.tcp.framing", "length", f"at most {MAX_FRAME}", length)
+        return bytes(self.stream.read(length))
+
+    def close(self) -> None:
+        self.stream.close()
+
+
+class OflConnection(Connection):
+    """Carries frames over ofl://, after `handshake`."""
+
+    def __init__(self, stream: Stream) -> None:
+        super().__init__(stream)
+        self._request = OflHeader()
+
+    def handshake(self, hello: OflHello) -> OflHello:
+        """The answer, whatever its verdict."""
+        self.stream.write(
+            OFL_HEADER.pack(OflHeader(kind=OflKind.HELLO, payload_len=OFL_HELLO.size)), OFL_HELLO.pack(hello)
+        )
+        return self.receive_answer()
+
+    def receive_answer(self) -> OflHello:
+        self._read_header("dspk.ofl.handshake", kind=OflKind.HELLO_ANSWER, payload_len=OFL_HELLO.size)
+        return OFL_HELLO.unpack(self.stream.read(OFL_HELLO.size))
+
+    def wrap(self, *parts: Buffer, op: int | None = None) -> list[Buffer]:
+        """`op` replaces the ofl op, which is otherwise the frame's."""
+        frame = HEADER.unpack(b"".join(part[: HEADER.size] for part in parts).ljust(HEADER.size, b"\0"))
+        self._request = OflHeader(
+            kind=OflKind.REQUEST,
+            op=(frame.op or max(Op) + 1) if op is None else op,  # ofl keeps op 0 for its echo
+            req_id=self._request.req_id + 1,
+            generation=frame.seq,
+            payload_len=sum(map(len, parts)),
+            resp_max=OFL_MAX_RESPONSE,
+        )
+        return [OFL_HEADER.pack(self._request), *parts]
+
+    def receive(self) -> bytes:
+        rule, request = "dspk.ofl.response", self._request
+        echoes = {"op": request.op, "req_id": request.req_id, "generation": request.generation}
+        header = self._read_header(rule, kind=OflKind.RESPONSE, **echoes)
+        if header.payload_len > (limit := 0 if header.status < 0 else OFL_MAX_RESPONSE):
+            raise CodecError(rule, "ofl.payload_len", f"at most {limit}", header.payload_len)
+        if header.status < 0:
+            raise OflRefusedError(f"ofl status {header.status}")
+        return bytes(self.stream.read(header.payload_len))
+
+    def _read_header(self, rule: str, **expected: int) -> OflHeader:
+        self.stream.begin_message()
+        header = OFL_HEADER.unpack(self.stream.read(OFL_HEADER.size))
+        for name, value in {"magic": layouts.OFL_MAGIC, "version": layouts.OFL_VERSION, "nseg": 0, **expected}.items():
+            if getattr(header, name) != value:
+                raise CodecError(rule, f"ofl.{name}", int(value), getattr(header, name))
+        return header
+
+
+def open_stream(address: Address, timeout: float) -> Stream:
+    return Stream(socket.create_connection((address.host, address.port), timeout), timeout)
+
+
+def connect(address: Address, timeout: float = 10.0) -> Connection:
+    """A connection that is ready for frames."""
+    stream = open_stream(address, timeout)
+    if address.scheme == "tcp":
+        return Connection(stream)
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(stream.close)
+        connection = OflConnection(stream)
+        if (answer := connection.handshake(OflHello())).status:
+            reason = answer.text.partition(b"\0")[0].decode("ascii", "backslashreplace")
+            raise CodecError("dspk.ofl.handshake", "ofl.status", 0, f"{answer.status} ({printable(reason)})")
+        on_failure.pop_all()
+    return connection

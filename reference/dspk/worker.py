@@ -1,0 +1,151 @@
+"""The reference worker: a state machine from request frames to reply frames, free of I/O."""
+
+import logging
+from collections.abc import Callable
+
+from servecheck import __version__
+from servecheck.reference.dspk import codec
+from servecheck.reference.dspk.drafter import Context, Drafter, HashDrafter
+from servecheck.reference.dspk.drafting import DraftTable
+from servecheck.reference.dspk.messages import (
+    APPLIED,
+    Entry,
+    EntryResult,
+    Header,
+    Hello,
+    HelloReply,
+    SampleMeta,
+    Step,
+    Terms,
+)
+from servecheck.reference.dspk.profile import Profile
+from servecheck.reference.dspk.slot import Slot
+from servecheck.reference.errors import UsageError
+from servecheck.reference.pp3q import draw_key, draw_ticket
+from servecheck.reference.wire import Buffer, CodecError
+from servecheck.spec.dspk.layouts import WIRE_VERSION, Capability, EntryStatus, FrameStatus, Op, StepFlag
+from servecheck.spec.pp3q.layouts import DEPTHS
+
+_log = logging.getLogger(__name__)
+_Answer = tuple[FrameStatus, bytes]
+
+
+class Worker:
+    """One drafter's sessions. Not thread-safe. `clock` gives nanoseconds, for the times in a STEP reply."""
+
+    def __init__(
+        self,
+        profile: Profile,
+        *,
+        sampled: bool = False,
+        drafter: Drafter | None = None,
+        clock: Callable[[], int] = lambda: 0,
+    ) -> None:
+        if sampled and profile.num_spec not in DEPTHS:
+            raise UsageError(f"sampled mode needs a num_spec of 4 or 5, and the profile has {profile.num_spec}")
+        self._drafter, self._clock = drafter or HashDrafter(profile), clock
+        self._own = profile.hello(sampled=sampled)
+        self._about = HelloReply(
+            max_slots=profile.max_slots,
+            max_rows_per_step=profile.max_rows_per_step,
+            capabilities=Capability.TAPS_BF16 | Capability.HAS_MARGIN | (Capability.TOP32 if sampled else 0),
+            window=profile.window,
+            num_spec=profile.num_spec,
+            drafter_identity=profile.drafter_identity,
+            markov_identity=profile.markov_identity,
+            worker_name=f"servecheck {__version__}".encode(),
+        )
+        self._terms = Terms.agreed(self._own, self._about)
+        self._slots = [Slot() for _ in range(profile.max_slots)]
+        self._session: int | None = None
+        self._last_seq = self._steps = 0
+
+    def handle(self, frame: Buffer) -> bytes:
+        """The reply to any bytes."""
+        header = Header()
+        try:
+            header, body = codec.decode_frame(frame)
+            status, reply = self._dispatch(header, body)
+        except CodecError as error:
+            status, reply = error.status, b""
+        return codec.encode_frame(header.op, header.seq, header.session, reply, status=status)
+
+    def _dispatch(self, header: Header, body: memoryview) -> _Answer:
+        if header.op == Op.PING:
+            return FrameStatus.OK, b""
+        if header.op == Op.HELLO:
+            return self._hello(header, codec.decode_hello(body))
+        if header.op not in (Op.STEP, Op.RESET, Op.STATS):
+            return FrameStatus.UNSUPPORTED_OP, b""
+        if header.session != self._session:
+            return FrameStatus.NO_SESSION, b""
+        if header.seq <= self._last_seq:
+            return FrameStatus.STALE_SEQ, b""
+        self._last_seq = header.seq
+        if header.op == Op.STEP:
+            return self._step(header.session, codec.decode_step(body, self._terms.limits))
+        if header.op == Op.RESET:
+            mask = codec.decode_reset(body)
+            self._slots = [Slot() if mask >> index & 1 else slot for index, slot in enumerate(self._slots)]
+            return FrameStatus.OK, b""
+        stats = {"steps": self._steps, "window_rows": [len(slot.rows) for slot in self._slots]}
+        return FrameStatus.OK, codec.encode_stats(stats)
+
+    def _hello(self, header: Header, hello: Hello) -> _Answer:
+        about = codec.encode_hello_reply(self._about)
+        if mismatch := self._mismatch(hello):
+            return mismatch, about
+        if header.session == 0:
+            return FrameStatus.MALFORMED, b""
+        if header.session != self._session:
+            self._slots = [Slot() for _ in self._slots]
+        elif header.seq <= self._last_seq:
+            return FrameStatus.STALE_SEQ, b""
+        self._session, self._last_seq = header.session, header.seq
+        self._terms = Terms.agreed(hello, self._about)
+        return FrameStatus.OK, about
+
+    def _mismatch(self, hello: Hello) -> FrameStatus | None:
+        own = self._own
+        if not hello.proto_min <= WIRE_VERSION <= hello.proto_max:
+            return FrameStatus.BAD_VERSION
+        if hello.drafter_identity != own.drafter_identity or hello.markov_identity != own.markov_identity:
+            return FrameStatus.IDENTITY_MISMATCH
+        if hello.shape != own.shape or hello.payload_kind != own.payload_kind:
+            return FrameStatus.CONFIG_MISMATCH
+        for limit in ("max_slots", "max_rows_per_step", "max_model_len"):
+            if not 1 <= getattr(hello, limit) <= getattr(own, limit):
+                return FrameStatus.CONFIG_MISMATCH
+        return None
+
+    def _step(self, session: int, step: Step) -> _Answer:
+        if not self._fits_mode(step):
+            return FrameStatus.MALFORMED, b""
+        started, table, results = self._clock(), DraftTable(len(step.entries), self._terms), []
+        for index, (entry, rows) in enumerate(zip(step.entries, step.rows_by_entry(), strict=True)):
+            slot, meta = self._slots[entry.slot], step.metas[index] if step.metas else SampleMeta()
+            try:
+                status = slot.apply(entry, rows, self._terms, self._drafter.absorb)
+                if depth := entry.consumed(status, self._terms.num_spec):
+                    tickets = self._tickets(session, step.header.step_id, entry, meta.seed) if meta.mask else []
+                    context = Context(tuple(slot.rows), entry.anchor_token, entry.anchor_pos)
+                    table.draft(index, self._drafter, context, depth, tickets)
+            except Exception:  # a drafter that is plugged in may raise anything
+                _log.exception("the drafter failed on slot %d", entry.slot)
+                status, slot.rows = EntryStatus.INTERNAL, []
+                table.clear(index)
+            results.append(EntryResult(status, len(slot.rows) if status in APPLIED else 0, entry.generation))
+        self._steps += 1
+        micros = min((self._clock() - started) // 1000, 0xFFFFFFFF)
+        want_margin = bool(step.header.step_flags & StepFlag.WANT_MARGIN)
+        return FrameStatus.OK, codec.encode_step_reply(table.reply(step.header.step_id, results, want_margin, micros))
+
+    def _fits_mode(self, step: Step) -> bool:
+        if not self._terms.sampled:
+            return not step.metas
+        full_depth = all(entry.n_out in (0, self._terms.num_spec) for entry in step.entries)
+        return bool(step.metas) and full_depth and not step.header.step_flags & StepFlag.WANT_MARGIN
+
+    def _tickets(self, session: int, step_id: int, entry: Entry, seed: int) -> list[int]:
+        key = draw_key(session, entry.slot, entry.generation, seed)
+        return [draw_ticket(key, step_id, entry.anchor_pos + j) for j in range(self._terms.num_spec)]
