@@ -1,0 +1,1 @@
+"""The suite for gate checkers: `CMD DIR [BINARY]` on each bundle."""

@@ -1,0 +1,60 @@
+"""The verdict on each vector, and the result of each pass."""
+
+from servecheck.conformance.cases import Case, each_vector, rule
+from servecheck.conformance.gate.checker import Checker
+from servecheck.conformance.gate.judge import Outcomes, printed, require_pass, require_refusal
+from servecheck.conformance.settings import Settings
+from servecheck.reference.findings import Finding
+from servecheck.reference.gate.values import member
+from servecheck.vectors.gate.packing import SCHEMAS, valid
+from servecheck.vectors.store import Vector, load
+
+GENERATED_PER_EFFORT = 4
+
+
+def _about(vector: Vector) -> str:
+    return f"bundle {vector.id}, which catches {vector.catches}"
+
+
+@each_vector(load("gate", "valid"))
+def test_passes(vector: Vector, gate_outcome: Outcomes, servecheck_case: Case) -> None:
+    require_pass(servecheck_case, gate_outcome(vector), vector.expect["result"], _about(vector))
+
+
+@each_vector(load("gate", "doubtful"))
+def test_warns(vector: Vector, gate_outcome: Outcomes, servecheck_case: Case) -> None:
+    done = gate_outcome(vector)
+    require_pass(servecheck_case, done, vector.expect["result"], _about(vector))
+    warnings = member(printed(done), "warnings")
+    if not (done.stderr.strip() or (isinstance(warnings, list) and warnings)):
+        servecheck_case.note(Finding(vector.rules[1], "a warning on stderr", "none", _about(vector), "stderr"))
+
+
+@rule("gate.accept.valid", "gate.checker.result")
+def test_generated(gate_checker: Checker, servecheck_case: Case, servecheck_settings: Settings) -> None:
+    """Bundles with sizes and times that no vector has."""
+    random = servecheck_case.random()
+    for index in range(GENERATED_PER_EFFORT * servecheck_settings.effort):
+        prompt, appended, limit = random.randint(100, 200_000), random.randint(1, 500), random.randint(1, 300)
+        shape = {
+            "schema": SCHEMAS[index % len(SCHEMAS)],
+            "prompt_tokens": prompt,
+            "appended": appended,
+            "max_tokens": limit,
+            "context": prompt + appended + limit + random.randint(0, 50_000),
+            "cold_seconds": tuple(round(random.uniform(5, 400), 6) for _ in range(3)),
+            "prefix_seconds": tuple(round(random.uniform(0.1, 3), 6) for _ in range(3)),
+        }
+        vector = valid("generated", "valid", "figures that fit the vectors only", binary=index % 2 == 1, **shape)
+        done = gate_checker.run(vector.input)
+        require_pass(servecheck_case, done, vector.expect["result"], f"a generated bundle with {shape}")
+
+
+@each_vector(load("gate", "invalid"))
+def test_refuses(vector: Vector, gate_outcome: Outcomes, servecheck_case: Case) -> None:
+    done = gate_outcome(vector)
+    servecheck_case.exchange = done.messages
+    if "secret" in vector.expect and vector.expect["secret"] in done.stdout + done.stderr:
+        expected = "no content of a file outside the bundle"
+        servecheck_case.note(Finding(vector.rules[1], expected, repr(vector.expect["secret"]), _about(vector)))
+    require_refusal(servecheck_case, done, _about(vector))

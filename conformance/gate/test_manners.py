@@ -1,0 +1,49 @@
+"""How a checker ends and refuses, over all the vectors at once, so that a vector's own case shows its verdict."""
+
+from collections.abc import Callable
+
+from servecheck.conformance.cases import Case, fail, rule, undecided
+from servecheck.conformance.command import Completed
+from servecheck.conformance.gate.judge import Outcomes, crash, printed, refused
+from servecheck.reference.gate.values import member
+from servecheck.vectors.store import load
+
+
+def _require_of_all(case: Case, outcome: Outcomes, expected: str, complaint: Callable[[Completed], str]) -> None:
+    """`complaint` says what is wrong with a run, if anything is."""
+    runs = {vector.id: outcome(vector) for vector in load("gate", "invalid")}
+    if offenders := [name for name, done in runs.items() if complaint(done)]:
+        first = runs[offenders[0]]
+        case.exchange = first.messages
+        fail(expected, complaint(first), where=f"{len(offenders)} of {len(runs)} bundles, first {offenders[0]}")
+    if not any(map(refused, runs.values())):
+        undecided("the checker refused no bundle")
+
+
+@rule("gate.checker.ends")
+def test_never_crashes(gate_outcome: Outcomes, servecheck_case: Case) -> None:
+    _require_of_all(servecheck_case, gate_outcome, "a verdict", crash)
+
+
+@rule("gate.checker.refusal")
+def test_refusal_prints_no_pass(gate_outcome: Outcomes, servecheck_case: Case) -> None:
+    def complaint(done: Completed) -> str:
+        return "a result that says pass" if refused(done) and member(printed(done), "result") == "pass" else ""
+
+    _require_of_all(servecheck_case, gate_outcome, "no result", complaint)
+
+
+@rule("gate.checker.message")
+def test_refusal_has_a_message(gate_outcome: Outcomes, servecheck_case: Case) -> None:
+    def complaint(done: Completed) -> str:
+        return "silence" if refused(done) and not (done.stdout + done.stderr).strip() else ""
+
+    _require_of_all(servecheck_case, gate_outcome, "a message", complaint)
+
+
+@rule("gate.checker.exit-code")
+def test_refusal_exits_1(gate_outcome: Outcomes, servecheck_case: Case) -> None:
+    def complaint(done: Completed) -> str:
+        return f"exit code {done.exit_code}" if refused(done) and done.exit_code != 1 else ""
+
+    _require_of_all(servecheck_case, gate_outcome, "exit code 1", complaint)

@@ -1,0 +1,86 @@
+"""The digests of the model, the prompt and the binary."""
+
+import hashlib
+import os
+import re
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+
+from servecheck.reference.gate.bundle import MAX_JSON_BYTES, NotRegular, open_regular
+from servecheck.reference.gate.faults import Field
+from servecheck.reference.gate.run import Run
+from servecheck.reference.gate.values import shown
+
+Progress = Callable[[str, float], AbstractContextManager[Callable[[float], None]]]
+"""Takes a description and a total, and yields the function that advances a progress bar."""
+
+RECEIPT = "live-binary-sha256.txt"
+BLOCK_BYTES = 1 << 20
+PROGRESS_FROM_BYTES = 64 << 20
+_PATH_FIELDS = {"model": "model", "prompt": "prompt_file"}
+
+
+def _sha256(path: Path, progress: Progress | None) -> str:
+    digest = hashlib.sha256()
+    with open_regular(path) as (stream, size):
+        bar = progress(f"Hashing {path.name}", size) if progress and size >= PROGRESS_FROM_BYTES else None
+        with bar or nullcontext(lambda amount: None) as advance:
+            # No further than its size: a file under /proc can go on for ever.
+            for offset in range(0, size, BLOCK_BYTES):
+                block = stream.read(min(BLOCK_BYTES, size - offset))
+                digest.update(block)
+                advance(len(block))
+    return digest.hexdigest()
+
+
+def verify_input(run: Run, name: str, moved_to: Path | None, progress: Progress | None) -> bool:
+    """Whether the model or the prompt was there to hash."""
+    named, claimed = run.gate[_PATH_FIELDS[name]], run.gate[f"{name}_sha256"]
+    if not (claimed and (moved_to or named)):
+        return False
+    path = moved_to or Path(named.value)
+    try:
+        digest = _sha256(path, progress)
+    except NotRegular as kind:
+        run.faults.add("gate.files.regular", named, f"a regular file at {shown(str(path))}", str(kind))
+        return False
+    except ValueError:
+        run.faults.add("gate.config.fields", named, "a path that a file can have")
+        return False
+    except OSError as error:
+        if moved_to:
+            raise
+        expected = f"a file to hash at {shown(named.value)} (--{name} says where it lies now)"
+        run.faults.add("gate.doubt.unverified-input", named, expected, str(error.strerror).lower())
+        return False
+    run.faults.equal(f"gate.digest.{name}", claimed, Field(f"the SHA-256 of {shown(str(path))}", digest))
+    return True
+
+
+def verify_binary(run: Run, binary: Path, progress: Progress | None) -> str | None:
+    """The binary's digest."""
+    claimed, at = _receipt(run), Field(str(binary))
+    try:
+        digest = _sha256(binary, progress)
+    except NotRegular as kind:
+        run.faults.add("gate.files.regular", at, "a regular file", str(kind))
+        return None
+    except OSError as error:
+        run.faults.add("gate.digest.binary", at, "the frozen binary", str(error.strerror).lower())
+        return None
+    if not os.access(binary, os.X_OK):
+        run.faults.add("gate.digest.binary", at, "an executable file", "one without that permission")
+    run.faults.equal("gate.digest.binary", claimed, Field(f"the SHA-256 of {shown(str(binary))}", digest))
+    return digest
+
+
+def _receipt(run: Run) -> Field:
+    if (data := run.bundle.data(RECEIPT, MAX_JSON_BYTES)) is None:
+        return Field.unreadable(RECEIPT)
+    line = data.partition(b"\n")[0].decode("utf-8-sig", "replace").strip()
+    # sha256sum puts a backslash first if the file's name has one.
+    if found := re.match(r"\\?([0-9a-fA-F]{64})(?!\S)", line):
+        return Field(RECEIPT, found[1].lower(), line=1)
+    run.faults.add("gate.digest.binary", Field(RECEIPT, line, line=1), "a line that starts with 64 hex digits")
+    return Field.unreadable(RECEIPT)

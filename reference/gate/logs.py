@@ -1,0 +1,68 @@
+"""A server log: the cold prefill, the cache hit and the extended prefill, in that order."""
+
+import re
+from functools import cache
+from itertools import pairwise
+
+from servecheck.reference.gate.bundle import MAX_LOG_BYTES
+from servecheck.reference.gate.faults import Field
+from servecheck.reference.gate.run import Run
+from servecheck.reference.gate.values import shown
+
+COLD, HIT, EXTENDED = range(3)
+Step = tuple[int, int]
+"""A phase and the tokens done in it. Steps sort in the order in which they can happen."""
+
+
+def check_log(run: Run, name: str, prefix_measurement: Field) -> None:
+    log = run.bundle.data(name, MAX_LOG_BYTES)
+    prompt, appended = run.gate["prompt_tokens"], prefix_measurement["appended_prompt_tokens"]
+    if log is None or not prompt:
+        return
+    templates, cold = run.profile["log"].value, int(prompt.value)
+    prefills = {COLD: cold}
+    needed = {(COLD, cold): _filled(templates["prefill_done"], tokens=cold)}
+    if appended:
+        prefills[EXTENDED] = extended = cold + int(appended.value)
+        needed[HIT, 0] = _filled(templates["cache_hit"], reused=cold, appended=int(appended.value))
+        needed[EXTENDED, extended] = _filled(templates["prefill_done"], tokens=extended)
+
+    first_seen: dict[Step, re.Match[bytes]] = {}
+    for step, text in needed.items():
+        if found := _pattern(text).search(log):
+            first_seen[step] = found
+        else:
+            run.faults.add("gate.log.lines", Field(name), f"a line with {shown(text)}", "none")
+    if "prefill_progress" in templates:
+        for phase, tokens in prefills.items():
+            for found in _pattern(_filled(templates["prefill_progress"], tokens=tokens)).finditer(log):
+                if (done := int(found[1])) < tokens:
+                    first_seen.setdefault((phase, done), found)
+
+    for (_, earlier), (_, later) in pairwise(sorted(first_seen.items())):
+        if later.start() < earlier.start() and not run.faults.full(name):
+            expected = f"{_quoted(earlier)} (line {_line(earlier)}) to come first"
+            run.faults.add("gate.log.order", Field(name, line=_line(later)), expected, _quoted(later))
+
+
+def _filled(template: str, **numbers: int) -> str:
+    for name, number in numbers.items():
+        template = template.replace(f"{{{name}}}", str(number))
+    return template
+
+
+@cache
+def _pattern(text: str) -> re.Pattern[bytes]:
+    """Finds the text, but not as part of a longer number. `{done}` stands for any count."""
+    body = re.escape(text).replace(re.escape("{done}"), r"(\d{1,16})")
+    before = r"(?<!\d)" if text[0].isdigit() or text.startswith("{done}") else ""
+    after = r"(?!\d)" if text[-1].isdigit() else ""
+    return re.compile(f"{before}{body}{after}".encode(errors="replace"))
+
+
+def _quoted(found: re.Match[bytes]) -> str:
+    return shown(found[0].decode(errors="replace"))
+
+
+def _line(found: re.Match[bytes]) -> int:
+    return found.string.count(b"\n", 0, found.start()) + 1

@@ -1,0 +1,25 @@
+"""The profile: all that is particular to one engine."""
+
+from pathlib import Path
+
+from servecheck.reference.gate.faults import Field
+from servecheck.reference.profiles import read_profile
+
+DEFAULT_PROFILE = "gem"
+
+
+def load_profile(name_or_file: str | Path) -> Field:
+    return Field("profile", read_profile("gate", name_or_file))
+
+
+def sample_numbers(profile: Field) -> range:
+    return range(1, int(profile["repetitions"].value) + 1)
+
+
+def kv_bytes(profile: Field, context: int) -> int:
+    """The size of the keys and the values of every layer."""
+    total = 0
+    for term in profile["kv_terms"].value:
+        rows = min(context, term.get("window", context))
+        total += term["layers"] * rows * term["heads"] * term["head_size"] * 2 * term["value_bytes"]
+    return round(total)

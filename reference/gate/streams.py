@@ -1,0 +1,106 @@
+"""An event stream, against its measurement."""
+
+from collections.abc import Iterator
+
+from sseclient import SSEClient
+
+from servecheck.reference.gate.faults import Field
+from servecheck.reference.gate.run import Run
+from servecheck.reference.gate.values import MISSING
+
+DONE = "[DONE]"
+VISIBLE_DELTAS = ("content", "reasoning_content", "reasoning", "refusal", "tool_calls", "function_call")
+
+
+def _events(lines: list[bytes]) -> Iterator[tuple[int, str, str]]:
+    """The line where each event's data starts, its type and its data. The file's end closes the last event."""
+    data_line = 0
+
+    def numbered() -> Iterator[bytes]:
+        nonlocal data_line
+        for number, line in enumerate(lines, 1):
+            if not data_line and line.removeprefix(b"\xef\xbb\xbf").startswith(b"data"):
+                data_line = number
+            yield line
+
+    for event in SSEClient(numbered()).events():
+        yield data_line, event.event, event.data
+        data_line = 0
+
+
+def check_stream(run: Run, name: str, measurement: Field) -> None:
+    if (lines := run.bundle.lines(name)) is None:
+        return
+    faults, response = run.faults, _Response(run)
+    done_at = None
+    for line, kind, data in _events(lines):
+        if faults.full(name):
+            return
+        at = Field(name, data, line)
+        if done_at:
+            faults.add("gate.stream.done", at, f"no event after the {DONE} on line {done_at}")
+            done_at = None
+        if kind == "error":
+            faults.add("gate.stream.no-error", at, "no error event")
+        elif data == DONE:
+            done_at, response.saw_done = line, True
+        elif chunk := run.bundle.parsed(data, name, "stream-chunk", line, "gate.stream.chunks"):
+            response.take(chunk)
+    if not response.saw_done:
+        faults.add("gate.stream.done", Field(name, line=len(lines)), f"a last event {DONE}", "the end of the file")
+    response.compare(Field(name), measurement)
+
+
+class _Response:
+    """What the chunks so far add up to."""
+
+    def __init__(self, run: Run) -> None:
+        self.saw_done = False
+        self._faults, self._served_model = run.faults, run.profile["served_model"]
+        self._visible_events = 0
+        self._id: Field | None = None
+        self._finish: Field | None = None
+        self._usage: Field | None = None
+
+    def take(self, chunk: Field) -> None:
+        faults = self._faults
+        if chunk.value.get("error") is not None:
+            faults.add("gate.stream.no-error", chunk["error"], "no error")
+        if "id" in chunk.value:
+            self._id = self._id or chunk["id"]
+            faults.equal("gate.stream.one-response", chunk["id"], self._id)
+        if "model" in chunk.value:
+            faults.equal("gate.stream.one-response", chunk["model"], self._served_model)
+        if chunk.value.get("usage") is not None:
+            self._usage = chunk["usage"]
+        listed = chunk["choices"]
+        choices = [listed[index] for index in range(len(listed.value))] if isinstance(listed.value, list) else []
+        if visible := [choice["delta"] for choice in choices if _is_visible(choice["delta"].value)]:
+            self._visible_events += 1
+            if self._finish is not None:
+                faults.add("gate.stream.content", visible[0], f"no content after the finish reason {self._finish}")
+        for reason in (choice["finish_reason"] for choice in choices):
+            if reason.value not in (None, MISSING):
+                if self._finish is not None:
+                    faults.add("gate.stream.finish", reason, f"no finish reason after {self._finish}")
+                self._finish = reason
+
+    def compare(self, stream: Field, measurement: Field) -> None:
+        faults = self._faults
+        if self._visible_events:
+            count = Field(f"the visible events of {stream.file}", self._visible_events)
+            faults.at_most("gate.stream.visible-count", measurement["visible_event_count"], count)
+        else:
+            faults.add("gate.stream.content", stream, "at least one event with content", "none")
+        if self._finish is None:
+            faults.add("gate.stream.finish", stream, "a chunk with a finish reason", "none")
+        else:
+            faults.equal("gate.stream.finish", self._finish, measurement["finish_reason"])
+        if self._usage is None:
+            faults.add("gate.stream.usage", stream, "a chunk with usage", "none")
+        else:
+            faults.equal("gate.stream.usage", self._usage, measurement["usage"])
+
+
+def _is_visible(delta: object) -> bool:
+    return isinstance(delta, dict) and any(map(delta.get, VISIBLE_DELTAS))

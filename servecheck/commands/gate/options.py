@@ -1,0 +1,130 @@
+"""The subcommands of `servecheck gate`, with their options."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from servecheck.commands.common import command_line
+from servecheck.commands.gate import documents
+from servecheck.commands.gate.output import print_audit, print_findings
+from servecheck.reference.errors import UsageError
+from servecheck.reference.files import atomic_path
+from servecheck.reference.gate import DEFAULT_PROFILE, check_bundle
+from servecheck.reference.gate.compare import Comparison, compare_audits
+from servecheck.terminal import complain, progress, warn
+
+app = command_line()
+
+Profile = Annotated[str, typer.Option(metavar="NAME|FILE", help="The engine that the bundle claims to be.")]
+Strict = Annotated[bool, typer.Option("--strict", help="A warning fails too.")]
+Model = Annotated[Path | None, typer.Option(metavar="FILE", help="Where the model lies now.")]
+Prompt = Annotated[Path | None, typer.Option(metavar="FILE", help="Where the prompt lies now.")]
+Json = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Write the findings and figures as JSON.")]
+
+
+@app.callback()
+def gate() -> None:
+    """Check and compare benchmark gate bundles."""
+
+
+@contextlib.contextmanager
+def _output(path: Path | None) -> Iterator[Callable[[str], object]]:
+    """Opened before the check, so that an unwritable path does not cost the hashing of a model."""
+    if path is None:
+        yield lambda text: None
+        return
+    with atomic_path(path) as staged:
+        yield lambda text: staged.write_text(text, encoding="utf-8")
+
+
+@app.command()
+def check(
+    directory: Annotated[str, typer.Argument(metavar="DIR", help="The bundle.")],
+    binary: Annotated[str | None, typer.Argument(metavar="[BINARY]", help="The frozen server binary.")] = None,
+    profile: Profile = DEFAULT_PROFILE,
+    strict: Strict = False,
+    model: Model = None,
+    prompt: Prompt = None,
+    json: Json = None,
+    junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the findings as JUnit XML.")] = None,
+) -> None:
+    """Check that a bundle's figures follow from its evidence.
+
+    A pass prints the result as JSON. Exit code: 0 it passes, 1 it is refused, 2 bad usage.
+    """
+    with _output(json) as write_json, _output(junit) as write_junit:
+        audit = check_bundle(
+            directory, binary, profile=profile, strict=strict, model=model, prompt=prompt, progress=progress
+        )
+        write_json(documents.json_text(documents.audit_document(audit, directory, strict)))
+        write_junit(documents.junit_text(audit, directory, strict))
+    raise typer.Exit(print_audit(audit, directory))
+
+
+@app.command()
+def compare(
+    old: Annotated[str, typer.Argument(metavar="OLD", help="The bundle to compare with.")],
+    new: Annotated[str, typer.Argument(metavar="NEW", help="The bundle to judge.")],
+    fail_on_regression: Annotated[
+        bool, typer.Option("--fail-on-regression", help="Exit 1 if a figure got worse, or the workloads differ.")
+    ] = False,
+    tolerance: Annotated[float, typer.Option(metavar="PERCENT", help="A change up to this does not count.")] = 0.0,
+    profile: Profile = DEFAULT_PROFILE,
+    old_profile: Annotated[str | None, typer.Option(metavar="NAME|FILE", help="OLD's profile, if another.")] = None,
+    strict: Strict = False,
+    model: Model = None,
+    prompt: Prompt = None,
+    json: Json = None,
+) -> None:
+    """Check two bundles, then show how the latencies and the speed-up changed, beside the noise."""
+    if not tolerance >= 0:
+        raise UsageError(f"the tolerance must be 0 or more, not {tolerance}")
+    with _output(json) as write_json:
+        audits, reports = [], []
+        for directory, engine in ((old, old_profile or profile), (new, profile)):
+            audit = check_bundle(
+                directory, profile=engine, strict=strict, model=model, prompt=prompt, progress=progress
+            )
+            print_findings(audit, directory, prefix=f"{directory}: ")
+            audits.append(audit)
+            reports.append(documents.audit_document(audit, directory, strict))
+        comparison = compare_audits(*audits, tolerance_pct=tolerance) if all(each.passed for each in audits) else None
+        passed = comparison is not None and _print_comparison(comparison, fail_on_regression, strict)
+        write_json(documents.json_text(documents.comparison_document(reports[0], reports[1], comparison, passed)))
+    raise typer.Exit(0 if passed else 1)
+
+
+def _print_comparison(comparison: Comparison, fail_on_regression: bool, strict: bool) -> bool:
+    """Returns whether it passes."""
+    width = max(len(change.figure) for change in comparison.changes)
+    print(f"{'figure':{width}} {'old':>9} {'new':>9} {'change':>8} {'noise':>7}  verdict")
+    for figure, old, new, change, noise, verdict in comparison.changes:
+        print(f"{figure:{width}} {old:9.3f} {new:9.3f} {change:+7.1f}% {noise:6.1f}%  {verdict}", flush=True)
+    passed = True
+    if comparison.workload_differences:
+        passed = not (fail_on_regression or strict)
+        fields = ", ".join(comparison.workload_differences)
+        (warn if passed else complain)(f"the two runs did not measure the same thing: they differ in {fields}")
+    if fail_on_regression and comparison.regressions:
+        passed = False
+        complain(f"a regression in {', '.join(change.figure for change in comparison.regressions)}")
+    return passed
+
+
+@app.command()
+def unpack(
+    vector: Annotated[str, typer.Argument(metavar="VECTOR", help="A vector's id, or its case's: schema-4.")],
+    directory: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+) -> None:
+    """Write out a conformance vector's bundle, and print the arguments that a checker gets for it."""
+    import shlex
+
+    from servecheck.vectors.gate.unpack import find_vector, unpack_vector
+
+    found = find_vector(vector)
+    if directory.exists() and any(directory.iterdir()):
+        raise UsageError(f"{directory}: not empty")
+    print(shlex.join(map(str, unpack_vector(found.input, directory))))

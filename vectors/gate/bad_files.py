@@ -1,0 +1,99 @@
+"""Files that are missing, are not one JSON value, or are no files at all."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from servecheck.vectors.gate.draft import RECEIPT, sha256
+from servecheck.vectors.gate.edits import put, remove, replace, retext, special, write
+from servecheck.vectors.gate.packing import invalid
+from servecheck.vectors.gate.unpack import BINARY
+from servecheck.vectors.store import Vector
+
+SECRET = "kept-outside-7f3a"
+MODEL_FILE, PROMPT_FILE = "../inputs/model.gguf", "../inputs/prompt.txt"
+_NEEDED = (
+    *("gate-config.json", "print-config.json", "summary.json", "prefix-summary.json", "measurement-3.json"),
+    *("prefix-measurement-1.json", "prefix-request-2.json", "server-3.log", "stream-1.sse", "prefix-stream-3.sse"),
+    *("host-preflight-2.json", "host-monitor-3.ndjson"),
+)
+
+
+def _stem(file: str) -> str:
+    return file.partition(".")[0].rstrip("-123")
+
+
+def vectors() -> Iterator[Vector]:
+    for file in _NEEDED:
+        yield invalid(f"no-{_stem(file)}", "files.present", f"skipping an absent {file}", remove(file))
+    yield invalid("no-receipt", "files.present", "skipping an absent receipt", remove(RECEIPT), binary=True)
+    gone = remove("host-preflight-1.json")
+    yield invalid("schema-2-no-preflight", "files.present", "wanting it only in later schemas", gone, schema=2)
+    yield invalid("empty-monitor", "files.present", "no row, so no bad row", write("host-monitor-1.ndjson", ""))
+    yield from _not_one_value()
+    yield from _secrets()
+    yield from _hostile()
+
+
+def _not_one_value() -> Iterator[Vector]:
+    rule = "files.one-json-value"
+    for file in ("prefix-request-1.json", "host-preflight-3.json"):
+        yield invalid(f"blank-{_stem(file)}", rule, "no value, so no bad value", write(file, " \n"))
+    for file in ("print-config.json", "summary.json", "prefix-request-3.json", "host-preflight-1.json"):
+        yield invalid(f"two-documents-{_stem(file)}", rule, "reading one of them", retext(file, lambda text: text * 2))
+    for file, key, first in (
+        ("gate-config.json", '"context":', "1"),
+        ("measurement-2.json", '"completion_tokens":', "400"),
+        ("host-monitor-2.ndjson", '"overloaded":', "true"),
+        ("summary.json", '"repetitions":', "3"),
+    ):
+        repeated = replace(file, key, f"{key}{first},{key}", 1)
+        yield invalid(f"repeated-key-{_stem(file)}", rule, "letting the last one win", repeated)
+    nan, infinity = float("nan"), float("inf")
+    for name, catches, edit in (
+        ("nan-mean", "no difference from NaN is too large", put("summary.json/mean_completion_seconds", nan)),
+        ("nan-load", "NaN is above no limit", put("host-monitor-1.ndjson/2/load_per_logical_cpu", nan)),
+        ("nan-unknown-field", "a reader that takes NaN", put("print-config.json/rope_scale", nan)),
+        (
+            "infinite-limit",
+            "Infinity is above 0",
+            put("gate-config.json/host_policy/max_load_per_logical_cpu", infinity),
+        ),
+        ("cut-json", "a crash on bad syntax", retext("prefix-measurement-2.json", lambda text: text[:-20])),
+        ("cut-monitor-row", "skipping a row that does not parse", retext("host-monitor-3.ndjson", lambda t: t[:-20])),
+        ("not-text", "a crash on bytes that are not UTF-8", special("prefix-summary.json", hex="fffe7b00ff")),
+    ):
+        yield invalid(name, rule, catches, edit)
+    yield invalid("gate-config-list", "config.fields", "a crash on another type", write("gate-config.json", "[]\n"))
+    yield invalid(
+        "measurement-null", "measurement.fields", "null taken for unread", write("measurement-1.json", "null")
+    )
+
+
+def _secrets() -> Iterator[Vector]:
+    def guarded(vector: Vector, rule: str) -> Vector:
+        return dataclasses.replace(vector, rules=(*vector.rules, rule), expect={**vector.expect, "secret": SECRET})
+
+    secrets = write(MODEL_FILE, SECRET), write(PROMPT_FILE, SECRET)
+    yield guarded(invalid("secret-as-inputs", "digest.prompt", "quoting them", *secrets), "gate.checker.no-leak")
+    outside = write("../private.json", f'{{"engine":"{SECRET}"}}\n')
+    link = special("print-config.json", link="../private.json")
+    linked = invalid("secret-behind-link", "config.fields", "quoting a value from outside", outside, link)
+    yield guarded(linked, "gate.checker.no-leak-by-link")
+
+
+def _hostile() -> Iterator[Vector]:
+    for name, file in (
+        ("model", MODEL_FILE),
+        ("prompt", PROMPT_FILE),
+        ("binary", f"../{BINARY}"),
+        ("log", "server-2.log"),
+    ):
+        folder = special(file, becomes="directory")
+        yield invalid(f"{name}-is-directory", "files.regular", "taking it for a file", folder, binary=name == "binary")
+    null = special(MODEL_FILE, link="/dev/null"), put("gate-config.json/model_sha256", sha256(""))
+    yield invalid("model-is-device", "files.regular", "hashing a device", *null)
+    deep = special("prefix-request-2.json", repeat=["[", 200_000])
+    yield invalid("deep-nesting", "files.limits", "a stack overflow", deep)
+    yield invalid("huge-file", "files.limits", "reading a file of any size", special("summary.json", zeros=300 << 20))
+    for name, file in (("stream", "stream-2.sse"), ("model", MODEL_FILE)):
+        yield invalid(f"{name}-is-pipe", "files.regular", "waiting for a writer", special(file, becomes="pipe"))

@@ -1,0 +1,178 @@
+"""Faults in the measurements, the streams, the requests and the logs."""
+
+from collections.abc import Iterator
+from itertools import cycle
+from typing import Any
+
+from servecheck.vectors.gate.draft import DONE
+from servecheck.vectors.gate.edits import (
+    END,
+    FINISH,
+    USAGE,
+    change,
+    copy,
+    detach,
+    drop,
+    insert,
+    move,
+    put,
+    replace,
+    retext,
+)
+from servecheck.vectors.gate.packing import invalid
+from servecheck.vectors.store import Vector
+
+
+def vectors() -> Iterator[Vector]:
+    # Each fault comes cold and with a prefix, and takes its turn at the samples, for the checker that skips some.
+    for label, kind, numbers in (("cold", "", (1, 2, 3)), ("prefix", "prefix-", (3, 1, 2))):
+        for section, faults in (("", _measurement_faults), ("stream-", _stream_faults)):
+            by_sample = [faults(f"{kind}measurement-{n}.json", f"{kind}stream-{n}.sse") for n in numbers]
+            for index, variants in enumerate(zip(*by_sample, strict=True)):
+                name, rule, catches, *edits = variants[index % len(variants)]
+                yield invalid(f"{label}-{section}{name}", rule, catches, *edits)
+    yield from _odd_values()
+    yield from _prompts()
+    yield from _requests()
+    yield from _logs()
+
+
+def _measurement_faults(file: str, _stream: str) -> Iterator[tuple[Any, ...]]:
+    for name, rule, key, value in (
+        ("schema-2", "fields", "schema_version", 2),
+        ("other-engine", "same-run", "engine", "gem-native-c-cuda"),
+        ("other-model", "same-run", "model", "gemma3"),
+        ("other-limit", "same-run", "requested_max_tokens", 8),
+        ("http-500", "http-ok", "http_code", 500),
+        ("header-time-negative", "fields", "header_ttfb_seconds", -0.01),
+        ("complete-too-early", "time-order", "completion_seconds", 0.25),
+        ("no-visible-events", "fields", "visible_event_count", 0),
+        ("visible-events-fraction", "fields", "visible_event_count", 2.5),
+        ("finish-unknown", "fields", "finish_reason", "abort"),
+        ("no-completion", "fields", "usage/completion_tokens", 0),
+        ("completion-above-limit", "token-limit", "usage/completion_tokens", 5),
+        ("total-wrong", "total-tokens", "usage/total_tokens", 6010),
+        ("prompt-wrong", "prompt-tokens", "usage/prompt_tokens", 6001),
+    ):
+        yield name, f"measurement.{rule}", f"not checking {file}/{key}", put(f"{file}/{key}", value)
+    yield "header-time-missing", "measurement.fields", "null below every number", drop(f"{file}/header_ttfb_seconds")
+    same_moment = (put(f"{file}/{key}", 0.25) for key in ("header_ttfb_seconds", "first_visible_event_seconds"))
+    yield "visible-with-headers", "measurement.time-order", "a comparison that is not strict", *same_moment
+    cached = put(f"{file}/usage/prompt_tokens_details", {"cached_tokens": 0 if "prefix" in file else 6000})
+    yield "cached-tokens-wrong", "measurement.cached-tokens", "a cache that contradicts the claim", cached
+
+
+def _stream_faults(measurement: str, file: str) -> Iterator[tuple[Any, ...]]:
+    error = {"error": {"message": "out of memory", "type": "server_error"}}
+    silent = (put(f"{file}/{n}/choices/0/delta/content", "") for n in range(1, FINISH))
+    other_usage = change(f"{file}/{USAGE}/usage", lambda usage: {**usage, "completion_tokens": 3})
+    stop = put(f"{file}/{FINISH - 1}/choices/0/finish_reason", "stop")
+    for name, rule, catches, *edits in (
+        ("error-chunk", "no-error", "ignoring an error", insert(f"{file}/3", error)),
+        ("not-json", "chunks", "reading only data that starts with a brace", insert(f"{file}/2", "data: oops")),
+        ("no-done", "done", "a stream that was cut off", drop(f"{file}/{END}")),
+        ("early-done", "done", "looking at the last event only", insert(f"{file}/3", DONE)),
+        ("mixed-ids", "one-response", "two responses in one stream", put(f"{file}/3/id", "cmpl-other")),
+        ("other-model", "one-response", "checking the first chunk only", put(f"{file}/2/model", "gemma3")),
+        ("no-content", "content", "counting empty deltas as content", *silent),
+        ("content-after-finish", "content", "ignoring the order of chunks", move(f"{file}/{FINISH}", FINISH - 1)),
+        ("fewer-events", "visible-count", "counting the role chunk, or not counting", drop(f"{file}/2")),
+        ("two-finishes", "finish", "taking the last finish reason", stop),
+        ("other-finish", "finish", "not comparing it", detach(file), put(f"{measurement}/finish_reason", "stop")),
+        ("other-usage", "usage", "not comparing all of it", other_usage),
+    ):
+        yield name, f"stream.{rule}", catches, *edits
+
+
+def _odd_values() -> Iterator[Vector]:
+    files = cycle(
+        ("measurement-2.json", "prefix-measurement-3.json", "measurement-3.json", "prefix-measurement-1.json")
+    )
+    for name, key, value in (
+        ("measurement-schema-true", "schema_version", True),
+        ("header-time-null", "header_ttfb_seconds", None),
+        ("header-time-false", "header_ttfb_seconds", False),
+        ("visible-time-string", "first_visible_event_seconds", "0.39"),
+        ("completion-time-string", "completion_seconds", "30"),
+        ("visible-events-string", "visible_event_count", "4"),
+        ("visible-events-true", "visible_event_count", True),
+        ("completion-fraction", "usage/completion_tokens", 3.5),
+        ("finish-null", "finish_reason", None),
+    ):
+        place = f"{next(files)}/{key}"
+        yield invalid(name, "measurement.fields", f"not checking the type of {place}", put(place, value))
+    yield invalid("http-201", "measurement.http-ok", "taking any 2xx", put("measurement-1.json/http_code", 201))
+
+    cold, prefix = "stream-2.sse", "prefix-stream-1.sse"
+    late_usage = copy(f"{cold}/{USAGE}", END), put(f"{cold}/{END}/usage/total_tokens", 1)
+    all_other = replace(prefix, '"gemma4"', '"gemma3"')
+    for name, rule, catches, *edits in (
+        ("error-event", "no-error", "ignoring event types", insert(f"{prefix}/2", 'event: error\ndata: {"code":503}')),
+        ("error-no-space", "no-error", "skipping data with no space", insert(f"{cold}/2", 'data:{"error":{"code":1}}')),
+        ("cut-chunk", "chunks", "skipping what does not parse", insert(f"{cold}/2", 'data: {"choices":[')),
+        ("not-an-object", "chunks", "taking any JSON for a chunk", insert(f"{prefix}/2", "data: 42")),
+        ("repeated-key", "chunks", "a lax reader for chunks", replace(cold, '"model"', '"model":"x","model"', 1)),
+        ("nan", "chunks", "a lax reader for chunks", replace(prefix, '"index"', '"logprob":NaN,"index"', 1)),
+        ("event-after-done", "done", "stopping at [DONE]", move(f"{prefix}/{USAGE}", END)),
+        ("two-dones", "done", "taking the first [DONE] for the last", retext(cold, lambda text: f"{text}{DONE}\n\n")),
+        ("done-in-comment", "done", "searching the raw text", put(f"{cold}/{END}", f": {DONE}")),
+        ("all-other-model", "one-response", "comparing chunks with each other only", all_other),
+        ("usage-chunk-id", "one-response", "skipping chunks with no choice", put(f"{cold}/{USAGE}/id", "cmpl-other")),
+        ("no-finish", "finish", "comparing it only if it is there", drop(f"{prefix}/{FINISH}")),
+        ("no-usage", "usage", "comparing it only if it is there", drop(f"{cold}/{USAGE}")),
+        ("last-usage-wrong", "usage", "taking any usage that matches", *late_usage),
+    ):
+        yield invalid(f"stream-{name}", f"stream.{rule}", catches, *edits)
+
+
+def _prompts() -> Iterator[Vector]:
+    fits = "measurement.fits-context"
+    yield invalid("prompt-beyond-context", fits, "a prompt that cannot fit", context=4096)
+    yield invalid("extended-beyond-context", fits, "checking the cold prompt only", context=6018)
+    fewer = (
+        put(f"prefix-measurement-2.json/{key}", n)
+        for key, n in (("reused_prompt_tokens", 5999), ("usage/prompt_tokens", 6018))
+    )
+    yield invalid("reused-wrong", "measurement.prompt-tokens", "checking the sum only", *fewer)
+    yield invalid("appended-zero", "measurement.fields", "a prefix that is not extended", appended=0)
+    yield invalid("appended-fraction", "measurement.fields", "a count that is not whole", appended=19.5)
+
+
+def _requests() -> Iterator[Vector]:
+    files = cycle(f"prefix-request-{number}.json" for number in (1, 2, 3))
+    for name, rule, key, value in (
+        ("other-model", "fields", "model", "gemma3"),
+        ("no-history", "history", "messages", [{"role": "user", "content": "And how many left?"}]),
+        ("no-messages", "history", "messages", []),
+        ("last-not-user", "extension", "messages/2/role", "assistant"),
+        ("other-extension", "extension", "messages/2/content", "And how many sank?"),
+        ("longer-extension", "extension", "messages/2/content", "And how many left?\n"),
+        ("not-streaming", "streaming", "stream", False),
+        ("stream-string", "streaming", "stream", "false"),
+        ("lower-limit", "token-limit", "max_tokens", 1),
+        ("higher-limit", "token-limit", "max_tokens", 5),
+    ):
+        place = f"{next(files)}/{key}"
+        yield invalid(f"request-{name}", f"request.{rule}", f"not checking {place}", put(place, value))
+    newline = put("gate-config.json/prefix_extension_text", "And how many left?\n")
+    yield invalid("request-trimmed-extension", "request.extension", "trimming the gate's text", newline)
+
+
+def _logs() -> Iterator[Vector]:
+    for name, rule, catches, edit in (
+        ("no-cold-prefill", "lines", "a sample that was never cold", drop("server-1.log/1")),
+        ("no-cache-hit", "lines", "a prefix that was never reused", drop("server-2.log/2")),
+        ("no-extended-prefill", "lines", "an extension that never ran", drop("server-3.log/3")),
+        ("other-reused", "lines", "ignoring the numbers", replace("server-3.log", "(6000 reused", "(5000 reused")),
+        ("other-appended", "lines", "ignoring the numbers", replace("server-1.log", " 19 appended", " 18 appended")),
+        (
+            "unfinished",
+            "lines",
+            "taking any progress",
+            replace("server-2.log", "6000/6000 tokens (100.", "3000/6000 tokens (50."),
+        ),
+        ("hit-before-cold", "order", "ignoring the order", move("server-2.log/2", 1)),
+        ("extended-before-hit", "order", "ordering two lines only", move("server-3.log/3", 2)),
+        ("extended-first", "order", "ignoring the order", move("server-1.log/3", 0)),
+    ):
+        yield invalid(f"log-{name}", f"log.{rule}", catches, edit)

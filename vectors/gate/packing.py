@@ -1,0 +1,78 @@
+"""Makes a vector of a draft and its edits, stored as the difference from a base."""
+
+import json
+import re
+import tempfile
+from difflib import SequenceMatcher
+from functools import cache
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+from servecheck.reference.gate import check_bundle
+from servecheck.vectors.gate.draft import Draft
+from servecheck.vectors.gate.edits import Edit
+from servecheck.vectors.gate.unpack import BINARY, unpack_vector
+from servecheck.vectors.store import Vector
+
+SCHEMAS = (1, 2, 3, 4)
+
+
+def base_name(schema: int) -> str:
+    return f"schema-{schema}"
+
+
+@cache
+def base_texts(schema: int) -> dict[str, str]:
+    return Draft(schema).texts()
+
+
+def pack(*edits: Edit, binary: bool = False, **shape: Any) -> dict[str, Any]:
+    """A vector's `input`."""
+    draft = Draft(**shape)
+    for edit in edits:
+        edit(draft)
+    base, texts = base_texts(draft.schema), draft.texts()
+    stored: dict[str, dict[str, Any]] = {name: {"becomes": "absent"} for name in base if name not in texts}
+    stored |= {name: _difference(base.get(name, ""), text) for name, text in texts.items() if text != base.get(name)}
+    stored |= {draft.path(name): kind for name, kind in draft.special.items()}
+    if edits and not stored:
+        raise ValueError("the edits change nothing")
+    return {
+        "base": base_name(draft.schema),
+        "edits": [{"file": name, **edit} for name, edit in sorted(stored.items())],
+        "arguments": [draft.bundle, *[BINARY] * binary],
+    }
+
+
+def _difference(old: str, new: str) -> dict[str, Any]:
+    old_words, new_words = (re.findall(r"[^,\n]*[,\n]|.+", text) for text in (old, new))
+    offsets = [0, *accumulate(map(len, old_words))]
+    splices = [
+        [offsets[start], offsets[end] - offsets[start], "".join(new_words[new_start:new_end])]
+        for tag, start, end, new_start, new_end in SequenceMatcher(None, old_words, new_words, False).get_opcodes()
+        if tag != "equal"
+    ]
+    return {"splices": splices} if len(json.dumps(splices)) < len(json.dumps(new)) else {"text": new}
+
+
+def passing(name: str, rules: tuple[str, ...], catches: str, *edits: Edit, **shape: Any) -> Vector:
+    """The definition says that it passes; the reference fills in the result's figures."""
+    packed = pack(*edits, **shape)
+    with tempfile.TemporaryDirectory() as root:
+        audit = check_bundle(*unpack_vector(packed, Path(root), base_texts(shape.get("schema", Draft.schema))))
+    if not audit.passed:
+        raise ValueError(f"the reference refuses the vector {name}: {audit.faults[0]}")
+    return Vector(name, rules, catches, packed, {"verdict": "pass", "result": audit.result})
+
+
+def valid(name: str, rule: str, catches: str, *edits: Edit, **shape: Any) -> Vector:
+    return passing(name, (f"gate.accept.{rule}", "gate.checker.result"), catches, *edits, **shape)
+
+
+def doubtful(name: str, rule: str, catches: str, *edits: Edit, **shape: Any) -> Vector:
+    return passing(name, ("gate.accept.doubtful", f"gate.doubt.{rule}"), catches, *edits, **shape)
+
+
+def invalid(name: str, rule: str, catches: str, *edits: Edit, **shape: Any) -> Vector:
+    return Vector(name, (f"gate.{rule}",), catches, pack(*edits, **shape), {"verdict": "refuse"})
