@@ -4,7 +4,7 @@ import contextlib
 import errno
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -26,16 +26,63 @@ def atomic_path(path: Path, permissions: int = 0o666) -> Iterator[Path]:
         yield path
         return
     target = path.resolve()
-    staged = target.with_name(f".{os.urandom(4).hex()}.{target.name[-100:]}")
-    try:
+    staged = _beside(target)
+    with _blaming(path):
         staged.touch(permissions, exist_ok=False)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None
     try:
         yield staged
         staged.replace(target)
     finally:
         staged.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """An empty folder that takes the place of `path`, and of all in it, if the block succeeds."""
+    import shutil  # slow to import, for the commands that start in milliseconds
+
+    target = path.resolve()
+    if target.exists() and not target.is_dir():
+        raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), str(path))
+    staged, replaced = _beside(target), _beside(target)
+    try:
+        with _blaming(path):
+            staged.mkdir()
+        yield staged
+        if target.exists():
+            target.rename(replaced)
+        staged.rename(target)
+    finally:
+        if replaced.exists() and not target.exists():
+            replaced.rename(target)
+        shutil.rmtree(staged, ignore_errors=True)
+        shutil.rmtree(replaced, ignore_errors=True)
+
+
+def _beside(target: Path) -> Path:
+    return target.with_name(f".{os.urandom(4).hex()}.{target.name[-50:]}")
+
+
+@contextlib.contextmanager
+def _blaming(path: Path) -> Iterator[None]:
+    """Errors name the user's path, and not the staged one."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+
+
+def read_files(folder: Path) -> dict[str, bytes]:
+    """Every file under a folder, by its path within it. A missing folder has none."""
+    return {
+        path.relative_to(folder).as_posix(): path.read_bytes() for path in sorted(folder.rglob("*")) if path.is_file()
+    }
+
+
+def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    for name, data in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -33,6 +33,19 @@ class Field(NamedTuple):
         return struct.calcsize("<" + self.format)
 
 
+def is_fixed(layout: object) -> bool:
+    """Whether this is a layout that `fields` can describe."""
+    return isinstance(layout, construct.Struct) and all(member.name and _is_plain(member) for member in layout.subcons)
+
+
+def _is_plain(member: Layout) -> bool:
+    if isinstance(member, construct.Array):
+        return isinstance(member.count, int) and isinstance(member.subcon, construct.FormatField)
+    if isinstance(member, construct.Renamed | construct.Const | construct.Default):
+        return _is_plain(member.subcon)
+    return isinstance(member, construct.FormatField | construct.Bytes) and isinstance(member.length, int)
+
+
 def fields(layout: Layout) -> list[Field]:
     return list(_walk(layout))
 
@@ -49,6 +62,8 @@ def _walk(layout: Layout) -> Iterator[Field]:
             elif isinstance(inner, construct.Array):
                 length = inner.count
             inner = inner.subcon
+        if isinstance(inner, construct.FormatField) and inner.length > 1 and inner.fmtstr[0] != "<":
+            raise ValueError(f"{member.name} is not little-endian")
         code, length = ("s", inner.length) if isinstance(inner, construct.Bytes) else (inner.fmtstr[1:], length)
         field = Field(member.name, offset, code, length, constant, default, member.docs)
         yield field

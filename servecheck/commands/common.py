@@ -1,6 +1,11 @@
 """What the commands' argument parsers share."""
 
+from collections.abc import Sequence
+
 import typer
+
+from servecheck.reference.errors import UsageError
+from servecheck.spec import CONTRACTS
 
 
 def command_line() -> typer.Typer:
@@ -10,3 +15,12 @@ def command_line() -> typer.Typer:
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     )
+
+
+def chosen_contracts(names: Sequence[str] | None) -> list[str]:
+    """The contracts that were named, or else all."""
+    chosen = list(dict.fromkeys(name.lower() for name in names or CONTRACTS))
+    for name in chosen:
+        if name not in CONTRACTS:
+            raise UsageError(f"no contract {name!r}; the contracts are {', '.join(CONTRACTS)}")
+    return chosen
