@@ -1,14 +1,15 @@
 """The checker under test."""
 
-import shutil
+import contextlib
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from servecheck.conformance.cases import CannotRun
 from servecheck.conformance.command import Command, Completed
+from servecheck.reference.gate import check_bundle
 from servecheck.vectors.gate.unpack import unpack_vector
 
 MAX_HANGS = 5
@@ -22,14 +23,24 @@ class Checker:
     _hangs: list[Completed] = field(default_factory=list)
 
     def run(self, packed: dict[str, Any]) -> Completed:
-        """Run it on a fresh copy of a vector's `input`, in a folder whose name gives nothing away."""
+        """Run it on a fresh copy of a vector's `input`."""
         if len(self._hangs) >= MAX_HANGS:
             raise CannotRun(f"the gate checker hung on {MAX_HANGS} bundles, so the others were not tried")
-        root = Path(tempfile.mkdtemp(dir=self.scratch))
-        try:
-            done = self.command.run(*unpack_vector(packed, root), env=self.env)
-        finally:
-            shutil.rmtree(root, ignore_errors=True)
+        with self._unpacked(packed) as arguments:
+            done = self.command.run(*arguments, env=self.env)
         if done.stopped:
             self._hangs.append(done)
         return done
+
+    def call_reference(self, packed: dict[str, Any]) -> Completed:
+        """The reference's verdict and findings, from this process."""
+        with self._unpacked(packed) as arguments:
+            audit = check_bundle(arguments[0], arguments[1] if arguments[1:] else None)
+        argv = (*self.command.argv, *map(str, arguments))
+        return Completed(argv, 0 if audit.passed else 1, "", "\n".join(map(str, audit.faults)))
+
+    @contextlib.contextmanager
+    def _unpacked(self, packed: dict[str, Any]) -> Iterator[list[Path]]:
+        # The folder's name must not give the verdict away.
+        with tempfile.TemporaryDirectory(dir=self.scratch, ignore_cleanup_errors=True) as root:
+            yield unpack_vector(packed, Path(root))

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from servecheck.reference.errors import UsageError
 from servecheck.reference.gate import measurements
 from servecheck.reference.gate.bundle import Bundle
 from servecheck.reference.gate.config import check_configs
@@ -54,6 +55,8 @@ def check_bundle(
 
     Nothing in a bundle raises. A bad profile raises UsageError, and a `model` or `prompt` that is not there OSError.
     """
+    if directory == "":  # an unset variable in a script must not end up checking the current directory
+        raise UsageError("the name of the bundle's directory is empty")
     engine, faults = load_profile(profile), Faults()
     try:
         bundle = Bundle(Path(directory), faults)

@@ -45,14 +45,12 @@ def verify_input(run: Run, name: str, moved_to: Path | None, progress: Progress 
     except NotRegular as kind:
         run.faults.add("gate.files.regular", named, f"a regular file at {shown(str(path))}", str(kind))
         return False
-    except ValueError:
-        run.faults.add("gate.config.fields", named, "a path that a file can have")
-        return False
-    except OSError as error:
+    except (OSError, ValueError) as error:  # ValueError: a NUL or a lone surrogate in the path
         if moved_to:
             raise
         expected = f"a file to hash at {shown(named.value)} (--{name} says where it lies now)"
-        run.faults.add("gate.doubt.unverified-input", named, expected, str(error.strerror).lower())
+        cause = getattr(error, "strerror", "a path that no file can have")
+        run.faults.add("gate.doubt.unverified-input", named, expected, cause.lower())
         return False
     run.faults.equal(f"gate.digest.{name}", claimed, Field(f"the SHA-256 of {shown(str(path))}", digest))
     return True

@@ -29,6 +29,8 @@ def vectors() -> Iterator[Vector]:
     gone = remove("host-preflight-1.json")
     yield invalid("schema-2-no-preflight", "files.present", "wanting it only in later schemas", gone, schema=2)
     yield invalid("empty-monitor", "files.present", "no row, so no bad row", write("host-monitor-1.ndjson", ""))
+    whole = invalid("no-bundle", "files.present", "no file, so no bad file")
+    yield dataclasses.replace(whole, input={**whole.input, "arguments": ["elsewhere"]})
     yield from _not_one_value()
     yield from _secrets()
     yield from _hostile()
@@ -94,6 +96,8 @@ def _hostile() -> Iterator[Vector]:
     yield invalid("model-is-device", "files.regular", "hashing a device", *null)
     deep = special("prefix-request-2.json", repeat=["[", 200_000])
     yield invalid("deep-nesting", "files.limits", "a stack overflow", deep)
+    blank = special("prefix-stream-2.sse", repeat=["\n", 1_000_001])
+    yield invalid("endless-lines", "files.limits", "reading any number of lines", blank)
     yield invalid("huge-file", "files.limits", "reading a file of any size", special("summary.json", zeros=300 << 20))
     for name, file in (("stream", "stream-2.sse"), ("model", MODEL_FILE)):
         yield invalid(f"{name}-is-pipe", "files.regular", "waiting for a writer", special(file, becomes="pipe"))

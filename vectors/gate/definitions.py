@@ -7,14 +7,14 @@ import json
 from collections.abc import Iterable
 from itertools import chain
 
-from servecheck.vectors.gate import bad_files, bad_host, bad_samples, bad_setup, bad_summaries, good
+from servecheck.vectors.gate import bad_fields, bad_files, bad_host, bad_samples, bad_setup, bad_summaries, good
 from servecheck.vectors.gate.packing import SCHEMAS, base_name, base_texts
 from servecheck.vectors.store import Vector
 
 
 def groups() -> dict[str, Iterable[Vector]]:
     # The files that can hang a checker come last, so that they hold up no other case.
-    faulty = bad_setup, bad_host, bad_samples, bad_summaries, bad_files
+    faulty = bad_setup, bad_fields, bad_host, bad_samples, bad_summaries, bad_files
     return {
         "valid": good.valid_vectors(),
         "doubtful": good.doubtful_vectors(),
