@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from servecheck.reference.dspk import codec
+from servecheck.reference.dspk.transport import OFL_HELLO, OflHeader
 from servecheck.reference.findings import Message
 from servecheck.reference.pp3q import trailer
 from servecheck.reference.text import printable
@@ -17,6 +18,7 @@ from servecheck.spec.dspk.layouts import (
     EntryFlag,
     EntryStatus,
     FrameStatus,
+    OflKind,
     Op,
     PayloadKind,
     ReplyFlag,
@@ -72,6 +74,16 @@ def describe(frame: Buffer, *, reply: bool, full: bool = False) -> Message:
     if body:
         fields += _body(header.op, body, reply, detail)
     return Message(title, tuple(fields))
+
+
+def describe_ofl(envelope: OflHeader, payload: Buffer = b"") -> Message:
+    """An ofl header, with a payload that is not a frame: a handshake's or an echo's."""
+    fields = [*_record(envelope, named={"kind": OflKind})]
+    if envelope.kind in (OflKind.HELLO, OflKind.HELLO_ANSWER) and len(payload) == OFL_HELLO.size:
+        fields += _record(OFL_HELLO.unpack(payload), "handshake.", {})
+    elif payload:
+        fields.append(("payload", _raw(memoryview(payload), _BRIEF)))
+    return Message(f"ofl {name_of(OflKind, envelope.kind)}", tuple(fields))
 
 
 def name_of(names: Names, value: int) -> str:

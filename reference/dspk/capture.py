@@ -1,0 +1,121 @@
+"""Captures of DSPK traffic: JSON Lines, one exchange on each line, in the order of the requests."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import StrEnum
+from io import FileIO
+from typing import IO, Any
+
+from servecheck.reference.errors import InputError
+from servecheck.reference.files import json_lines
+from servecheck.reference.findings import Finding
+from servecheck.reference.text import printable
+from servecheck.reference.wire import Buffer
+from servecheck.spec.rules import rules_of
+
+FORMAT = 1
+"""A line without a `format` key has this one."""
+_FAULT_KEYS = "rule", "expected", "actual"
+
+
+class Missing(StrEnum):
+    """Why an exchange has no reply."""
+
+    LOST = "lost"
+    """None came."""
+    REFUSED = "refused"
+    """The ofl transport answered with an error in its place."""
+    UNSEEN = "unseen"
+    """The tap stopped looking for it, so one may have come. Without a request: the same goes for requests."""
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """Whole frames, without the transport's framing. The other fields hold what only a tap can see."""
+
+    connection: int
+    request: Buffer | None
+    """None only beside `faults` that belong to no frame."""
+    reply: Buffer | None = None
+    pipelined: bool = False
+    """The request started before the one before it was answered."""
+    missing: Missing = Missing.LOST
+    faults: tuple[Finding, ...] = ()
+    """Rules that were broken in the transport."""
+
+    def to_json(self) -> dict[str, Any]:
+        row: dict[str, Any] = {"connection": self.connection}
+        if self.request is not None:
+            row |= {"request": self.request.hex(), "reply": None if self.reply is None else self.reply.hex()}
+        if self.pipelined:
+            row["pipelined"] = True
+        if self.missing is not Missing.LOST:
+            row["missing"] = self.missing.value
+        if self.faults:
+            row["faults"] = [{key: getattr(fault, key) for key in _FAULT_KEYS} for fault in self.faults]
+        return row
+
+    @classmethod
+    def from_json(cls, row: dict[str, Any], place: str = "capture") -> "Exchange":
+        """Raises InputError for a row that is not an exchange. Unknown keys are ignored."""
+        if row.get("format", FORMAT) != FORMAT:
+            raise _wrong(place, "format", f"{FORMAT}, the only one that this servecheck reads", row)
+        if type(row.get("connection")) is not int:
+            raise _wrong(place, "connection", "a whole number", row)
+        if not isinstance(row.get("pipelined", False), bool):
+            raise _wrong(place, "pipelined", "true or false", row)
+        if row.get("missing", Missing.LOST) not in list(Missing):
+            raise _wrong(place, "missing", " or ".join(Missing), row)
+        faults, missing = _faults(row, place), Missing(row.get("missing", Missing.LOST))
+        if faults and "request" not in row:
+            return cls(row["connection"], None, missing=missing, faults=faults)
+        request = _frame(row, "request", place)
+        reply = None if row.get("reply", "") is None else _frame(row, "reply", place)
+        return cls(row["connection"], request, reply, row.get("pipelined", False), missing, faults)
+
+
+def read_capture(stream: IO[bytes], name: str) -> Iterator[tuple[int, Exchange]]:
+    """Each exchange with its line number, one at a time."""
+    for number, row in json_lines(stream, name):
+        yield number, Exchange.from_json(row, f"{name}, line {number}")
+
+
+def append_exchange(file: FileIO, exchange: Exchange) -> None:
+    """Add a line to an unbuffered file. If the disk fills up, no part of the line stays."""
+    line = memoryview(json.dumps(exchange.to_json()).encode() + b"\n")
+    written = 0
+    try:
+        while written < len(line):
+            written += file.write(line[written:])
+    except OSError:
+        with contextlib.suppress(OSError):
+            file.truncate(file.tell() - written)
+        raise
+
+
+def _frame(row: dict[str, Any], key: str, place: str) -> bytes:
+    if not isinstance(row.get(key), str):
+        raise _wrong(place, key, "a frame in hex" + ", or null if none came" * (key == "reply"), row)
+    try:
+        return bytes.fromhex(row[key])
+    except ValueError as error:
+        raise InputError(f'{place}: "{key}" is not pairs of hex digits ({error})') from None
+
+
+def _faults(row: dict[str, Any], place: str) -> tuple[Finding, ...]:
+    faults = row.get("faults", [])
+    if not isinstance(faults, list) or not all(
+        isinstance(fault, dict)
+        and all(isinstance(fault.get(key), str) for key in _FAULT_KEYS)
+        and fault["rule"] in rules_of("dspk")
+        for fault in faults
+    ):
+        raise _wrong(place, "faults", "a list of objects with a DSPK rule, expected and actual", row)
+    return tuple(Finding(fault["rule"], fault["expected"], fault["actual"]) for fault in faults)
+
+
+def _wrong(place: str, key: str, expected: str, row: dict[str, Any]) -> InputError:
+    actual = printable(json.dumps(row[key]), 60) if key in row else "missing"
+    return InputError(f'{place}: "{key}" must be {expected}, but is {actual}')

@@ -1,0 +1,37 @@
+"""`servecheck audit`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from servecheck.commands.common import command_line
+from servecheck.commands.traffic import Html, Json, Judge, Strict, audit_report, reporting
+from servecheck.reference.dspk.audit import Audit, Side
+from servecheck.reference.dspk.capture import read_capture
+from servecheck.terminal import progress
+
+app = command_line()
+
+
+@app.command()
+def audit(
+    capture: Annotated[Path, typer.Argument(metavar="CAPTURE", help="JSON Lines, as `tap` writes; - for stdin.")],
+    judge: Judge = Side.BOTH,
+    strict: Strict = False,
+    json: Json = None,
+    html: Html = None,
+) -> None:
+    """Judge a capture of DSPK traffic. The configuration comes from the HELLO in it.
+
+    Exit code: 0 nothing failed, 1 a rule is broken or the file is not a capture, 2 bad usage or nothing to judge.
+    """
+    judged, piped = Audit(judge), str(capture) == "-"
+    name = "stdin" if piped else str(capture)
+    with reporting(capture, json, html) as deliver, sys.stdin.buffer if piped else capture.open("rb") as stream:
+        with progress(name, None if piped else capture.stat().st_size or None) as advance:
+            for line, exchange in read_capture(stream, name):
+                judged.add(exchange, line)
+                advance(2 * (len(exchange.request or b"") + len(exchange.reply or b"")))
+        deliver(audit_report(judged, name, strict=strict))
