@@ -1,5 +1,6 @@
 """An implementation that is reached by running a command."""
 
+import atexit
 import contextlib
 import os
 import selectors
@@ -7,9 +8,10 @@ import shlex
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, TypeVar
@@ -23,6 +25,7 @@ from servecheck.reference.findings import Message
 
 MAX_OUTPUT = 16 << 20
 T = TypeVar("T")
+_unstopped: set[subprocess.Popen[bytes]] = set()
 
 
 @dataclass(frozen=True)
@@ -77,9 +80,12 @@ class Command:
     def start(self, *arguments: str | Path, **streams: Any) -> subprocess.Popen[bytes]:
         """Start it in a process group of its own, for `stop`."""
         try:
-            return subprocess.Popen([*self.argv, *arguments], start_new_session=True, **streams)
+            with _interrupts_held():
+                process = subprocess.Popen([*self.argv, *arguments], start_new_session=True, **streams)
+                _unstopped.add(process)
         except OSError as error:
             raise CannotRun(f"cannot start {self.argv[0]}: {error.strerror}") from None
+        return process
 
     def run(
         self, *arguments: str | Path, timeout: float | None = None, env: Mapping[str, str] | None = None
@@ -108,6 +114,30 @@ class Command:
             _kill_group(process)
 
 
+@contextlib.contextmanager
+def _interrupts_held() -> Iterator[None]:
+    """Ctrl-C in the middle of `Popen` would leave a child whose id we never learn."""
+    held: list[int] = []
+    handlers = {}
+    if threading.current_thread() is threading.main_thread():
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if callable(signal.getsignal(number)):
+                handlers[number] = signal.signal(number, lambda caught, _: held.append(caught))
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if held:
+            signal.raise_signal(held[0])
+
+
+@atexit.register
+def _kill_unstopped() -> None:
+    for process in list(_unstopped):
+        _kill_group(process)
+
+
 def _kill_group(process: subprocess.Popen[bytes]) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, signal.SIGKILL)
@@ -116,6 +146,7 @@ def _kill_group(process: subprocess.Popen[bytes]) -> None:
 def stop(process: subprocess.Popen[bytes]) -> None:
     """End a process that `Command.start` made, with all its children."""
     _kill_group(process)
+    _unstopped.discard(process)
     process.wait()
     for stream in (process.stdin, process.stdout, process.stderr):
         if stream:
@@ -153,6 +184,10 @@ def _collect(process: subprocess.Popen[bytes], timeout: float) -> tuple[bytearra
     return stdout, stderr, ""
 
 
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 @contextlib.contextmanager
 def side_by_side(
     session: pytest.Session, suite: str, parameter: str, command: Command, job: Callable[[Any], T]
@@ -161,7 +196,7 @@ def side_by_side(
 
     Yields the function that waits for one value's result. Cases that share a value share its run.
     """
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 8))
+    pool = ThreadPoolExecutor(min(_cores(), 8))
     futures: dict[int, Future[T]] = {}
 
     def submit(value: Any) -> Future[T]:
@@ -177,5 +212,7 @@ def side_by_side(
         yield lambda value: submit(value).result()
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
-        command.kill_all()
-        pool.shutdown()
+        # A job may start one run after another.
+        while running := [future for future in futures.values() if not future.done()]:
+            command.kill_all()
+            wait(running, timeout=0.05)

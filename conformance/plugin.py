@@ -27,6 +27,10 @@ def pytest_configure(config: pytest.Config) -> None:
     settings = Settings(**{each.name: config.getoption(f"servecheck_{each.name}") for each in fields(Settings)})
     if problem := settings.problem():
         raise pytest.UsageError(problem)
+    if getattr(config.option, "numprocesses", 0) and (settings.worker or settings.known_failures):
+        raise pytest.UsageError(
+            "add -n 0: parallel cases would evict each other from one worker, and could not tell a stale known failure"
+        )
     try:
         known = KnownFailures.read(Path(settings.known_failures)) if settings.known_failures else KnownFailures()
     except UsageError as error:

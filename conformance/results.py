@@ -84,6 +84,16 @@ class Report:
             if (cases := by_rule[rule.id])
         ]
 
+    @property
+    def problems(self) -> list[str]:
+        """What is wrong with the run itself, and not with one case."""
+        return list(dict.fromkeys([*self.errors, *self.stale, *["interrupted"] * self.interrupted]))
+
+    @property
+    def complete(self) -> bool:
+        """Whether every selected case ran."""
+        return not (self.errors or self.interrupted or any(case.status is Status.NOT_RUN for case in self.cases))
+
     def fails(self, status: Status) -> bool:
         return status is Status.FAILED or (status is Status.WARNED and self.settings.strict)
 
@@ -93,9 +103,7 @@ class Report:
         statuses = {case.status for case in self.cases}
         if self.stale or any(map(self.fails, statuses)):
             return Status.FAILED
-        if self.errors or self.interrupted or not statuses or Status.NOT_RUN in statuses:
-            return Status.NOT_RUN
-        return Status.PASSED
+        return Status.PASSED if statuses and self.complete else Status.NOT_RUN
 
     @property
     def exit_code(self) -> int:

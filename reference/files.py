@@ -20,20 +20,37 @@ def atomic_path(path: Path, permissions: int = 0o666) -> Iterator[Path]:
 
     A device or a pipe, such as /dev/stdout, cannot be replaced and is handed over itself.
     """
-    if path.is_dir():
-        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(path))
-    if path.exists() and not path.is_file():
+    staged = _stage(path, permissions)
+    if staged is None:
         yield path
         return
-    target = path.resolve()
-    staged = _beside(target)
-    with _blaming(path):
-        staged.touch(permissions, exist_ok=False)
     try:
         yield staged
-        staged.replace(target)
+        with _blaming(path):
+            staged.replace(os.path.realpath(path))
     finally:
         staged.unlink(missing_ok=True)
+
+
+def check_writable(path: Path) -> None:
+    """Raise now what `atomic_path` would raise later."""
+    if staged := _stage(path, 0o666):
+        staged.unlink()
+
+
+def _stage(path: Path, permissions: int) -> Path | None:
+    if path.is_dir():
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(path))
+    if path.exists():
+        if not os.access(path, os.W_OK):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(path))
+        if not path.is_file():
+            return None
+        permissions &= path.stat().st_mode  # a private file stays private
+    staged = _beside(Path(os.path.realpath(path)))
+    with _blaming(path):
+        staged.touch(permissions, exist_ok=False)
+    return staged
 
 
 @contextlib.contextmanager
@@ -87,7 +104,7 @@ def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
 
 def write_text(path: Path, text: str) -> None:
     """Write UTF-8 atomically."""
-    with atomic_path(path) as staged:
+    with atomic_path(path) as staged, _blaming(path):
         staged.write_text(text, encoding="utf-8", newline="")
 
 

@@ -26,8 +26,12 @@ INTERRUPTED = 130
 
 
 def main(arguments: list[str] | None = None) -> int:
-    # A CI job's cancellation must clean up as Ctrl-C does.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if arguments is None and sys.argv[1:2] == ["run"]:
+        _restart_without_python_settings()
+    # A CI job's cancellation, or a closed terminal, must clean up as Ctrl-C does.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -47,6 +51,13 @@ def main(arguments: list[str] | None = None) -> int:
     if code == INTERRUPTED:
         complain("interrupted")
     return code
+
+
+def _restart_without_python_settings() -> None:
+    """One would remove the suites' checks and the other turn a warning into a crash, here and in what we start."""
+    if sys.flags.optimize or "PYTHONWARNINGS" in os.environ:
+        kept = {name: value for name, value in os.environ.items() if name not in ("PYTHONOPTIMIZE", "PYTHONWARNINGS")}
+        os.execve(sys.executable, [sys.executable, "-P", "-m", "servecheck", *sys.argv[1:]], kept)
 
 
 def _dispatch(arguments: list[str]) -> int:

@@ -16,9 +16,11 @@ from servecheck.conformance.referee import REFEREE, RESULT
 from servecheck.conformance.results import CaseResult, Report
 from servecheck.conformance.settings import SUITES, Settings
 from servecheck.reference.errors import UsageError
+from servecheck.reference.files import write_text
+from servecheck.reports.junit import completed_junit
 
 _HOME = Path(conformance.__file__).parent
-_PYTEST_VARIABLES = ("PYTEST_ADDOPTS", "PYTEST_PLUGINS", "PYTEST_DEBUG", "HYPOTHESIS_PROFILE")
+_TEST_VARIABLES = ("PYTEST_", "HYPOTHESIS_")
 
 
 class Observer:
@@ -43,18 +45,17 @@ def run(
 ) -> Report:
     """Run suites in this process. With none named: those that have a target, or all against the reference."""
     settings = settings or Settings()
-    if sys.flags.optimize:
+    if sys.flags.optimize and not list_only:
         raise UsageError("the suites cannot run under python -O, which removes their checks")
     chosen = _chosen_suites(suites, settings)
     arguments = [
         *("-c", str(_HOME / "pytest.ini"), f"--rootdir={_HOME}", f"--confcutdir={_HOME}"),
         *("-p", "servecheck.conformance.plugin", "-p", "no:cacheprovider", "-p", "no:faulthandler"),
-        *("--capture=no", "--tb=no", "--disable-warnings", "--import-mode=importlib"),
+        *("--capture=no", "--tb=no", "--color=no", "-Wignore", "--import-mode=importlib"),
         *_setting_options(settings),
         *([f"-k={keyword}"] if keyword else []),
         *["-x"] * exit_first,
         *["--collect-only"] * list_only,
-        *([f"--junitxml={junit}"] if junit else []),
         *("--pyargs", *(f"servecheck.conformance.{suite}" for suite in chosen)),
     ]
     chatter = io.StringIO()
@@ -64,17 +65,22 @@ def run(
         contextlib.redirect_stderr(chatter),
     ):
         bridge = _Bridge(observer or Observer(), restore_environment)
-        code = pytest.main([f"--basetemp={scratch / 'cases'}", *arguments], plugins=[bridge])
-    if code == pytest.ExitCode.NO_TESTS_COLLECTED:
+        xml_path = scratch / "junit.xml"
+        outputs = [f"--basetemp={scratch / 'cases'}", *([f"--junitxml={xml_path}"] if junit else [])]
+        code = pytest.main([*outputs, *arguments], plugins=[bridge])
+        xml = xml_path.read_bytes() if xml_path.exists() else b""
+    if code == pytest.ExitCode.NO_TESTS_COLLECTED and keyword:
         raise UsageError(f"no case matches -k {keyword!r}")
     broke_down = code in (pytest.ExitCode.INTERNAL_ERROR, pytest.ExitCode.USAGE_ERROR)
     if bridge.report is None or not bridge.report.cases or broke_down:
         if bridge.interrupted:
             raise KeyboardInterrupt
         complaint = chatter.getvalue().rpartition("ERROR: ")[2].strip()[-2000:]
-        raise UsageError("; ".join(bridge.collection_errors) or complaint)
+        raise UsageError("; ".join(bridge.collection_errors) or complaint or "the suites have no cases")
     bridge.report.errors += bridge.collection_errors
     bridge.report.interrupted = bridge.interrupted
+    if junit:
+        write_text(junit, completed_junit(xml, bridge.report))
     return bridge.report
 
 
@@ -106,8 +112,9 @@ def _isolation() -> Iterator[tuple[Path, Callable[[], None]]]:
         os.environ.clear()
         os.environ.update(saved)
 
-    for name in _PYTEST_VARIABLES:
-        os.environ.pop(name, None)
+    for name in saved:
+        if name.startswith(_TEST_VARIABLES):
+            del os.environ[name]
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     sys.dont_write_bytecode = True
     try:

@@ -2,9 +2,12 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 ROOT = Path(__file__).parent.parent
 SERVECHECK = [sys.executable, "-P", "-m", "servecheck"]
@@ -34,3 +37,12 @@ def run_suite(tmp_path, *arguments, **options):
 
 def rules_with(report, status):
     return {rule["id"] for rule in report["rules"] if rule["status"] == status}
+
+
+def respecting_permissions():
+    """Words to put before a command so that file modes bind it, as they do not bind root."""
+    if os.geteuid() != 0:
+        return []
+    if not shutil.which("setpriv"):
+        pytest.skip("root ignores file modes, and there is no setpriv")
+    return ["setpriv", "--bounding-set=-dac_override", "--inh-caps=-dac_override"]

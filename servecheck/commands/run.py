@@ -15,11 +15,12 @@ from servecheck.commands.common import command_line
 from servecheck.conformance.known import known_failures_text
 from servecheck.conformance.results import CaseResult, Report, Status
 from servecheck.conformance.settings import SUITES, Settings
-from servecheck.reference.files import atomic_path
+from servecheck.reference.errors import UsageError
+from servecheck.reference.files import check_writable, write_text
 from servecheck.reports.console import print_report
 from servecheck.reports.document import report_json
 from servecheck.reports.html import report_html
-from servecheck.terminal import complain, progress
+from servecheck.terminal import complain, progress, warn
 
 app = command_line()
 
@@ -73,8 +74,6 @@ def run(
     A run against a live DSPK worker evicts its engine. Exit code: 0 nothing failed, 1 a rule is broken,
     2 bad usage or it could not run.
     """
-    if sys.flags.optimize:
-        _restart_with_assertions()
     settings = Settings(
         *(worker, worker_cmd, codec_cmd, trace_cmd, cache_cmd, gate_cmd),
         *(profile, timeout, seed, effort, strict, known_failures),
@@ -83,22 +82,22 @@ def run(
         for case in runner.run(suites or (), settings, keyword=keyword, list_only=True).cases:
             print(case.id, *case.rules)
         return
-    with contextlib.ExitStack() as outputs:
-        # Opened first, so that an unwritable path does not cost a whole run.
-        writers = {json: report_json, html: report_html, write_known: known_failures_text}
-        staged = [(outputs.enter_context(atomic_path(path)), writer) for path, writer in writers.items() if path]
-        staged_junit = outputs.enter_context(atomic_path(junit)) if junit else None
-        with contextlib.ExitStack() as bar:
-            report = runner.run(
-                suites or (),
-                settings,
-                keyword=keyword,
-                exit_first=exit_first,
-                junit=staged_junit,
-                observer=_ProgressBar(bar),
-            )
-        for path, writer in staged:
-            path.write_text(writer(report), encoding="utf-8")
+    _refuse_clashes([json, junit, html], [known_failures, profile])
+    _refuse_clashes([json, junit, html, write_known], [profile])
+    for path in filter(None, (json, junit, html, write_known)):
+        check_writable(path)  # now, so that a wrong path does not cost a whole run
+    with contextlib.ExitStack() as bar:
+        report = runner.run(
+            suites or (), settings, keyword=keyword, exit_first=exit_first, junit=junit, observer=_ProgressBar(bar)
+        )
+    if json:
+        write_text(json, report_json(report))
+    if html:
+        write_text(html, report_html(report))
+    if write_known and report.complete:
+        write_text(write_known, known_failures_text(report))
+    elif write_known:
+        warn(f"{write_known} is not written, because not every case ran")
     if any(case.status is not Status.NOT_RUN for case in report.cases):
         print_report(report)
     for error in dict.fromkeys(report.errors):
@@ -108,6 +107,10 @@ def run(
     raise typer.Exit(report.exit_code)
 
 
-def _restart_with_assertions() -> None:
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONOPTIMIZE"}
-    os.execve(sys.executable, [sys.executable, "-P", "-m", "servecheck", *sys.argv[1:]], environment)
+def _refuse_clashes(outputs: list[Path | None], inputs: list[str | None]) -> None:
+    seen = {os.path.realpath(name) for name in inputs if name and Path(name).is_file()}
+    for path in outputs:
+        if path and (path.is_file() or not path.exists()):
+            if os.path.realpath(path) in seen:
+                raise UsageError(f"{path} is named twice; each output needs a file of its own")
+            seen.add(os.path.realpath(path))

@@ -20,7 +20,7 @@ def report_document(report: Report) -> dict[str, Any]:
         "strict": report.settings.strict,
         "spec_versions": {contract: spec.version(contract) for contract in spec.CONTRACTS},
         "targets": report.targets,
-        "errors": [*report.errors, *report.stale, *["interrupted"] * report.interrupted],
+        "errors": report.problems,
         "rules": [
             {"id": each.rule.id, "level": each.rule.level, "status": each.status, "text": each.rule.text}
             for each in report.rules()

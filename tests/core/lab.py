@@ -1,0 +1,55 @@
+"""A copy of the package's shared code, with a toy contract in the place of `gate`, that a test may break."""
+
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+from tests.support import ROOT, SERVECHECK, servecheck
+
+TOY = Path(__file__).parent / "toy"
+
+
+class Lab:
+    def __init__(self, folder):
+        self.package = folder / "servecheck"
+        self.env = {"PYTHONPATH": str(folder), "PYTHONDONTWRITEBYTECODE": "1"}
+        shutil.copytree(ROOT / "servecheck", self.package, ignore=_unshared)
+        for part in ("spec", "vectors", "conformance"):
+            shutil.rmtree(self.package / part / "gate", ignore_errors=True)
+            shutil.copytree(TOY / part, self.package / part / "gate", ignore=shutil.ignore_patterns("__pycache__"))
+        (self.package / "conformance/gate/suite.py").rename(self.package / "conformance/gate/test_toy.py")
+
+    def __call__(self, *arguments, env=None, **options):
+        return servecheck(*arguments, env={**self.env, **(env or {})}, **options)
+
+    def run(self, cases, *arguments, env=None, **options):
+        return self("run", "gate", *arguments, env={"TOY_CASES": cases, **(env or {})}, **options)
+
+    def report(self, folder, cases, *arguments, **options):
+        done = self.run(cases, *arguments, "--json", folder / "report.json", **options)
+        return done, json.loads((folder / "report.json").read_text())
+
+    def start(self, *arguments, before=(), env=None, **options):
+        return subprocess.Popen(
+            [*before, *SERVECHECK, *map(str, arguments)],
+            env={**os.environ, **self.env, **(env or {})},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            **options,
+        )
+
+    def edit(self, name, old, new):
+        text = (self.package / name).read_text()
+        assert old in text
+        (self.package / name).write_text(text.replace(old, new, 1))
+
+
+def _unshared(folder, names):
+    """The other contracts keep their specs alone."""
+    owner = Path(folder).name
+    if owner in ("reference", "vectors", "conformance"):
+        return [name for name in names if (Path(folder) / name).is_dir() and name != "__pycache__"]
+    return ["native"]

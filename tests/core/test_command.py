@@ -1,0 +1,26 @@
+import sys
+
+import pytest
+
+from servecheck.conformance.command import Command
+
+
+@pytest.mark.parametrize(
+    ("script", "crash"),
+    [
+        ("echo refused >&2; exit 1", ""),
+        ("sleep 30 & exit 0", ""),
+        ("kill -SEGV $$", "a crash (SIGSEGV)"),
+        ("exit 134", "a crash (SIGABRT)"),
+        (f"{sys.executable} -c '1 / 0'", "a crash (ZeroDivisionError: division by zero)"),
+        ("echo \"thread 'main' panicked at main.rs\" >&2; exit 101", "a crash (a panic)"),
+        ("yes", "more than 16 MiB of output"),
+    ],
+)
+def test_a_crash_is_told_from_a_refusal(script, crash):
+    assert Command(("sh", "-c", script), timeout=20).run().crash == crash
+
+
+@pytest.mark.parametrize("script", ["sleep 30", "exec >&- 2>&-; sleep 30"])
+def test_a_hang_is_ended(script):
+    assert Command(("sh", "-c", script), timeout=0.2).run().crash == "a hang (no exit within 0.2 s)"
