@@ -1,0 +1,49 @@
+"""Traces that are too large to store, or that depend on the seed."""
+
+import random
+
+from servecheck.conformance.settings import Settings
+from servecheck.spec.trace.layouts import MAX_BLOCK_SIZE
+from servecheck.vectors.store import Vector
+from servecheck.vectors.trace.drafting import Draft, words
+from servecheck.vectors.trace.valid import AWKWARD_TEXTS
+
+_DEEPER_THAN_A_STACK = 1100
+
+
+def conversations(settings: Settings) -> Vector:
+    """Chats that grow and branch, one very deep session, and one prompt that takes every file past a megabyte."""
+    rng = random.Random(f"{settings.seed}:trace:conversations")
+    runtime, thresholds = rng.choice((2, 3)), [rng.random() for _ in range(2)]
+    draft = Draft(
+        *map(repr, [*thresholds, 1]),
+        max_model_len=100_000,
+        runtime_block_size=runtime,
+        source_block_size=runtime * rng.randint(5, 9),
+        batch_size=rng.randint(20, 300),
+    )
+    chats = [(-1, words(rng.randint(6, 40), rng.random())) for _ in range(3)]
+    for _ in range(120 * settings.effort):
+        parent, history = rng.choice(chats[:3] + chats[-20:])
+        parts = (rng.choice((words(rng.randint(1, 9), rng.random()), rng.choice(AWKWARD_TEXTS))) for _ in range(2))
+        prompt = history + "".join(parts)
+        chat = draft.add(
+            prompt,
+            parent_chat_id=parent,
+            timestamp=rng.uniform(0, 600),
+            output_length=rng.choice((0, 1, 200, 5000, 70_000, 100_000)),
+            sampling_u=rng.choice((rng.random(), rng.random(), *thresholds)),
+        )
+        if len(prompt) < 600:
+            chats.append((chat, prompt))
+    draft.add(words(82_000, "long"), sampling_u=1, padding="." * (1 << 20))
+    chat = -1
+    for _ in range(_DEEPER_THAN_A_STACK):
+        chat = draft.add(words(1, "deep"), parent_chat_id=chat, sampling_u=1)
+    return draft.bundle("conversations", ["trace.command.succeeds"], "what goes wrong only at size, or by chance")
+
+
+def widest_blocks(settings: Settings) -> Vector:
+    draft = Draft("1", max_model_len=70_000, source_block_size=MAX_BLOCK_SIZE, runtime_block_size=MAX_BLOCK_SIZE)
+    draft.add(words(MAX_BLOCK_SIZE + 258, "wide"))
+    return draft.bundle("widest-blocks", ["trace.command.succeeds"], "a block's count in one byte, or signed")

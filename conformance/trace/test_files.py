@@ -1,0 +1,89 @@
+"""The bytes of the data files, and the manifest."""
+
+from pathlib import Path
+
+from servecheck.conformance.cases import require, rule
+from servecheck.conformance.trace import judging, trials
+from servecheck.conformance.trace.expected import data_files, facts
+from servecheck.conformance.trace.judging import dig, shown
+from servecheck.conformance.trace.running import Run
+from servecheck.conformance.trace.trials import each_trial
+
+
+@rule("trace.files.frontier", "trace.files.layout")
+@each_trial(trials.VALID)
+def test_frontier_csv(trace_run: Run) -> None:
+    judging.require_success(trace_run)
+    judging.require_bytes(trace_run, 0)
+
+
+@rule("trace.files.requests", "trace.files.layout")
+@each_trial(trials.VALID)
+def test_real_requests(trace_run: Run) -> None:
+    judging.require_success(trace_run)
+    judging.require_bytes(trace_run, 1)
+
+
+@rule("trace.files.frontier", "trace.files.requests", "trace.manifest.keys")
+@each_trial(trials.FAILING[-1:])
+def test_failed_bundle(trace_run: Run) -> None:
+    """A preparer may withhold the data files of a trace that fails its checks. Those that it writes are as ever."""
+    judging.require_no_crash(trace_run)
+    if any(path.exists() for path in data_files(trace_run, trace_run.expect["thresholds"][0])):
+        judging.require_bytes(trace_run, 0)
+        with judging.blaming("trace.files.requests"):
+            judging.require_bytes(trace_run, 1)
+        judging.require_schema(trace_run)
+
+
+@rule("trace.manifest.keys")
+@each_trial(trials.VALID)
+def test_manifest_keys(trace_run: Run) -> None:
+    judging.require_success(trace_run)
+    judging.require_schema(trace_run)
+
+
+@rule("trace.manifest.facts")
+@each_trial(trials.VALID)
+def test_manifest_facts(trace_run: Run) -> None:
+    judging.require_success(trace_run)
+    manifest = judging.manifest_of(trace_run)
+    judging.require_within(facts(trace_run.expect), manifest)
+    elapsed, limit = dig(manifest, "execution", "elapsed_seconds"), trace_run.command.timeout
+    require(
+        isinstance(elapsed, int | float) and elapsed <= limit, "the run's time", shown(elapsed), where="elapsed_seconds"
+    )
+    for key, path, stated in judging.stated_paths(trace_run):
+        # Under a wrapper, such as a container, the same file can have another beginning.
+        tail = path.parts[-2:] if key.startswith("/thresholds") else path.parts[-1:]
+        fits = isinstance(stated, str) and Path(stated).parts[-len(tail) :] == tail
+        require(fits, f"the path of {path}", shown(stated), where=f"the manifest's {key}")
+
+
+@rule("trace.manifest.digests")
+@each_trial(trials.VALID)
+def test_manifest_digests(trace_run: Run) -> None:
+    judging.require_success(trace_run)
+    judging.require_digests(trace_run)
+
+
+@rule("trace.manifest.absolute-paths")
+@each_trial([trials.RELATIVE])
+def test_manifest_paths(trace_run: Run) -> None:
+    judging.require_success(trace_run)
+    for key, path, stated in judging.stated_paths(trace_run):
+        fits = (
+            isinstance(stated, str)
+            and stated.isprintable()
+            and stated.startswith("/")
+            and Path(stated).resolve() == path.resolve()
+        )
+        require(fits, path.resolve(), shown(stated), where=f"the manifest's {key}")
+
+
+@rule("trace.manifest.dropped")
+@each_trial([trials.DEFAULTS])
+def test_manifest_dropped(trace_run: Run) -> None:
+    judging.require_success(trace_run)
+    expected = {"source": {"dropped_requests": trace_run.expect["dropped_requests"]}}
+    judging.require_within(expected, judging.manifest_of(trace_run))

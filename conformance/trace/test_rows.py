@@ -1,0 +1,77 @@
+"""Which rows a bundle has, with which sessions and identities."""
+
+import json
+
+from servecheck.conformance.cases import fail, require, rule
+from servecheck.conformance.trace import judging, trials
+from servecheck.conformance.trace.judging import dig, shown
+from servecheck.conformance.trace.running import Run
+from servecheck.conformance.trace.trials import each_trial
+
+
+@rule("trace.selection.threshold", "trace.selection.length-limit", "trace.selection.output", "trace.selection.order")
+@each_trial(trials.VALID)
+def test_selection(trace_run: Run) -> None:
+    judging.require_success(trace_run)
+    rows = [json.loads(line) for line in trace_run.vector.input["trace"].split("\n") if line]
+    limit = trace_run.expect["max_model_len"]
+    for threshold in trace_run.expect["thresholds"]:
+        where, requests = judging.requests_of(trace_run, threshold)
+        expected, actual = threshold["selected"], [request["source_index"] for request in requests]
+        if len(actual) == len(expected) and set(actual) != set(expected):
+            # The right rows under other numbers are a fault of the file's form.
+            same_times = [dig(each, "arrived_at") for each in requests] == [rows[at]["timestamp"] for at in expected]
+            got = f"source_index {shown(actual)}"
+            require(not same_times, shown(expected), got, rule="trace.files.requests", where=where)
+        for index in sorted(set(expected) ^ set(actual)):
+            require(0 <= index < len(rows), "a row of the trace", f"source_index {index}", where=where)
+            row, broken = rows[index], "trace.selection.threshold"
+            if row["output_length"] <= 1 and row["input_length"] + row["output_length"] < limit:
+                broken = "trace.selection.output"
+            elif row["input_length"] + row["output_length"] >= limit - 1:
+                broken = "trace.selection.length-limit"
+            about = ", ".join(f"{name} {row[name]}" for name in ("input_length", "output_length", "sampling_u"))
+            wanted, got = ("selected", "left out") if index in expected else ("left out", "selected")
+            fail(f"row {index} ({about}; limit {limit}) to be {wanted}", f"it {got}", rule=broken, where=where)
+        require(actual == expected, f"rows {shown(expected)}", shown(actual), rule="trace.selection.order", where=where)
+
+
+def _require_sessions(run: Run) -> None:
+    judging.require_success(run)
+    for where, expected, actual in judging.paired_requests(run):
+        session = actual.get("session_id")
+        require(session == expected["session_id"], f"session_id {expected['session_id']}", shown(session), where=where)
+
+
+@rule("trace.session.root")
+@each_trial([trials.DEFAULTS, trials.CONVERSATIONS])
+def test_sessions(trace_run: Run) -> None:
+    _require_sessions(trace_run)
+
+
+@rule("trace.session.any-order")
+@each_trial([trials.CHILD_FIRST])
+def test_sessions_in_any_order(trace_run: Run) -> None:
+    _require_sessions(trace_run)
+    judging.require_whole_bundle(trace_run)
+
+
+@rule("trace.identity.hash", "trace.identity.blocks", "trace.identity.tokens")
+@each_trial(trial for trial in trials.VALID if trial.id != "nothing-eligible")
+def test_identities(trace_run: Run) -> None:
+    judging.require_success(trace_run)
+    for where, request, actual in judging.paired_requests(trace_run):
+        expected, identities = request["runtime_block_ids"], actual.get("runtime_block_ids")
+        count = len(identities) if isinstance(identities, list) else shown(identities)
+        wanted = f"{len(expected)} identities for {request['input_length']} tokens"
+        require(count == len(expected), wanted, count, rule="trace.identity.blocks", where=where)
+        for block, (right, given) in enumerate(zip(expected, identities, strict=True)):
+            if right != given:
+                fail(right, shown(given), where=f"{where}, block {block}, prompt {shown(request['body']['prompt'])}")
+
+
+@rule("trace.identity.tokens")
+@each_trial([trials.CONFIG_TOKEN])
+def test_tokens(trace_run: Run) -> None:
+    judging.require_success(trace_run)
+    judging.require_bytes(trace_run, 0)

@@ -1,0 +1,22 @@
+"""Exact prefix traces: prepare, import, verify, export and report on bundles."""
+
+from servecheck.reference.trace.exporting import export_frontier, export_mooncake
+from servecheck.reference.trace.identity import block_identities
+from servecheck.reference.trace.importing import ImportOptions, import_trace
+from servecheck.reference.trace.preparing import PrepareOptions, prepare
+from servecheck.reference.trace.reporting import TraceReport, report
+from servecheck.reference.trace.verifying import Verification, verify
+
+__all__ = [
+    "ImportOptions",
+    "PrepareOptions",
+    "TraceReport",
+    "Verification",
+    "block_identities",
+    "export_frontier",
+    "export_mooncake",
+    "import_trace",
+    "prepare",
+    "report",
+    "verify",
+]

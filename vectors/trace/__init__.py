@@ -1,0 +1,1 @@
+"""Golden vectors for exact prefix traces."""
