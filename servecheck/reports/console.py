@@ -8,8 +8,7 @@ from rich.text import Text
 from servecheck.conformance.explain import explain, repeat_command
 from servecheck.conformance.results import Report, RuleResult, Status
 from servecheck.reference.text import counted, printable
-from servecheck.reports.summary import by_section, evidence, reason
-from servecheck.reports.summary import tally as tally
+from servecheck.reports.summary import by_section, evidence, reason, tally
 
 STYLES = {
     Status.FAILED: "bold red",
