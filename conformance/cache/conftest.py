@@ -1,0 +1,47 @@
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from random import Random
+
+import pytest
+
+from servecheck.conformance.cache import judge
+from servecheck.conformance.cache.generated import TRIALS, Recipe
+from servecheck.conformance.cache.simulator import Run, Simulator, Trial
+from servecheck.conformance.command import Command, side_by_side
+from servecheck.conformance.settings import Settings
+from servecheck.vectors.store import Vector, load
+
+
+@pytest.fixture(scope="package")
+def cache_simulator(servecheck_settings: Settings, tmp_path_factory: pytest.TempPathFactory) -> Simulator:
+    command = Command.for_suite(servecheck_settings, "cache", ["servecheck", "cache", "replay"])
+    return Simulator(command, tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="package")
+def cache_runs(
+    request: pytest.FixtureRequest, cache_simulator: Simulator, servecheck_settings: Settings
+) -> Iterator[Callable[[Vector | Recipe], list[Run]]]:
+    """The runs of a case's `vector`, made ahead of the tests on all cores."""
+
+    def job(source: Vector | Recipe) -> list[Run]:
+        if isinstance(source, Vector):
+            return [cache_simulator.run(Trial.of(source))]
+        random = Random(f"{servecheck_settings.seed}:{source.id}")
+        return [cache_simulator.run(source.trial(random)) for _ in range(TRIALS * servecheck_settings.effort)]
+
+    with side_by_side(request.session, "cache", "vector", cache_simulator.command, job) as runs:
+        yield runs
+
+
+@pytest.fixture
+def cache_run(cache_runs: Callable[[Vector], list[Run]], vector: Vector) -> Run:
+    return cache_runs(vector)[0]
+
+
+@pytest.fixture(scope="package")
+def cache_reads_options(cache_simulator: Simulator) -> bool:
+    """Whether it refuses an option that nobody offers. One that does not cannot be said to accept any."""
+    trial = Trial.of(load("cache", "valid")[0])
+    done = cache_simulator.run(replace(trial, input=trial.input | {"options": ["--no-such-option", "1"]})).done
+    return done is not None and not done.crash and judge.refused(done)

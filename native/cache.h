@@ -1,0 +1,50 @@
+/* The expert-cache simulator's core. It knows no Python, no files and none of the spec's constants. */
+#ifndef SERVECHECK_CACHE_H
+#define SERVECHECK_CACHE_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+typedef enum { POLICY_LRU, POLICY_LFU, POLICY_EMA, POLICY_NEAR_PICK, POLICY_INV_ROUTER, POLICY_BELADY } Policy;
+
+/* In a keep table, an expert that the layer does not keep. */
+#define ABSENT UINT16_MAX
+
+/* A layer's row of counts. A curve's row goes on with the hits at each depth of the stack. */
+enum { COUNT_LOADS, COUNT_UNFILLED, COUNT_REROUTED, COUNT_FIELDS };
+
+typedef struct {
+    const uint16_t *records; /* [tokens][layers][ids, logits][top_m] */
+    uint32_t tokens, layers, experts, top_m;
+    uint32_t first_layer, end_layer; /* the layers that this job replays */
+    const uint16_t *keep;            /* [layers][experts]: each expert's place in the keep order; NULL keeps all */
+
+    Policy policy;
+    uint32_t capacity; /* 0 asks for the curve over all capacities, which needs lambda = 0 */
+    uint32_t top_k, top_j, warmup, window;
+    float lambda, min_spread;
+    double decay, near_credit, rescale_above;
+    bool uses_logits;
+
+    bool portable;                /* leave out SIMD */
+    const volatile uint8_t *stop; /* another thread sets it to end the job early */
+    uint64_t *counts;             /* [layers][row_length], zeroed by the caller */
+} Job;
+
+typedef enum { STATUS_DONE, STATUS_BAD_RECORD, STATUS_STOPPED, STATUS_NO_MEMORY } Status;
+
+typedef struct {
+    Status status;
+    uint32_t token, layer; /* the first bad record among the job's layers */
+} Outcome;
+
+static inline size_t row_length(const Job *job) { return COUNT_FIELDS + (job->capacity ? 0 : (size_t)job->experts); }
+
+/* Jobs on different layers may run at the same time. */
+Outcome cache_run(const Job *job);
+
+/* The name of the instruction set that a job uses unless it is portable. */
+const char *cache_simd(void);
+
+#endif

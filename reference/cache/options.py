@@ -1,0 +1,116 @@
+"""What one replay is asked to do."""
+
+import re
+from dataclasses import KW_ONLY, dataclass
+from struct import Struct
+
+from servecheck.reference.cache.keep import KeepMap, check_keep_map
+from servecheck.reference.cache.trace import Trace
+from servecheck.reference.errors import InputError, UsageError
+from servecheck.reference.text import counted, printable
+from servecheck.spec.cache.constants import (
+    DEFAULT_DECAY,
+    DEFAULT_TOP_K,
+    DEFAULT_WARMUP,
+    DEFAULT_WINDOW,
+    MIN_DECAY,
+    Policy,
+)
+
+_FLOAT32 = Struct("f")
+_FLOAT32_MAX = float.fromhex("0x1.fffffep127")
+
+
+def f32(value: float) -> float:
+    """The nearest float32. One double operation on float32s, rounded by this, equals the float32 operation."""
+    try:
+        return float(_FLOAT32.unpack(_FLOAT32.pack(value))[0])
+    except OverflowError:
+        return value * float("inf")
+
+
+@dataclass(frozen=True)
+class Options:
+    capacity: int
+    """Experts that each layer's cache holds."""
+    policy: Policy = Policy.LRU
+    bonus: float = 0.0
+    """λ: how hard the router is steered towards cached experts. 0 or less leaves routing alone."""
+    top_j: int = 0
+    """The best candidates that get the bonus even when they are not cached."""
+    _: KW_ONLY
+    top_k: int = DEFAULT_TOP_K
+    warmup: int = DEFAULT_WARMUP
+    decay: float = DEFAULT_DECAY
+    window: int = DEFAULT_WINDOW
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "policy", parse_policy(str(self.policy)))
+        for name, value, least in ("top-k", self.top_k, 1), ("warmup", self.warmup, 0), ("window", self.window, 1):
+            if value < least:
+                raise UsageError(f"--{name} must be at least {least}, not {value}")
+        if self.capacity < self.top_k:
+            raise UsageError(
+                f"capacity {self.capacity} is below the {counted(self.top_k, 'pick')} of a token (--top-k)"
+            )
+        if not abs(self.bonus) <= _FLOAT32_MAX:
+            raise UsageError(f"lambda must be a finite float32, not {self.bonus}")
+        if not MIN_DECAY <= self.decay <= 1:
+            raise UsageError(f"--decay must be from {MIN_DECAY} to 1, not {self.decay}")
+
+    @property
+    def reroutes(self) -> bool:
+        return f32(self.bonus) > 0
+
+    @property
+    def uses_logits(self) -> bool:
+        return self.reroutes or self.policy is Policy.INV_ROUTER
+
+    def check(self, trace: Trace, keep: KeepMap | None) -> None:
+        """Refuse a trace or keep map that cannot be replayed this way, its records aside."""
+        if trace.top_m < self.top_k:
+            raise InputError(
+                f"{trace.name}: has {counted(trace.top_m, 'candidate')} a record, fewer than the {self.top_k} picks of "
+                f"a token; give the model's own number, such as --top-k {trace.top_m}"
+            )
+        if trace.tokens <= self.warmup:
+            raise InputError(
+                f"{trace.name}: has {counted(trace.tokens, 'token')}, so none is left after a warm-up of "
+                f"{self.warmup}; record more, or lower --warmup"
+            )
+        if trace.ids_only and (reason := self.needs_more_than_ids):
+            raise InputError(
+                f"{trace.name}: holds ids only, and {reason}; it supports lru, lfu, ema and belady at lambda 0"
+            )
+        if keep is not None:
+            check_keep_map(keep, trace)
+
+    @property
+    def needs_more_than_ids(self) -> str | None:
+        if self.policy is Policy.NEAR_PICK:
+            return "near-pick needs the candidates that were not picked, in rank order"
+        if self.policy is Policy.INV_ROUTER:
+            return "inv-router needs the router's logits"
+        return "lambda above 0 needs the router's logits" if self.reroutes else None
+
+
+def parse_policy(text: str) -> Policy:
+    """A policy by number or name."""
+    word = text.strip().lower().replace("_", "-")
+    for policy in Policy:
+        if word in (str(policy.value), policy.label):
+            return policy
+    known = ", ".join(f"{policy.label} ({policy.value})" for policy in Policy)
+    raise UsageError(f"no policy '{printable(text, 40)}'; the policies are {known}")
+
+
+def parse_integer(text: str, name: str) -> int:
+    if not re.fullmatch(r"[+-]?[0-9]{1,18}", text.strip()):
+        raise UsageError(f"{name} must be a whole number of at most 18 digits, not '{printable(text, 40)}'")
+    return int(text)
+
+
+def parse_decimal(text: str, name: str) -> float:
+    if not re.fullmatch(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?", text.strip()):
+        raise UsageError(f"{name} must be a decimal number such as 0.5, not '{printable(text, 40)}'")
+    return float(text)

@@ -1,0 +1,159 @@
+"""`servecheck cache sweep`."""
+
+import contextlib
+import csv
+import json
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import typer
+
+from servecheck.commands.cache.outputs import refuse_overwrite
+from servecheck.commands.cache.replay import HELP, NO_KEEP_MAP, open_keep_map, open_trace, warn_of_unranked_picks
+from servecheck.reference.cache import Options, Policy, Trace
+from servecheck.reference.cache import sweep as sweeping
+from servecheck.reference.cache.options import parse_decimal, parse_policy
+from servecheck.reference.cache.result import RESULT_FORMAT
+from servecheck.reference.cache.sweep import Point
+from servecheck.reference.errors import UsageError
+from servecheck.reference.files import atomic_path
+from servecheck.reference.text import printable
+from servecheck.spec.cache.constants import DEFAULT_DECAY, DEFAULT_TOP_K, DEFAULT_WARMUP, DEFAULT_WINDOW
+from servecheck.terminal import progress, warn
+
+T = TypeVar("T")
+DEFAULT_STEPS = 16
+MAX_POINTS = 1_000_000
+
+
+def _list(*flags: str, about: str) -> Any:
+    return typer.Option(*flags, metavar="LIST", help=about)
+
+
+def _output(flag: str, about: str) -> Any:
+    return typer.Option(flag, metavar="FILE", help=about)
+
+
+def sweep(
+    path: Annotated[str, typer.Argument(metavar="TRACE")],
+    policies: Annotated[list[str] | None, _list("--policies", about="Default: all that the trace supports.")] = None,
+    capacities: Annotated[
+        list[str] | None,
+        _list("--capacities", about=f"Such as 16,32,64-256:32, or all. Default: about {DEFAULT_STEPS} even steps."),
+    ] = None,
+    lambdas: Annotated[list[str] | None, _list("--lambdas", about="Such as 0,0.25,0.5. Default: 0.")] = None,
+    keep: Annotated[list[str] | None, _output("--keep", f"A keep map or {NO_KEEP_MAP}; repeat to compare.")] = None,
+    top_j: Annotated[int, typer.Option(help=HELP["top_j"])] = 0,
+    top_k: Annotated[int, typer.Option(help=HELP["top_k"])] = DEFAULT_TOP_K,
+    warmup: Annotated[int, typer.Option(help=HELP["warmup"])] = DEFAULT_WARMUP,
+    decay: Annotated[float, typer.Option(help=HELP["decay"])] = DEFAULT_DECAY,
+    window: Annotated[int, typer.Option(help=HELP["window"])] = DEFAULT_WINDOW,
+    threads: Annotated[int | None, typer.Option(min=1, help=HELP["threads"])] = None,
+    scheduler: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run the jobs on a Dask cluster.")] = None,
+    csv_path: Annotated[Path | None, _output("--csv", "Write a row for each combination.")] = None,
+    json_path: Annotated[Path | None, _output("--json", "Write the same as JSON.")] = None,
+    plot: Annotated[Path | None, _output("--plot", "Draw the miss curves, as PNG, SVG or PDF.")] = None,
+) -> None:
+    """Replay every combination of policy, capacity, lambda and keep map.
+
+    Prints a table of misses per token, unless --csv or --json is given. A LIST is separated by commas.
+    """
+    trace = open_trace(path)
+    common = Options(top_k, top_j=top_j, top_k=top_k, warmup=warmup, decay=decay, window=window)
+    common.check(trace, None)
+    warn_of_unranked_picks(trace, top_k)
+    keeps = {name: open_keep_map(name, trace) for name in keep or [NO_KEEP_MAP]}
+    chosen = _each(policies or ["all"], lambda word: _policies(word, trace, common))
+    sizes = sorted(_each(capacities, lambda word: _capacities(word, trace, top_k))) if capacities else None
+    sizes = sizes or _even_steps(top_k, trace.experts)
+    bonuses = _each(lambdas or ["0"], lambda word: [parse_decimal(word, "lambda")])
+    if len(chosen) * len(sizes) * len(bonuses) * len(keeps) > MAX_POINTS:
+        raise UsageError(f"a sweep has at most {MAX_POINTS} combinations")
+    jobs = sweeping.plan(common, chosen, sizes, bonuses, keeps)
+    asked = sum(len(job.capacities) for job in jobs)
+    if plot:
+        from servecheck.commands.cache.plot import check_format, draw
+
+        check_format(plot)
+        if not any(job.options.policy is Policy.BELADY and not job.options.reroutes for job in jobs):
+            jobs += sweeping.plan(common, [Policy.BELADY], sizes, [0.0], keeps)
+
+    with contextlib.ExitStack() as outputs:
+        # Opened first, so that an unwritable path does not cost a whole sweep.
+        staged, taken = {}, [Path(path), *(Path(name) for name, kept in keeps.items() if kept)]
+        for output in filter(None, (csv_path, json_path, plot)):
+            refuse_overwrite(output, *taken)
+            taken.append(output)
+            staged[output] = outputs.enter_context(atomic_path(output))
+        with progress("replaying", len(jobs)) as advance:
+            with_bound = sweeping.sweep(trace, jobs, threads=threads, scheduler=scheduler, advance=advance)
+        points = with_bound[:asked]
+        warnings = list(dict.fromkeys(warning for point in points for warning in point.result.warnings))
+        if csv_path:
+            _write_csv(staged[csv_path], points)
+        if json_path:
+            rows = [{"keep": point.keep, **point.result.summary()} for point in points]
+            document = {"format": RESULT_FORMAT, "results": rows, "warnings": [*trace.warnings, *warnings]}
+            staged[json_path].write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
+        if plot:
+            draw(staged[plot], plot.suffix, Path(path).name, with_bound)
+    if not (csv_path or json_path):
+        _print_table(points, chosen)
+    for warning in warnings:
+        warn(warning)
+
+
+def _each(lists: Iterable[str], parse: Callable[[str], Iterable[T]]) -> list[T]:
+    words = re.split(r"[,\s]+", ",".join(lists).strip(", "))
+    return list(dict.fromkeys(value for word in words for value in parse(word)))
+
+
+def _policies(word: str, trace: Trace, common: Options) -> list[Policy]:
+    if word.lower() != "all":
+        return [parse_policy(word)]
+    reasons = {policy: trace.ids_only and replace(common, policy=policy).needs_more_than_ids for policy in Policy}
+    for reason in filter(None, reasons.values()):
+        warn(f"{trace.name} holds ids only, so a policy is left out: {reason}")
+    return [policy for policy in Policy if not reasons[policy]]
+
+
+def _capacities(word: str, trace: Trace, top_k: int) -> range:
+    if word.lower() == "all":
+        return range(top_k, trace.experts + 1)
+    if match := re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9})(?::([1-9][0-9]{0,8}))?)?", word):
+        steps = range(int(match[1]), int(match[2] or match[1]) + 1, int(match[3] or 1))
+        if 0 < len(steps) <= MAX_POINTS:
+            return steps
+    raise UsageError(f"'{printable(word, 40)}' is not a capacity, a range such as 32-64 or 32-256:16, or all")
+
+
+def _even_steps(top_k: int, experts: int) -> list[int]:
+    step = max(1, experts // DEFAULT_STEPS)
+    return sorted({top_k, *range(experts, top_k, -step)})
+
+
+def _write_csv(path: Path, points: Sequence[Point]) -> None:
+    with path.open("w", encoding="utf-8", newline="") as stream:
+        writer = csv.writer(stream, lineterminator="\n")
+        writer.writerow(["keep", *points[0].result.summary()])
+        for point in points:
+            # "./" names the same file, and stops a spreadsheet from taking the name for a formula.
+            name = "./" * point.keep.lstrip().startswith(tuple("=+-@")) + printable(point.keep)
+            writer.writerow([name, *point.result.summary().values()])
+
+
+def _print_table(points: Sequence[Point], policies: Sequence[Policy]) -> None:
+    rows: dict[tuple[str, float, int], list[str]] = defaultdict(list)
+    for point in points:
+        options = point.result.options
+        rows[point.keep, options.bonus, options.capacity].append(f"{point.result.misses_per_token:.3f}")
+    table = [["keep", "lambda", "capacity", *(policy.label for policy in policies)]]
+    table += [[printable(keep), f"{bonus:g}", str(size), *cells] for (keep, bonus, size), cells in rows.items()]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    print("Misses per token, over all layers")
+    for name, *cells in table:
+        print(name.ljust(widths[0]), *map(str.rjust, cells, widths[1:]), sep="  ")

@@ -1,0 +1,106 @@
+"""`servecheck cache record`, `import` and `info`."""
+
+import json
+import sys
+from pathlib import Path
+from statistics import fmean
+from typing import Annotated
+
+import typer
+
+from servecheck.commands.cache.outputs import refuse_overwrite
+from servecheck.commands.cache.replay import HELP, open_trace
+from servecheck.reference.cache.trace import MAX_DIMENSION
+from servecheck.reference.errors import InputError
+from servecheck.reference.files import atomic_path, read_text
+from servecheck.reference.text import counted, printable
+from servecheck.spec.cache.constants import BASIC_TOP_M
+from servecheck.terminal import progress, warn
+
+Output = Annotated[Path, typer.Argument(metavar="OUTPUT", help="The trace to write.")]
+
+
+def record(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub name or a folder.")],
+    text: Annotated[Path, typer.Argument(metavar="TEXT", help="A UTF-8 text file.")],
+    output: Output,
+    top_m: Annotated[int, typer.Option(min=1, help="Candidates to keep in a record.")] = BASIC_TOP_M,
+    context: Annotated[int, typer.Option(min=1, help="Tokens that the model reads at a time.")] = 1024,
+    max_tokens: Annotated[int | None, typer.Option(min=1, help="Stop after this many tokens.")] = None,
+    device: Annotated[str, typer.Option(help="A PyTorch device.")] = "cpu",
+) -> None:
+    """Record a trace: a Hugging Face mixture-of-experts model reads a text."""
+    refuse_overwrite(output, text)
+    content = read_text(text).replace("\r\n", "\n")
+    if not content.strip():
+        raise InputError(f"{text}: holds no text")
+    # Opened first, so that an unwritable path does not cost the loading of a model.
+    with atomic_path(output) as staged:
+        from transformers.utils import logging
+
+        from servecheck.reference.cache.recording import Recorder
+
+        if not sys.stderr.isatty():
+            logging.disable_progress_bar()  # type: ignore[no-untyped-call, unused-ignore]
+        recorder = Recorder(model, device)
+        tokens = recorder.tokenize(content)[:max_tokens]
+        if not tokens:
+            raise InputError(f"{text}: the tokenizer of {model} makes no tokens of it")
+        with progress("recording", len(tokens)) as advance:
+            shape = recorder.record(tokens, staged, top_m, context, advance)
+    _announce(output, shape, recorder.top_k)
+
+
+def import_(
+    source: Annotated[Path, typer.Argument(metavar="PICKS", help="A .npy of [tokens, layers, picks], or JSON Lines.")],
+    output: Output,
+    experts: Annotated[int | None, typer.Option(min=1, max=MAX_DIMENSION, help="The model's experts a layer.")] = None,
+    field: Annotated[str, typer.Option(help="The field of a JSON line that lists each layer's picks.")] = "layers",
+) -> None:
+    """Make an ids-only trace from another tool's capture of picks."""
+    from servecheck.reference.cache.importing import import_picks
+
+    refuse_overwrite(output, source)
+    shape = import_picks(source, output, experts, field)
+    if experts is None:
+        warn(f"taking {shape[2]} experts from the highest id; give --experts if the model has more")
+    _announce(output, shape, shape[3])
+
+
+def _announce(output: Path, shape: tuple[int, ...], top_k: int | None) -> None:
+    advice = f"; replay it with --top-k {top_k}" if top_k else ""
+    # The trace itself may be going to stdout.
+    print(f"{printable(str(output))}: {_shape(*shape)}{advice}", file=sys.stdout if output.is_file() else sys.stderr)
+
+
+def _shape(*sizes: int) -> str:
+    return ", ".join(map(counted, sizes, ("token", "layer", "expert", "candidate"))) + " a record"
+
+
+def info(
+    path: Annotated[str, typer.Argument(metavar="TRACE")],
+    top_k: Annotated[int | None, typer.Option(help=f"{HELP['top_k']} Default: as replay, or all candidates.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with each layer's skew.")] = False,
+) -> None:
+    """Show a trace's shape, validity and expert skew. Exit code 1 if it is invalid."""
+    from servecheck.reference.cache.info import describe
+
+    trace = open_trace(path)
+    facts = describe(trace, top_k)
+    if as_json:
+        print(json.dumps(facts))
+    else:
+        print("shape  ", _shape(trace.tokens, trace.layers, trace.experts, trace.top_m))
+        print("logits ", "none (ids only)" if trace.ids_only else "fp16")
+        print("valid  ", "yes" if facts["valid"] else "no")
+        if facts["skew"]:
+            print(f"skew of the top {facts['top_k']}, over layers".ljust(40), "   least     mean     most")
+            for name, label, style in (
+                ("busiest_tenth_share", "picks of the busiest 10% of experts", "8.1%"),
+                ("gini", "Gini coefficient", "8.3f"),
+                ("unused_experts", "experts never picked", "8.1f"),
+            ):
+                values = [layer[name] for layer in facts["skew"]]
+                print(f"  {label:38}", *(format(measure(values), style) for measure in (min, fmean, max)))
+    if facts["fault"]:
+        raise InputError(facts["fault"])

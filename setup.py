@@ -1,0 +1,19 @@
+"""The C extension. Everything else about the package is in pyproject.toml."""
+
+from pathlib import Path
+
+from setuptools import Extension, setup
+
+NATIVE = Path("native")
+
+setup(
+    ext_modules=[
+        Extension(
+            "servecheck.native.cache",
+            sources=sorted(map(str, NATIVE.glob("*.c"))),
+            depends=sorted(map(str, NATIVE.glob("*.h"))),
+            # A fused multiply-add changes miss counts, so the spec forbids contraction.
+            extra_compile_args=["-std=c11", "-O3", "-ffp-contract=off", "-fno-fast-math", "-fvisibility=hidden"],
+        )
+    ]
+)

@@ -1,0 +1,1 @@
+"""Small traces with the counts that they must give, and inputs that must be refused."""

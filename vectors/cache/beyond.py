@@ -1,0 +1,96 @@
+"""Inputs that are replayed, but ask for more than the basic shapes, the six arguments and a line on stdout."""
+
+from functools import partial
+from random import Random
+
+from servecheck.reference.cache import Policy
+from servecheck.spec.cache.constants import (
+    BASIC_EXPERTS,
+    BASIC_LAYERS,
+    BASIC_TOP_M,
+    LARGE_EXPERTS,
+    LARGE_LAYERS,
+    LARGE_TOP_M,
+)
+from servecheck.vectors.cache.builder import Builder
+from servecheck.vectors.cache.traces import keep_text, shuffled
+from servecheck.vectors.cache.valid import plain
+
+
+def define(build: Builder) -> None:
+    for section in _large, _options, _warnings:
+        section(build)
+
+
+def _large(build: Builder) -> None:
+    case, random, rule = partial(build.result, "large"), Random("large"), "file.large-shapes"
+    for layers in BASIC_LAYERS + 1, LARGE_LAYERS:
+        trace = build.random(f"{layers}-layers", layers, 20, 10, 3, times=23)
+        keep = keep_text([shuffled(random, range(20))[:17] for _ in range(layers)])
+        case(f"{layers}-layers", rule, "a fixed array of layers", trace, "12 0 0 0", keep if layers % 2 == 0 else None)
+    for experts in BASIC_EXPERTS + 1, LARGE_EXPERTS:
+        trace = build.random(f"{experts}-experts", 1, experts, 16, 200, skew=0.02)
+        keep = keep_text([range(experts - 1, 100, -1)])
+        case(f"{experts}-experts", rule, "a fixed array of experts", trace, f"{experts // 3} 1 0.5 1")
+        case(f"{experts}-experts-kept", rule, "a fixed array of names", trace, f"{experts // 3} 5 0 0", keep)
+    for top_m in BASIC_TOP_M + 1, LARGE_TOP_M:
+        trace = build.random(f"{top_m}-candidates", 1, 2 * top_m, top_m, 30, times=4, skew=0)
+        case(f"{top_m}-candidates", rule, "candidates cut off", trace, "40 4 0 0")
+        case(f"{top_m}-candidates-rerouted", rule, "a search that ends early", trace, "16 0 100 0")
+    case(
+        "two-groups",
+        "keep.own-length",
+        "always reading 48",
+        plain(build),
+        "13 0 0 0",
+        keep_text([range(20), range(9, 30)], 0),
+    )
+
+
+def _options(build: Builder) -> None:
+    case, trace = partial(build.result, "option"), plain(build)
+    for policy in Policy:
+        optional = "-" in policy.label
+        rules = "command.policy-names" + " command.options-offered" * optional
+        case(f"name-{policy.label}", rules, "a name read as 0", trace, f"15 {policy.label} 0 0", may_refuse=optional)
+    rules = "command.options-applied command.options-offered"
+    for name, command in (
+        ("top-k-1", "10 0 2 0 --top-k 1"),
+        ("top-k-8-rerouted", "12 0 0.5 2 --top-k 8"),
+        ("top-k-8-near-pick", "12 3 0 0 --top-k 8"),
+        ("top-k-8-inv-router", "12 4 0 0 --top-k 8"),
+        ("top-k-8-belady", "12 5 0 0 --top-k 8"),
+        ("top-k-18", "22 1 0.5 0 --top-k 18"),
+        ("warmup-0", "14 0 0 0 --warmup 0"),
+        ("warmup-199", "14 0 0 0 --warmup 199"),
+        ("decay-half", "15 2 0 0 --decay 0.5"),
+        ("decay-1", "15 2 0 0 --decay 1"),
+        ("decay-rescales", "15 3 0 0 --decay 0.01"),
+        ("window-13", "15 3 0 0 --window 13"),
+        ("window-4", "15 3 0 0 --window 4"),
+    ):
+        case(name, rules, "the default left in one place", trace, command, may_refuse=True)
+    rules, keep = "command.json-counts command.options-offered", keep_text([range(13), range(12, 32)])
+    case("json", rules, "layers out of order", trace, "14 0 0 0 --json", may_refuse=True)
+    case(
+        "json-rerouted",
+        rules,
+        "unfilled or re-routed picks miscounted",
+        trace,
+        "13 2 0.5 1 --json",
+        keep,
+        may_refuse=True,
+    )
+
+
+def _warnings(build: Builder) -> None:
+    case, silent = partial(build.result, "warning"), "a result without a word"
+    for name, rule, asset in (
+        ("count-above-size", "cut-short", "count-81"),
+        ("last-layer-missing", "cut-short", "half-token"),
+        ("other-magic", "magic", "magic"),
+        ("other-version", "magic", "version"),
+    ):
+        case(name, f"warn.{rule}", silent, {"trace": f"{asset}.q4rt"}, "14 0 0 0")
+    case("hidden-unfilled", "warn.hidden-unfilled", silent, plain(build), "12 0 0 0", keep_text([range(12)] * 2))
+    case("belady-rerouted", "warn.no-bound", silent, plain(build), "14 5 0.5 0")

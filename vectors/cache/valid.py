@@ -1,0 +1,274 @@
+"""Valid inputs of the basic shapes, with the six arguments."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from random import Random
+from typing import Any
+
+from servecheck.reference.cache import Policy, Record
+from servecheck.spec.cache.constants import BASIC_EXPERTS, BASIC_LAYERS, BASIC_TOP_M, DEFAULT_WARMUP
+from servecheck.vectors.cache.builder import Builder
+from servecheck.vectors.cache.duels import CAPACITY, duel_trace
+from servecheck.vectors.cache.traces import keep_text, random_tokens, shuffled, trace_bytes
+
+SCORED = Policy.EMA, Policy.NEAR_PICK, Policy.INV_ROUTER
+POLICY_RULES = {
+    Policy.LRU: "evict.lru",
+    Policy.LFU: "evict.lfu",
+    Policy.EMA: "score.ema evict.score",
+    Policy.NEAR_PICK: "score.near-pick evict.score",
+    Policy.INV_ROUTER: "score.inv-router evict.score",
+    Policy.BELADY: "evict.belady",
+}
+
+
+def define(build: Builder) -> None:
+    for section in _by_hand, _file, _policies, _routing, _keep, _numbers, _long:
+        section(build)
+
+
+def plain(build: Builder) -> dict[str, Any]:
+    return build.random("plain", 2, 32, 20, 200)
+
+
+def _story(build: Builder, name: str, *tokens: Iterable[int], warmup: int = DEFAULT_WARMUP) -> dict[str, Any]:
+    """One layer whose tokens pick these experts of 40. The first token is repeated `warmup` times."""
+    records = [[Record(list(ids), [0.0] * 10)] for ids in tokens]
+    data = trace_bytes(records, 40, tokens=warmup + len(records) - 1)
+    return build.asset(name, data, [[0, 1, warmup], [1, len(records) - 1, 1]])
+
+
+def _by_hand(build: Builder) -> None:
+    case = partial(build.result, "valid")
+    first, second, third, eight = range(10), range(10, 20), range(20, 30), range(2, 10)
+    case(
+        "all-hits",
+        "command.line command.ends",
+        "a wrong format",
+        _story(build, "same", first, first),
+        "10 0 0 0",
+        misses=0,
+    )
+    swap = _story(build, "swap", first, second, first)
+    case("all-misses", "evict.capacity", "a cache that is too large", swap, "10 0 0 0", misses=20)
+    case("one-short", "evict.capacity", "a capacity off by one", swap, "19 0 0 0", misses=11)
+    case("just-fits", "evict.capacity", "eviction from a cache with room", swap, "20 0 0 0", misses=10)
+    edge = _story(build, "warm-up", first, second, [*range(10, 17), 0, 1, 2], third, warmup=DEFAULT_WARMUP - 1)
+    case("warm-up-edge", "count.warm-up", "a warm-up off by one", edge, "10 0 0 0", misses=13)
+    case(
+        "one-counted-token",
+        "count.warm-up",
+        "a wrong divisor",
+        _story(build, "one", first, second),
+        "10 0 0 0",
+        misses=10,
+    )
+    late = _story(build, "late-hit", first, [20, *range(9)], [21, 22, *range(8)])
+    for policy in Policy:
+        catches = "evicting a pick that stands later in the token"
+        case(f"picks-stay-{policy.label}", "evict.picks-stay", catches, late, f"10 {policy.value} 0 0", misses=3)
+    pair = _story(
+        build, "pair", first, [21, 20, *eight], first, [21, *range(9)], [22, 23, *eight], first, [23, *range(9)]
+    )
+    for policy in Policy.LFU, *SCORED:
+        rule = POLICY_RULES[policy].split()[-1]
+        case(
+            f"lowest-name-{policy.label}",
+            rule,
+            "a tie broken by rank or slot",
+            pair,
+            f"11 {policy.value} 0 0",
+            misses=6,
+        )
+    cold = _story(build, "cold", first, second, third)
+    case("resident", "count.resident", "first loads counted in a layer that fits", cold, "40 0 0 0", misses=0)
+    case("resident-with-room", "count.resident", "a test for equality", cold, "1000 5 0 0", misses=0)
+    case("resident-vast-cache", "count.resident", "a capacity cut to 16 bits", cold, "65546 1 0 0", misses=0)
+    case("almost-resident", "count.resident", "a layer that fits too early", cold, "39 0 0 0", misses=20)
+    seven, none = keep_text([[*range(7), *range(30, 40)]]), keep_text([range(20, 40)])
+    case("unfilled", "count.unfilled", "unfilled picks left out", swap, "10 0 0 0", seven, misses=13)
+    case("no-candidates", "count.unfilled", "reading an empty record", swap, "10 4 0.5 1", none, misses=20)
+    case("resident-unfilled", "count.resident", "all experts compared, not the kept", swap, "17 0 0 0", seven, misses=0)
+    case("keeps-one", "count.resident", "a short group taken for none", swap, "10 0 0 0", keep_text([[3]]), misses=0)
+
+
+def _file(build: Builder) -> None:
+    case = partial(build.result, "valid")
+    case("layers", "file.layout count.figures", "layers mixed up", build.random("layers", 5, 20, 12, 90), "13 0 0 0")
+    records = random_tokens(Random("counts"), 2, 24, 10, 80)
+
+    def trace(name: str, cut: int | None = None, extra: bytes = b"", **header: Any) -> dict[str, Any]:
+        return build.asset(name, trace_bytes(records, 24, **header)[:cut] + extra)
+
+    for name, rule, catches, given in (
+        ("count-below-size", "token-count", "the count ignored", trace("count-70", tokens=70)),
+        ("count-one-below", "token-count", "a count off by one", trace("count-79", tokens=79)),
+        ("bytes-after-the-end", "token-count", "checking what is not replayed", trace("junk", extra=b"\xff" * 203)),
+        ("count-zero", "count-zero", "0 taken at its word", trace("count-0", tokens=0)),
+        ("count-above-size", "cut-short", "reading past the end", trace("count-81", tokens=81)),
+        ("count-far-above-size", "cut-short", "a count cut to 16 bits", trace("count-65606", tokens=65606)),
+        ("last-byte-missing", "cut-short", "the header taken for records", trace("one-byte-short", -1)),
+        ("last-layer-missing", "cut-short", "half a token replayed", trace("half-token", -40, tokens=0)),
+        ("other-magic", "any-magic", "refusing another recorder's file", trace("magic", magic=b"MOE\0")),
+        ("other-version", "any-magic", "refusing another version", trace("version", version=7)),
+    ):
+        case(name, f"file.{rule}", catches, given, "14 0 0 0")
+
+    deep = build.random("48-layers", BASIC_LAYERS, 24, 12, 7, times=11)
+    case("48-layers", "count.figures file.basic-shapes", "figures summed in float32", deep, "11 0 0 0")
+    random = Random("48 groups")
+    groups = keep_text([shuffled(random, range(24))[: 11 + layer % 12] for layer in range(BASIC_LAYERS)])
+    case("48-groups", "file.basic-shapes keep.filter", "the last group not read", deep, "12 1 0.5 1", groups)
+    broad = build.random("512-experts", 1, BASIC_EXPERTS, BASIC_TOP_M, 220, skew=0.1)
+    for policy, capacity in zip(Policy, (300, 256, 130, 64, 33, 100), strict=True):
+        rules = f"file.basic-shapes {POLICY_RULES[policy]}"
+        case(
+            f"512-experts-{policy.label}", rules, "ids or slots cut to 8 bits", broad, f"{capacity} {policy.value} 0 0"
+        )
+    case("64-candidates", "file.basic-shapes route.bonus", "a search that ends early", broad, "40 0 50 0")
+    backwards = keep_text([range(BASIC_EXPERTS - 1, -1, -1)])
+    case("512-kept", "file.basic-shapes keep.order", "names cut to 8 bits", broad, "25 0 0 0", backwards)
+
+    spoilt = [
+        [Record(ids, [float("nan"), 1, 2, float("inf"), *logits[4:]]) for ids, logits in token] for token in records
+    ]
+    unused = build.asset("bad-logits", trace_bytes(spoilt, 24))
+    for policy in Policy.LRU, Policy.LFU, Policy.EMA, Policy.BELADY:
+        catches = "checking, or sorting by, logits that the run does not use"
+        case(f"unused-logits-{policy.label}", "refuse.only-used-logits", catches, unused, f"14 {policy.value} 0 0")
+
+
+def _policies(build: Builder) -> None:
+    case = partial(build.result, "valid")
+    even, windowed = build.random("even", 2, 26, 10, 250, skew=0), build.random("window", 1, 80, 56, 300, skew=0.1)
+    for policy, rules in POLICY_RULES.items():
+        label, number = policy.label, policy.value
+        case(label, rules, "another order of eviction", plain(build), f"15 {number} 0 0")
+        case(f"{label}-ties", rules, "a wrong tie-break", even, f"17 {number} 0 0")
+        rules = f"evict.rerouted-picks {rules}"
+        case(f"{label}-rerouted", rules, "natural picks and picks mixed up", plain(build), f"14 {number} 0.3 1")
+    for capacity in 20, 35, 50:
+        case(f"near-pick-window-{capacity}", "score.near-pick", "another window", windowed, f"{capacity} 3 0 0")
+    case("inv-router-all-ranks", "score.inv-router", "a window on its credits", windowed, "35 4 0 0")
+    eleven = build.random("11-candidates", 1, 24, 11, 250, skew=0.1)
+    case("near-pick-one-spare", "score.near-pick", "a wrong slope's divisor", eleven, "15 3 0 0")
+    case("one-spare", "route.bonus", "no re-routing with k + 1 candidates", eleven, "15 0 2 0")
+    case("no-spares", "route.natural", "reading past the candidates", even, "14 0 2 1")
+
+
+def _routing(build: Builder) -> None:
+    case, trace = partial(build.result, "valid"), plain(build)
+    case("lambda-zero", "route.natural", "TOP_J acting without a bonus", trace, "14 0 0.0 3")
+    for name, bonus in (
+        ("small", "0.01"),
+        ("half", "0.5"),
+        ("exponent", "2.5e-1"),
+        ("above-one", "1.75"),
+        ("vast", "1000"),
+    ):
+        case(f"lambda-{name}", "route.bonus", "a wrong bonus, or λ misread or capped", trace, f"12 0 {bonus} 0")
+    for top_j in 1, 2, 5, 9, 10, 11, 64, 300:
+        case(f"top-j-{top_j}", "route.top-j", "TOP_J off by one, capped or added twice", trace, f"12 0 1.5 {top_j}")
+    ties = build.random("ties", 1, 32, 24, 200, logits="ties")
+    for name, command in ("half", "13 0 0.5 0"), ("one", "12 0 1 2"):
+        case(f"steered-ties-{name}", "route.ties", "an unstable sort, or ties broken by id", ties, command)
+    case("ties-unsteered", "route.natural", "equal logits sorted again", ties, "13 0 0 0")
+    case("lambda-minute", "route.float32", "a minute λ taken for 0, or not absorbed", ties, "13 0 1e-9 0")
+    case("negative-lambda", "command.below-zero", "a penalty", trace, "14 0 -0.5 1", may_refuse=True)
+    case("negative-top-j", "command.below-zero", "an unsigned TOP_J", trace, "14 0 0.5 -1", may_refuse=True)
+
+
+def _keep(build: Builder) -> None:
+    case, trace, random = partial(build.result, "valid"), plain(build), Random("keep")
+    orders: list[Sequence[int]] = [shuffled(random, range(32)) for _ in range(2)]
+    most, half = ([sorted(order[:count]) for order in orders] for count in (25, 17))
+    for policy, rules in POLICY_RULES.items():
+        label, number = policy.label, policy.value
+        catches = "ranks or logits from before the keep map"
+        case(f"keep-{label}", f"keep.filter {rules}", catches, trace, f"14 {number} 0 0", keep_text(most))
+        catches = "records of k candidates and fewer"
+        case(
+            f"keep-few-{label}",
+            f"keep.filter count.unfilled {rules}",
+            catches,
+            trace,
+            f"12 {number} 0.4 2",
+            keep_text(half),
+        )
+    case("keep-rerouted", "keep.filter route.bonus", "a spread from before it", trace, "12 0 0.5 3", keep_text(most))
+    sparse = build.random("sparse", 1, 120, 12, 400, skew=0)
+    for policy in Policy:
+        catches = "time or weight that stands still when no candidate is left"
+        rules = f"keep.filter {POLICY_RULES[policy]}"
+        case(
+            f"keep-sparse-{policy.label}",
+            rules,
+            catches,
+            sparse,
+            f"10 {policy.value} 0 0",
+            keep_text([range(0, 120, 8)]),
+        )
+    for policy in Policy.LRU, Policy.LFU, Policy.BELADY:
+        case(
+            f"keep-order-{policy.label}", "keep.order", "ties by id", trace, f"13 {policy.value} 0 0", keep_text(orders)
+        )
+    case("keep-all", "keep.count-zero", "count 0 keeping none", trace, "13 0 0 0", keep_text([]))
+    case("keep-second-only", "keep.count-zero", "a stop at count 0", trace, "13 0 0 0", keep_text([[], most[1]]))
+    case("keep-first-only", "keep.count-zero", "a group carried over", trace, "13 0 0 0", keep_text([most[0]]))
+    mixed = keep_text([orders[0][:13], orders[1][:14]])
+    case("one-layer-resident", "count.resident count.figures", "resident layers left out", trace, "13 0 0 0", mixed)
+    text = keep_text(most)
+    for name, spaced in (
+        ("one-line", " ".join(text.split())),
+        ("one-a-line", "\n".join(text.split()) + "\n"),
+        ("crlf-and-tabs", "\r\n  " + text.replace(" ", " \t").replace("\n", "\r\n\r\n")),
+    ):
+        case(f"keep-{name}", "keep.white-space", "a reader that goes by lines", trace, "13 0 0 0", spaced)
+    extra = keep_text([*most, [40, 41, 41], [1]], 50)
+    case("keep-extra-groups", "keep.extra-groups", "checking groups that are not used", trace, "13 0 0 0", extra)
+
+
+def _numbers(build: Builder) -> None:
+    case = partial(build.result, "valid")
+    for kind, catches in (
+        ("negative", "a lost sign"),
+        ("mixed", "logits compared as integers"),
+        ("close", "lost low bits"),
+        ("huge", "the highest exponents misread"),
+        ("subnormal", "subnormals flushed or misread"),
+        ("tiny", "a step between subnormal and normal"),
+        ("wide", "a wrong exponent"),
+        ("zeros", "zero misread, or -0 taken as less than 0"),
+    ):
+        trace = build.random(kind, 1, 26, 16, 200, logits=kind, skew=0.1)
+        case(f"{kind}-logits-rerouted", "file.fp16", catches, trace, f"12 0 {'0.0009' if kind == 'zeros' else '0.6'} 0")
+        case(f"{kind}-logits-scored", "file.fp16", catches, trace, "15 4 0 0")
+    brink = build.random("brink", 1, 26, 14, 120, logits="brink")
+    case("bonus-floor", "route.spread-floor", "another floor, by as little as 0.05%", brink, "12 0 1 0")
+    tiny = build.random("tiny", 1, 26, 16, 200, logits="tiny", skew=0.1)
+    case("bonus-floor-scaled", "route.spread-floor", "a floor on the bonus, or one that is added", tiny, "12 0 0.2 0")
+    tenths = build.random("tenths", 1, 26, 18, 200, logits="tenths")
+    for tenth in 1, 3, 7:
+        case(f"float32-bonus-{tenth}", "route.float32", "float64, or a fused multiply-add", tenths, f"12 0 0.{tenth} 0")
+
+    def duels(name: str, rule: str, catches: str, policies: Sequence[Policy], **how: Any) -> None:
+        trace = build.asset(name, *duel_trace(policies[0], **{"start": 4000, "duels": 30, "top_m": 17, **how}))
+        for policy in policies:
+            suffix = f"-{policy.label}" * (len(policies) > 1)
+            case(name + suffix, rule, catches, trace, f"{CAPACITY} {policy.value} 0 0")
+
+    duels("equal-scores", "evict.score", "no tie-break by the last pick", SCORED, top_m=10, stagger=True)
+    duels("last-bit-ema", "score.arithmetic", "float32, or scores that decay", [Policy.EMA], top_m=10)
+    duels("last-bit-near-pick", "score.arithmetic", "0.35 in float32, or another order", [Policy.NEAR_PICK], duels=60)
+    duels("last-bit-inv-router", "score.arithmetic", "a division in float64", [Policy.INV_ROUTER], duels=60)
+    duels("credit-floor", "score.spread-floor", "another floor", [Policy.INV_ROUTER], logits="subnormal")
+    duels("rescale-moment", "score.rescale", "another threshold, or none", SCORED, top_m=10, start=22_880)
+
+
+def _long(build: Builder) -> None:
+    trace = build.random("long", 1, 22, 12, 125, times=800, skew=1.2)
+    for policy in Policy:
+        rule, catches = "count.long-traces", "times or counts of 16 bits, or a 'never' that comes"
+        if policy in SCORED:
+            rule, catches = "score.rescale", "scores that overflow, or are rescaled in part"
+        build.result("valid", f"long-{policy.label}", rule, catches, trace, f"13 {policy.value} 0 0")
