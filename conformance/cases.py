@@ -76,7 +76,9 @@ class Case:
     exchange: Callable[[], Sequence[Message]] = tuple
     """Gives the evidence so far. Called only when something is found."""
     locate: Callable[[Finding], Finding] = lambda finding: finding
-    """Adds the place and the field to the finding of a plain `assert`."""
+    """Adds the place and the field to the finding that ends the case."""
+    conclude: Callable[[], None] = lambda: None
+    """Last checks, run once the test has ended in any way. They note what they find, and do not raise."""
 
     def random(self) -> random.Random:
         """A generator that depends on the run's seed and this case alone."""

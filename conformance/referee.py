@@ -85,6 +85,8 @@ class Referee:
         if CASE in item.stash and (call.when == "call" or call.excinfo):
             case, result = item.stash[CASE], item.stash[RESULT]
             self._record(item, case, result, call.excinfo.value if call.excinfo else None)
+            if call.when != "teardown":
+                case.conclude()
             result.seconds += call.duration
             result.findings = tuple(case.findings)
             result.known = self._known.excused(result)
@@ -96,7 +98,7 @@ class Referee:
         if error is None:
             result.outcome = Status.PASSED
         elif isinstance(error, Violation):
-            case.note(error.finding)
+            case.note(case.locate(error.finding))
         elif isinstance(error, AssertionError):
             case.note(case.locate(self._finding_of_assert(error)))
         elif isinstance(error, pytest.skip.Exception) and str(error).startswith((UNDECIDED, NOT_APPLICABLE)):

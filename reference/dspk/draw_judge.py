@@ -2,7 +2,8 @@
 
 Each statistic is an e-process: a likelihood ratio whose expected value is at most 1 for a correct worker, however q
 depends on earlier draws. By Ville's inequality it ever reaches 1/a with probability at most a, so one may look as
-often and stop whenever one likes. Each of the two rules gets half of FALSE_ALARM_RATE, split evenly over its statistics.
+often and stop whenever one likes. Each of the two rules gets half of FALSE_ALARM_RATE, split evenly over its
+statistics.
 
 The statistics work on a draw's quantile: a point, chosen at random, of the token's share of [0, 1). A correct worker
 makes the quantiles independent and uniform, whether the shares are laid out by id or by rank.
@@ -127,7 +128,7 @@ class DrawJudge:
 
     def evidence(self) -> dict[str, tuple[float, str]]:
         """For each rule, the log of its largest e-value, and what that statistic sees."""
-        follows = [
+        follows: list[tuple[float, str]] = [
             *((e, f"tokens that fit q^{power:g} better") for e, power in zip(self._tilts, _EXPONENTS, strict=True)),
             *((e, "the likeliest token too often") for e in self._greedy),
         ]

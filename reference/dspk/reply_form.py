@@ -71,7 +71,7 @@ def hello_body_findings(hello: Hello, status: int, body: memoryview, known: Hell
     for field in ("proto", "capabilities", "window", "num_spec", "drafter_identity", "markov_identity"):
         if (actual := getattr(about, field)) != (expected := getattr(own, field)):
             shown = [value.hex() if isinstance(value, bytes) else value for value in (expected, actual)]
-            yield CodecError(rule, field, *shown).finding()
+            yield CodecError(rule, field, shown[0], shown[1]).finding()
 
 
 def step_body_findings(step: Step, reply: StepReply, terms: Terms) -> Iterator[Finding]:

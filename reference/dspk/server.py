@@ -23,7 +23,7 @@ def listen(address: Address) -> tuple[socket.socket, Address]:
     try:
         listener = socket.create_server((address.host, address.port), family=family)
     except OSError as error:
-        reason = os.strerror(error.errno) if (error.errno or 0) > 0 else error.strerror
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
         raise UsageError(f"cannot listen on {address}: {reason}") from None
     return listener, address._replace(port=listener.getsockname()[1])
 

@@ -7,7 +7,7 @@ from servecheck.reference.dspk.messages import Header, Hello, HelloReply, Step, 
 from servecheck.reference.dspk.slot_model import SlotModel
 from servecheck.reference.dspk.validation import payload_capability
 from servecheck.reference.findings import Finding
-from servecheck.spec.dspk.layouts import WIRE_VERSION, FrameStatus, Op, StepFlag
+from servecheck.spec.dspk.layouts import ROWS_ALIGNMENT, WIRE_VERSION, FrameStatus, Op, StepFlag
 from servecheck.spec.rules import Level, find_rule
 
 U32_MAX, U64_MAX = (1 << 32) - 1, (1 << 64) - 1
@@ -37,7 +37,7 @@ class Grounds:
             rule = "dspk.frame.internal"
         elif status in self.tolerated:
             rule = self.tolerated[status]
-        elif self.excuse and status != FrameStatus.OK:
+        elif self.excuse and status != FrameStatus.OK and not musts:
             rule = self.excuse
         else:
             rule = (musts or self.rules or [self.accept_rule])[0]
@@ -95,7 +95,7 @@ class SessionModel:
         self.slots = {index: SlotModel(None) for index in range(min(self.about.max_slots, 256))}
 
     def slot(self, index: int) -> SlotModel:
-        return self.slots.setdefault(index, SlotModel(suspect=""))
+        return self.slots.setdefault(index, SlotModel())
 
     def cast_suspicion(self, rule: str) -> None:
         for slot in self.slots.values():
@@ -127,6 +127,8 @@ class SessionModel:
             grounds.due[FrameStatus.MALFORMED].append("dspk.step.sampled-in-greedy")
         elif any(entry.n_out > terms.num_spec for entry in step.entries):
             grounds.excuse = "dspk.entry.large-n-out"
+        if len(step.padding) >= ROWS_ALIGNMENT:
+            grounds.accept_rule = "dspk.step.larger-offset"
         slots_needed = max((entry.slot + 1 for entry in step.entries), default=0)
         if slots_needed > self.hello.max_slots or step.header.n_rows > self.hello.max_rows_per_step:
             grounds.excuse = "dspk.hello.reply-limits-apply"

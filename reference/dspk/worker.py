@@ -130,7 +130,7 @@ class Worker:
                     tickets = self._tickets(session, step.header.step_id, entry, meta.seed) if meta.mask else []
                     context = Context(tuple(slot.rows), entry.anchor_token, entry.anchor_pos)
                     table.draft(index, self._drafter, context, depth, tickets)
-            except Exception:  # a drafter that is plugged in may raise anything
+            except Exception:  # noqa: BLE001 - a drafter that is plugged in may raise anything
                 _log.exception("the drafter failed on slot %d", entry.slot)
                 status, slot.rows = EntryStatus.INTERNAL, []
                 table.clear(index)

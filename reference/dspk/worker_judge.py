@@ -163,6 +163,8 @@ class WorkerJudge:
         session, message, faults = self._session, None, list[CodecError]()
         if header.op not in _OPS:
             grounds.due[FrameStatus.UNSUPPORTED_OP].append("dspk.frame.unknown-op")
+            if not session or header.session != session.id or header.seq <= session.seq.highest:
+                grounds.tolerated[FrameStatus.NO_SESSION] = grounds.tolerated[FrameStatus.STALE_SEQ] = ""
         elif header.op == Op.HELLO:
             return self._read_hello(header, body, _stated(status, reply), grounds)
         elif header.op != Op.PING and session:
@@ -209,9 +211,11 @@ class WorkerJudge:
     def _refused(self, header: Header, status: FrameStatus) -> None:
         if (session := self._session) is None:
             return
-        other = {Op.HELLO: "dspk.hello.refusal-changes-nothing", Op.RESET: "dspk.reset.length"}
-        rule = other[Op.HELLO] if header.op == Op.HELLO else _UNCHANGED_BY.get(status)
-        session.cast_suspicion(rule or other.get(header.op, "dspk.step.refusal-applies-nothing"))  # type: ignore[call-overload]
+        if header.op == Op.HELLO:
+            session.cast_suspicion("dspk.hello.refusal-changes-nothing")
+        else:
+            malformed = "dspk.reset.length" if header.op == Op.RESET else "dspk.step.refusal-applies-nothing"
+            session.cast_suspicion(_UNCHANGED_BY.get(status, malformed))
         if status == FrameStatus.INTERNAL:
             session.forget_slots()
         unchanged = FrameStatus.NO_SESSION, FrameStatus.STALE_SEQ, *WITH_HELLO_BODY

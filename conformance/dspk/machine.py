@@ -1,0 +1,173 @@
+"""A Hypothesis state machine that drives a worker through random conversations. The judge checks each reply."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, rule
+
+from servecheck.conformance.cases import Violation
+from servecheck.conformance.dspk.comparison import differ, difference
+from servecheck.conformance.dspk.entries import U32_MAX, Planned, entry
+from servecheck.conformance.dspk.session import Session
+from servecheck.reference.dspk.messages import APPLIED
+from servecheck.reference.findings import Finding
+from servecheck.spec.dspk.layouts import EntryFlag, Op
+
+SHRINK_SECONDS = 4.0
+LONGEST_SHOWN = 16
+HALF = 1 << 31
+
+
+class Move(NamedTuple):
+    """An entry, relative to its slot's last one. The first value of each strategy is the plainest."""
+
+    slot: int
+    generations_ahead: int
+    positions_ahead: int
+    rows: int
+    """Negative for that many below W + 2."""
+    anchor_error: int
+    flags: int
+    n_out: int
+
+
+def _one_of(*values: int) -> st.SearchStrategy[int]:
+    return st.sampled_from(values)
+
+
+MOVES = st.builds(
+    Move,
+    slot=_one_of(0, 1, -1, 2),
+    generations_ahead=_one_of(0, 0, 0, 0, 0, 0, 0, 1, 1, -1, HALF - 1, HALF + 1),
+    positions_ahead=_one_of(0, 0, 0, 0, 0, -1, -1, -2, -5, 1, 2, 200, -200),
+    rows=_one_of(1, 1, 1, 2, 2, 3, 0, 0, 0, 6, -2, -3, -1),
+    anchor_error=_one_of(*[0] * 12, 1, -1),
+    flags=_one_of(2, 2, 2, 2, 2, 0, 0, 3, 1, 6, 7),
+    n_out=_one_of(0, 0, 1, 2, 255),
+)
+
+
+@dataclass
+class Search:
+    """What outlives one conversation: the session, and the shortest failure so far."""
+
+    session: Session
+    shortest: tuple[int, Finding] | None = None
+    deadline: float = field(default=float("inf"))
+
+    @property
+    def is_over(self) -> bool:
+        """Shrinking is cut short by making every later conversation empty."""
+        return self.session.lost or time.monotonic() > self.deadline
+
+
+class Conversation(RuleBasedStateMachine):
+    def __init__(self, search: Search) -> None:
+        super().__init__()
+        self.search, self.session = search, search.session
+        self.generations: dict[int, int] = {}
+        self.actions = 0
+        self.session.transcript = deque(maxlen=LONGEST_SHOWN)
+        self.act(self.session.restart)
+
+    def act(self, action: Callable[[], object]) -> None:
+        if self.search.is_over:
+            return
+        self.actions += 1
+        try:
+            action()
+        except Violation as violation:
+            search, finding = self.search, self.session.case.locate(violation.finding)
+            search.deadline = min(search.deadline, time.monotonic() + SHRINK_SECONDS)
+            if search.shortest is None or self.actions <= search.shortest[0]:
+                search.shortest = self.actions, replace(finding, exchange=tuple(self.session.evidence()))
+            raise
+
+    def planned(self, move: Move, first_generation: int, rows_left: int) -> Planned:
+        session = self.session
+        slot = move.slot % session.slots
+        rows = min(move.rows if move.rows >= 0 else max(0, session.window + 2 + move.rows), rows_left)
+        first_pos = max(-1, session.ends[slot] + move.positions_ahead)
+        return entry(
+            slot=slot,
+            generation=(self.generations.get(slot, first_generation) + move.generations_ahead) % (1 << 32),
+            first_pos=first_pos,
+            rows=rows,
+            anchor_pos=first_pos + rows + move.anchor_error,
+            anchor_token=session.random.randrange(session.terms.vocab_size),
+            draft=False,
+            flags=move.flags,
+            n_out=session.num_spec * bool(move.n_out) if session.sampled else min(move.n_out, session.num_spec),
+            mask=int(move.n_out > 1),
+        )
+
+    def _step(self, moves: list[Move], first_generation: int, margin: bool, redraft: bool) -> None:
+        session, batch = self.session, dict[int, Planned]()
+        for move in moves[: session.batch]:
+            rows_left = session.step_rows - sum(each.wire.n_rows for each in batch.values())
+            batch.setdefault(move.slot % session.slots, self.planned(move, first_generation, rows_left))
+        margin = margin and not session.sampled
+        for each, result in zip(batch.values(), session.step(*batch.values(), margin=margin).entries, strict=True):
+            if result.status in APPLIED:
+                self.generations[each.wire.slot] = each.wire.generation
+        for slot, draft in list(session.drafts.items()) if redraft else ():
+            if draft.window and not (session.sampled and batch[slot].mask):
+                wire = draft.entry
+                fields: dict[str, Any] = {
+                    "slot": slot,
+                    "generation": wire.generation,
+                    "anchor_token": wire.anchor_token,
+                }
+                session.load(draft.window, wire.anchor_pos - len(draft.window), new_gen=True, margin=margin, **fields)
+                found = difference(draft, session.drafts[slot], session.facts.profile)
+                if found and found.certain:
+                    differ(draft, session.drafts[slot], "when the window is sent again", "dspk.draft.any-route")
+
+    @rule(moves=st.lists(MOVES, min_size=1, max_size=4), first=_one_of(1, U32_MAX, HALF), margin=st.booleans())
+    def step(self, moves: list[Move], first: int, margin: bool) -> None:
+        self.act(lambda: self._step(moves, first, margin, redraft=False))
+
+    @rule(moves=st.lists(MOVES, min_size=1, max_size=4))
+    def step_and_redraft(self, moves: list[Move]) -> None:
+        self.act(lambda: self._step(moves, 1, margin=True, redraft=True))
+
+    @rule(move=MOVES)
+    def step_with_one_entry(self, move: Move) -> None:
+        self.act(lambda: self._step([move], 1, margin=False, redraft=False))
+
+    @rule(kind=st.sampled_from(["stale", "session", "twice", "offset", "op", "hello"]), slot=_one_of(0, 1))
+    def refused_request(self, kind: str, slot: int) -> None:
+        session = self.session
+
+        def send() -> None:
+            wrecker = self.planned(Move(slot, 1, 9, 1, 0, EntryFlag.NEW_GEN, 0), 1, 1)
+            refusals: dict[str, Callable[[], object]] = {
+                "stale": lambda: session.send(wrecker, seq=session.seq) if session.reset(0) else None,
+                "session": lambda: session.send(wrecker, session=session.other_id(), seq=session.seq + 9),
+                "twice": lambda: session.send(session.build(wrecker, wrecker)),
+                "offset": lambda: session.send(session.build(wrecker, extra_padding=8)),
+                "op": lambda: session.request(9),
+                "hello": lambda: session.hello(session=session.other_id(), markov_identity=b"other"),
+            }
+            refusals[kind]()
+
+        self.act(send)
+
+    @rule(kind=st.sampled_from(["reset", "reset-all", "ping", "stats", "hello", "reconnect", "jump", "restart"]))
+    def other_request(self, kind: str) -> None:
+        session = self.session
+        requests: dict[str, Callable[[], object]] = {
+            "reset": lambda: session.reset(1),
+            "reset-all": session.reset,
+            "ping": lambda: session.request(Op.PING, seq=session.seq + 9),
+            "stats": lambda: session.request(Op.STATS),
+            "hello": session.hello,
+            "reconnect": session.reconnect,
+            "jump": lambda: setattr(session, "seq", session.seq + (1 << 40)),
+            "restart": session.restart,
+        }
+        self.act(requests[kind])

@@ -1,0 +1,152 @@
+"""PP3Q. The judge checks every trailer and every draw; these cases give it enough of each kind."""
+
+from collections.abc import Callable
+
+from servecheck.conformance.cases import require, rule, undecided
+from servecheck.conformance.dspk.entries import GENERATION, HELD, I64_MAX, I64_MIN, U32_MAX, U64_MAX, entry, wrecker
+from servecheck.conformance.dspk.malformed import with_metas
+from servecheck.conformance.dspk.mixed import send_mixed_batches
+from servecheck.conformance.dspk.session import Session
+from servecheck.conformance.dspk.variants import each
+from servecheck.conformance.settings import Settings
+from servecheck.reference.dspk.codec import encode_step
+from servecheck.reference.dspk.draw_judge import ENOUGH_BITS, FOLLOWS_Q, INDEPENDENT
+from servecheck.reference.dspk.messages import Step
+from servecheck.spec.dspk.layouts import ROWS_ALIGNMENT, Capability, FrameStatus, Op
+from servecheck.spec.pp3q.layouts import DEPTHS
+
+DRAWS = 6000
+SUSPICIOUS = 2.0
+"""With a log e-value above this, up to MORE_DRAWS times as many are drawn."""
+MORE_DRAWS = 4
+STEPS_PER_REQUEST = 100
+
+
+@rule("pp3q.mode.hello")
+def test_sampled_worker_says_so(sampled_session: Session) -> None:
+    assert sampled_session.terms.capabilities & Capability.TOP32 == Capability.TOP32
+    assert sampled_session.num_spec in DEPTHS
+
+
+@rule("pp3q.mode.meta-mask")
+@each("mask", {"2": 2, "3": 3, "256": 256, "top": U32_MAX})
+@each("draft", {"drafted": True, "undrafted": False})
+def test_meta_mask_out_of_range(sampled_session: Session, mask: int, draft: bool) -> None:
+    session = sampled_session
+    session.fill()
+    bad = entry(slot=session.batch - 1, generation=GENERATION + 1, mask=mask, draft=draft)
+    assert session.send(session.build(*[wrecker()] * (session.batch > 1), bad)).status == FrameStatus.MALFORMED
+    assert session.window_rows() == HELD
+
+
+@rule("dspk.step.offset")
+def test_offset_inside_the_metas(sampled_session: Session) -> None:
+    """The rows start with zeros, which also read as a valid meta."""
+    step = sampled_session.build(
+        entry(rows=[bytes(sampled_session.terms.limits.row_bytes)], seed=0), rows_offset=ROWS_ALIGNMENT
+    )
+    body = encode_step(step)[: ROWS_ALIGNMENT + len(step.rows)]
+    assert sampled_session.request(Op.STEP, body).status == FrameStatus.MALFORMED
+
+
+@rule("pp3q.mode.sampled-only")
+@each(
+    "make",
+    {
+        "not-sampled": lambda s: with_metas(s, s.build(entry()), sampled=False),
+        "want-margin": lambda s: s.build(entry(), margin=True),
+        "n-out-low": lambda s: s.build(entry(n_out=s.num_spec - 1)),
+        "n-out-high": lambda s: s.build(entry(n_out=s.num_spec + 1)),
+    },
+)
+def test_step_that_does_not_fit_sampled_mode(sampled_session: Session, make: Callable[[Session], Step]) -> None:
+    assert sampled_session.send(make(sampled_session)).status == FrameStatus.MALFORMED
+
+
+@rule("dspk.frame.reserved-ignored")
+def test_reserved_bits_in_a_meta(sampled_session: Session) -> None:
+    step = sampled_session.build(entry(mask=1))
+    step = step._replace(metas=[meta._replace(reserved=U32_MAX) for meta in step.metas])
+    assert sampled_session.send(step).status == FrameStatus.OK
+
+
+@rule("pp3q.trailer.present", "pp3q.trailer.header", "pp3q.trailer.crc")
+@each("mask,draft", {"sampled": (1, True), "greedy": (0, True), "undrafted": (1, False)})
+def test_every_reply_has_a_trailer(sampled_session: Session, mask: int, draft: bool) -> None:
+    for size in sorted({1, sampled_session.batch}):
+        reply = sampled_session.step(*(entry(slot=slot, mask=mask, draft=draft) for slot in range(size)))
+        require(reply.trailer is not None, "a trailer", "none", field="reply_flags")
+
+
+@rule("pp3q.trailer.mask", "pp3q.trailer.undrafted-mask", "pp3q.trailer.ids", "pp3q.q.unused-zero")
+def test_trailers_of_mixed_batches(sampled_session: Session) -> None:
+    send_mixed_batches(sampled_session, 72)
+
+
+def draw(session: Session, until: Callable[[], bool]) -> None:
+    """Requests as an engine makes them: each keeps its seed, and never drafts a position twice."""
+    slots, random, generation = range(min(session.batch, 8)), session.random, GENERATION
+    stride = session.num_spec
+    steps = min(STEPS_PER_REQUEST, session.terms.max_model_len // (2 * stride))
+    session.trusting_model = True
+    while True:
+        generation += 1
+        requests = [(slot, random.randint(I64_MIN, I64_MAX), random.randrange(steps * stride)) for slot in slots]
+        for turn in range(steps):
+            batch = (
+                entry(
+                    slot=slot,
+                    generation=generation,
+                    first_pos=start + turn * stride,
+                    anchor_token=random.randrange(session.terms.vocab_size),
+                    mask=1,
+                    seed=seed,
+                )
+                for slot, seed, start in requests
+            )
+            before = session.judge.draws.draws
+            session.step(*batch, step_id=session.seq)
+            if until() or session.judge.draws.draws == before:
+                return
+
+
+@rule("pp3q.q.ascending", "pp3q.q.dyadic", "pp3q.q.sum", "pp3q.q.token")
+def test_many_proposals(sampled_session: Session) -> None:
+    draw(sampled_session, lambda: sampled_session.judge.draws.draws >= 1500)
+
+
+@rule(FOLLOWS_Q, INDEPENDENT)
+def test_tokens_are_drawn_from_q(sampled_session: Session, servecheck_settings: Settings) -> None:
+    session, judge, planned = sampled_session, sampled_session.judge.draws, DRAWS * servecheck_settings.effort
+
+    def is_settled() -> bool:
+        if any(finding.rule in (FOLLOWS_Q, INDEPENDENT) for finding in session.case.findings):
+            return True
+        if judge.draws < planned:
+            return False
+        return judge.draws >= MORE_DRAWS * planned or max(judge.evidence().values())[0] < SUSPICIOUS
+
+    draw(session, is_settled)
+    for finding in judge.findings():
+        session.case.note(finding)
+    if judge.bits < ENOUGH_BITS:
+        undecided(f"q had only {judge.bits:.0f} bits of entropy in {judge.draws} draws")
+
+
+@rule("pp3q.draw.keyed")
+def test_keyed_draw_at_the_limits(sampled_session: Session) -> None:
+    session = sampled_session
+    for session_id, generation, seed, step_id in (
+        (1, 1, 42, 0),
+        (U32_MAX, U32_MAX, -1, U64_MAX),
+        (1 << 31, 1 << 31, I64_MIN, 1 << 32),
+        (77, 0, I64_MAX, 1 << 63),
+    ):
+        session.restart(session_id)
+        for first_pos in (0, session.terms.max_model_len - 1):
+            slots = sorted({0, session.batch - 1}, reverse=True)
+            batch = (entry(slot=slot, generation=generation, first_pos=first_pos, mask=1, seed=seed) for slot in slots)
+            with session.setting_up():
+                session.step(*batch, step_id=step_id)
+    if "pp3q.draw.keyed" not in session.judge.exercised:
+        undecided("no reply had a valid trailer")

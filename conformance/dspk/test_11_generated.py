@@ -1,0 +1,100 @@
+"""Conversations that nobody wrote down, judged by the model alone."""
+
+import contextlib
+import itertools
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+
+import hypothesis
+import pytest
+from hypothesis.configuration import set_hypothesis_home_dir
+from hypothesis.errors import Flaky
+from hypothesis.stateful import run_state_machine_as_test
+
+from servecheck.conformance.cases import Violation, rule
+from servecheck.conformance.dspk.entries import HELD, Planned, entry
+from servecheck.conformance.dspk.machine import Conversation, Search
+from servecheck.conformance.dspk.session import Session
+from servecheck.conformance.dspk.variants import each
+from servecheck.conformance.settings import Settings
+from servecheck.spec.dspk.layouts import EntryFlag
+
+CONVERSATIONS, ACTIONS = 16, 25
+MODELLED = rule("dspk.window.append", "dspk.window.replace", "dspk.window.rollback", "dspk.generation.newer")
+
+
+def shapes(lo: int, end: int) -> list[dict[str, Any]]:
+    """An entry at each kind of place in and around the window [lo, end)."""
+    with_rows = [{"first_pos": at} for at in sorted({end, end + 1, end - 1, lo, lo - 1})]
+    without = [{"rows": 0, "anchor_pos": at} for at in sorted({end, end + 1, end - 1, lo})]
+    return [*with_rows, *without, {"first_pos": end, "anchor_pos": end + 2}]
+
+
+@MODELLED
+@each("lo,held", {"empty": (0, 0), "from-0": (0, HELD), "partial": (300, HELD), "full": (300, None)})
+def test_every_kind_of_entry(session: Session, lo: int, held: int | None) -> None:
+    """Each shape with each generation and flag, and then two entries that show what it left behind."""
+    session.needs(window=HELD + 1)
+    session.trusting_model = True
+    end = lo + (session.window if held is None else held)
+    flags = (0, EntryFlag.NEW_GEN, EntryFlag.NEED_DRAFT, EntryFlag.NEW_GEN | EntryFlag.NEED_DRAFT)
+    plan = list(itertools.product(shapes(lo, end), (0, 1, -1), flags))
+    session.random.shuffle(plan)
+    if held is None:  # a full window is slow to set up
+        plan = [kind for kind in plan if kind[1] == 0 and not kind[2] & EntryFlag.NEW_GEN]
+    width = max(1, min(session.batch, 4, session.step_rows // max(end - lo, 1)))
+    for start in range(0, len(plan), width):
+        generation, batch = 10 + 3 * start, list[Planned]()
+        for slot, (shape, ahead, flag) in enumerate(plan[start : start + width]):
+            flag |= session.random.choice((0, EntryFlag.RESYNC))
+            batch.append(entry(slot=slot, generation=generation + ahead, draft=False, flags=flag, **shape))
+        slots = range(len(batch))
+        if held == 0:
+            session.restart()
+        elif width == 1:
+            session.load(end - lo, lo, generation=generation, draft=False)
+        else:
+            session.step(
+                *(entry(slot=s, generation=generation, first_pos=lo, rows=end - lo, draft=False) for s in slots)
+            )
+        session.step(*batch)
+        session.step(*(entry(slot=s, generation=generation, rows=0, anchor_pos=max(1, session.ends[s])) for s in slots))
+        session.step(
+            *(entry(slot=e.wire.slot, generation=e.wire.generation, first_pos=max(0, e.wire.anchor_pos)) for e in batch)
+        )
+
+
+@pytest.fixture
+def hypothesis_scratch() -> Iterator[None]:
+    """Keeps Hypothesis's caches out of the user's folder."""
+    with tempfile.TemporaryDirectory() as folder:
+        set_hypothesis_home_dir(folder)
+        yield
+        set_hypothesis_home_dir(None)
+
+
+@MODELLED
+@pytest.mark.usefixtures("hypothesis_scratch")
+def test_random_conversations(session: Session, servecheck_settings: Settings) -> None:
+    search = Search(session)
+    session.trusting_model = True
+    # Every setting is given, since Hypothesis's defaults change under CI and with the user's profile.
+    settings = hypothesis.settings(
+        max_examples=CONVERSATIONS * servecheck_settings.effort,
+        stateful_step_count=ACTIONS,
+        phases=(hypothesis.Phase.generate, hypothesis.Phase.shrink),
+        suppress_health_check=list(hypothesis.HealthCheck),
+        verbosity=hypothesis.Verbosity.quiet,
+        deadline=None,
+        database=None,
+        derandomize=False,
+        report_multiple_bugs=False,
+        print_blob=False,
+    )
+    machine: Any = hypothesis.seed(servecheck_settings.seed)(lambda: Conversation(search))
+    # Hypothesis calls a failure flaky if it does not recur, as with a worker that has died or leaks state.
+    with contextlib.suppress(Violation, Flaky):
+        run_state_machine_as_test(machine, settings=settings)
+    if search.shortest:
+        raise Violation(search.shortest[1])
