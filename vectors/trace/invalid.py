@@ -51,17 +51,17 @@ def _many_failures() -> Vector:
     draft.add(_BASE, hash_ids=[first, second, third, 70])  # 1 hash count
     draft.add(_BASE, hash_ids=[])  # 1 hash count
     draft.add(_BASE, hash_ids=[first], input_length=8)  # 1 length, 1 hash count
-    for _ in range(2):  # the first place decides, so 2 source to runtime each time
+    for _ in range(3):  # the first place decides, so 2 source to runtime each time
         draft.add(words(16, "reused"), hash_ids=[first, second], sampling_u=0.75)
     draft.add(_BASE)
     draft.add(words(22, "base"), hash_ids=[first, second, third], input_length=21)  # 1 length, 1 source to runtime
     draft.add(words(8, "twice") * 2, hash_ids=[71, 71])  # 1 source to runtime
-    for _ in range(2):  # 3 runtime to source each time
+    for _ in range(3):  # 3 runtime to source each time
         draft.add(_BASE, hash_ids=[72, 73, 74], sampling_u=0.75)
     draft.add(_BASE)
     draft.add(words(9, "third"), hash_ids=[draft.hash_ids(words(8, "third"))[0], 75])  # 1 runtime to source
     draft.add(words(6, "second"), hash_ids=[third])  # 1 of each
-    counts = {LENGTHS: 12, HASH_COUNTS: 3, SOURCE_TO_RUNTIME: 7, RUNTIME_TO_SOURCE: 8}
+    counts = {LENGTHS: 12, HASH_COUNTS: 3, SOURCE_TO_RUNTIME: 9, RUNTIME_TO_SOURCE: 11}
     catches = "counts that are swapped, capped, per row, of selected rows only, or against the latest place"
     return draft.bundle("many", [*CHECK_RULES.values(), _VERDICT], catches, **counts)
 

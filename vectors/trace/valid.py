@@ -131,6 +131,7 @@ def special_bundles() -> Iterator[Vector]:
     draft = Draft("1", max_model_len=20)
     draft.add(words(6, "whole"), chat_id=4.0, parent_chat_id=-1.0, input_length=6.0, output_length=3.0)
     draft.add(words(7, "whole"), chat_id=5, parent_chat_id=4.0)
+    draft.add(words(9, "whole"), parent_chat_id=3.0)
     draft.add(words(8, "negative"), output_length=-1)
     catches = "6.0 copied into the files, or a request for -1 tokens; refusing this trace is right too"
     yield draft.bundle("tolerated", ["trace.input.fields"], catches)
