@@ -1,7 +1,11 @@
 """What the DSPK and PP3Q codecs share: their error, and the fast path for a fixed layout."""
 
+import reprlib
 import struct
+from itertools import repeat
 from typing import Any, Generic, TypeAlias, TypeVar
+
+import numpy as np
 
 from servecheck.reference.errors import InputError
 from servecheck.reference.findings import Finding
@@ -32,6 +36,26 @@ class CodecError(InputError):
         return Finding(self.rule, f"{self.field.rpartition('.')[2]} {self.expected}", self.actual, field=self.field)
 
 
+def pinned(data: Buffer) -> Any:
+    """A buffer for `numpy.ndarray`, which by itself would let a bytearray be resized under its views."""
+    return data if type(data) is bytes else np.frombuffer(data, np.uint8)
+
+
+def array_bytes(field: str, values: Any, dtype: np.dtype[Any]) -> bytes:
+    """The values as `dtype`. Integers must fit it; floats are rounded."""
+    try:
+        given = np.asarray(values)
+        if given.dtype == dtype:
+            return given.tobytes()
+        with np.errstate(all="ignore"):
+            converted = given.astype(dtype)
+        if dtype.kind == "f" or np.array_equal(converted, given):
+            return converted.tobytes()
+    except (ValueError, TypeError, OverflowError):
+        pass
+    raise CodecError("dspk.codec.encode", field, f"an array of {dtype.name} values", reprlib.repr(values))
+
+
 class Packer(Generic[R]):
     """Converts between a fixed layout's bytes and a named tuple with the same fields.
 
@@ -41,8 +65,10 @@ class Packer(Generic[R]):
     def __init__(self, layout: Layout, record: type[R]) -> None:
         self.layout, self.record, self.struct = layout, record, struct_of(layout)
         self.size = self.struct.size
-        self._fields = fields(layout)
-        self._arrays = [(at, f.length) for at, f in enumerate(self._fields) if f.code != "s" and f.length > 1]
+        self.fields = fields(layout)
+        self._arrays = [(at, f.length) for at, f in enumerate(self.fields) if f.code != "s" and f.length > 1]
+        self._only_numbers = all(field.code != "s" and field.length == 1 for field in self.fields)
+        self._records = repeat(record)
 
     def unpack(self, data: Buffer, offset: int = 0) -> R:
         """The caller has checked that `size` bytes are there."""
@@ -53,12 +79,16 @@ class Packer(Generic[R]):
 
     def unpack_all(self, data: Buffer) -> list[R]:
         """Records that stand back to back. For layouts without arrays."""
-        new, record = tuple.__new__, self.record
-        return [new(record, values) for values in self.struct.iter_unpack(data)]
+        return [*map(tuple.__new__, self._records, self.struct.iter_unpack(data))]
 
     def pack(self, record: R) -> bytes:
+        if self._only_numbers:
+            try:
+                return self.struct.pack(*record)
+            except struct.error:
+                pass  # field by field, the error can name its culprit
         parts = []
-        for field, value in zip(self._fields, record, strict=True):
+        for field, value in zip(self.fields, record, strict=True):
             try:
                 if field.code == "s" and len(value) > field.length:  # struct would cut it silently
                     raise struct.error

@@ -25,7 +25,7 @@ from servecheck.reference.dspk.messages import (
     StepReply,
 )
 from servecheck.reference.pp3q.trailer import F32, I32, append_trailer, decode_trailer
-from servecheck.reference.wire import Buffer, CodecError, Packer, R
+from servecheck.reference.wire import Buffer, CodecError, Packer, R, array_bytes, pinned
 from servecheck.spec.dspk import layouts
 from servecheck.spec.dspk.layouts import MAGIC, ROWS_ALIGNMENT, WIRE_VERSION, FrameStatus, ReplyFlag, StepFlag
 from servecheck.spec.pp3q.layouts import SAMPLE_META
@@ -41,6 +41,9 @@ ENTRY_RESULT = Packer(layouts.ENTRY_RESULT, EntryResult)
 RESET = Packer(layouts.RESET_REQUEST, Reset)
 
 _SAMPLED, _HAS_MARGIN, _HAS_TRAILER = int(StepFlag.SAMPLED), int(ReplyFlag.HAS_MARGIN), int(ReplyFlag.SAMPLED)
+# Looked up once: a STEP and its reply are decoded in every round.
+_new, _array, _WORD = tuple.__new__, np.ndarray, I32.itemsize
+_unpack_step_header, _unpack_reply_header = STEP_HEADER.struct.unpack_from, REPLY_HEADER.struct.unpack_from
 
 
 def encode_frame(op: int, seq: int, session: int, *body: Buffer, status: int = 0) -> bytes:
@@ -99,7 +102,10 @@ def decode_reset(body: Buffer) -> int:
 
 
 def encode_stats(stats: dict[str, Any]) -> bytes:
-    return json.dumps(stats, allow_nan=False).encode()
+    try:
+        return json.dumps(stats, allow_nan=False).encode()
+    except (ValueError, TypeError, RecursionError) as error:
+        raise CodecError("dspk.codec.encode", "body", "to be JSON", error) from None
 
 
 def decode_stats(body: Buffer) -> dict[str, Any]:
@@ -164,8 +170,9 @@ def read_step(body: Buffer, limits: Limits | None = None) -> tuple[Step | None, 
     size, entries_at = len(body), STEP_HEADER.size
     if size < entries_at:
         return None, [CodecError("dspk.step.length", "body_len", f"at least {entries_at}", size)]
-    header = STEP_HEADER.unpack(body)
-    _, n_req, flags, n_rows, row_bytes, offset, _ = header
+    values = _unpack_step_header(body)
+    _, n_req, flags, n_rows, row_bytes, offset, _ = values
+    header = _new(StepHeader, values)
     metas_at = entries_at + n_req * ENTRY.size
     padding_at = metas_at + n_req * META.size if flags & _SAMPLED else metas_at
     faults = []
@@ -200,7 +207,7 @@ def read_step(body: Buffer, limits: Limits | None = None) -> tuple[Step | None, 
         if meta.mask > 1:
             faults.append(CodecError("pp3q.mode.meta-mask", f"entries[{metas.index(meta)}].mask", "0 or 1", meta.mask))
             break
-    return tuple.__new__(Step, (header, entries, metas, view[padding_at:offset], view[offset:])), faults
+    return _new(Step, (header, entries, metas, view[padding_at:offset], view[offset:])), faults
 
 
 def _limit_faults(header: StepHeader, limits: Limits) -> list[CodecError]:
@@ -224,8 +231,9 @@ def _slot_fault(index: int, slot: int, max_slots: int) -> CodecError:
 def encode_step_reply(reply: StepReply) -> bytes:
     """The header is written as given: its counts and flags are the caller's to set."""
     parts = [REPLY_HEADER.pack(reply.header), *map(ENTRY_RESULT.pack, reply.entries)]
-    parts.append(np.asarray(reply.draft_ids, I32).tobytes())
-    parts += [np.asarray(values, F32).tobytes() for values in (reply.confidence, reply.margin) if values is not None]
+    parts += array_bytes("draft_ids", reply.draft_ids, I32), array_bytes("confidence", reply.confidence, F32)
+    if reply.margin is not None:
+        parts.append(array_bytes("margin", reply.margin, F32))
     return b"".join(parts) if reply.trailer is None else append_trailer(b"".join(parts), reply.trailer)
 
 
@@ -234,7 +242,7 @@ def decode_step_reply(body: Buffer) -> StepReply:
     reply, end = read_step_reply(body)
     header = reply.header
     if header.reply_flags & _HAS_TRAILER:
-        return reply._replace(trailer=decode_trailer(body, end, header.n_req, header.num_spec))
+        return StepReply(*reply[:-1], decode_trailer(body, end, header.n_req, header.num_spec))
     if len(body) != end:
         raise CodecError("dspk.reply.length", "body_len", end, len(body))
     return reply
@@ -242,22 +250,23 @@ def decode_step_reply(body: Buffer) -> StepReply:
 
 def read_step_reply(body: Buffer) -> tuple[StepReply, int]:
     """A STEP reply up to where its trailer would start, and that offset."""
-    entries_at = REPLY_HEADER.size
-    if len(body) < entries_at:
-        raise CodecError("dspk.reply.length", "body_len", f"at least {entries_at}", len(body))
-    header = REPLY_HEADER.unpack(body)
-    _, n_req, num_spec, flags, _, _, _ = header
-    shape, block = (n_req, num_spec), n_req * num_spec * I32.itemsize
+    size, entries_at = len(body), REPLY_HEADER.size
+    if size < entries_at:
+        raise CodecError("dspk.reply.length", "body_len", f"at least {entries_at}", size)
+    values = _unpack_reply_header(body)
+    _, n_req, num_spec, flags, _, _, _ = values
+    shape, block = (n_req, num_spec), n_req * num_spec * _WORD
     ids_at = entries_at + n_req * ENTRY_RESULT.size
     end = ids_at + (3 if flags & _HAS_MARGIN else 2) * block
-    if len(body) < end:
-        raise CodecError("dspk.reply.length", "body_len", f"at least {end}", len(body))
-    values = (
-        header,
+    if size < end:
+        raise CodecError("dspk.reply.length", "body_len", f"at least {end}", size)
+    buffer = pinned(body)
+    parts = (
+        _new(ReplyHeader, values),
         ENTRY_RESULT.unpack_all(body[entries_at:ids_at]),
-        np.ndarray(shape, I32, body, ids_at),
-        np.ndarray(shape, F32, body, ids_at + block),
-        np.ndarray(shape, F32, body, ids_at + 2 * block) if flags & _HAS_MARGIN else None,
+        _array(shape, I32, buffer, ids_at),
+        _array(shape, F32, buffer, ids_at + block),
+        _array(shape, F32, buffer, ids_at + 2 * block) if flags & _HAS_MARGIN else None,
         None,
     )
-    return tuple.__new__(StepReply, values), end
+    return _new(StepReply, parts), end

@@ -77,7 +77,7 @@ def step_reply_faults(step: Step, reply: StepReply, terms: Terms) -> Iterator[Co
         yield CodecError("dspk.reply.num-spec", "num_spec", terms.num_spec, header.num_spec)
         return
     yield from _section_faults(step, header.reply_flags, terms)
-    drafted = []
+    consumed = []
     for index, (entry, result) in enumerate(zip(step.entries, reply.entries, strict=True)):
         part, bound = f"entries[{index}]", min(terms.window, max(0, entry.anchor_pos))
         if result.generation != entry.generation:
@@ -87,10 +87,10 @@ def step_reply_faults(step: Step, reply: StepReply, terms: Terms) -> Iterator[Co
         if result.window_rows > bound:
             yield CodecError("dspk.reply.window-bound", f"{part}.window_rows", f"at most {bound}", result.window_rows)
         yield from _value_faults(reply, index, entry, terms)
-        drafted.append(entry.consumed(result.status, terms.num_spec) > 0)
+        consumed.append(entry.consumed(result.status, terms.num_spec))
     if reply.trailer is not None:
-        masks = [meta.mask for meta in step.metas] or None
-        yield from trailer_faults(reply.trailer, reply.draft_ids, drafted, terms.vocab_size, masks)
+        masks, drafted = [meta.mask for meta in step.metas] or None, [count > 0 for count in consumed]
+        yield from trailer_faults(reply.trailer, reply.draft_ids, drafted, terms.vocab_size, masks, consumed=consumed)
 
 
 def _section_faults(step: Step, flags: int, terms: Terms) -> Iterator[CodecError]:

@@ -1,22 +1,31 @@
 """The keyed draw, which anyone can recompute from the wire."""
 
 import hashlib
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from servecheck.spec.layout import struct_of
+from servecheck.reference.wire import Packer
 from servecheck.spec.pp3q.layouts import COUNTER_TAG, DRAW_KEY, KEY_BYTES, KEY_PERSON, MASS
 
-_KEY = struct_of(DRAW_KEY)
+
+class KeyInput(NamedTuple):
+    session: int
+    slot: int
+    generation: int
+    seed: int
+
+
+_KEY = Packer(DRAW_KEY, KeyInput)
 _WORD = 0xFFFFFFFF
 _MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
 _KEY_STEPS = 0x9E3779B9, 0xBB67AE85
 
 
 def draw_key(session: int, slot: int, generation: int, seed: int) -> int:
-    digest = hashlib.blake2b(_KEY.pack(session, slot, generation, seed), digest_size=KEY_BYTES, person=KEY_PERSON)
-    return int.from_bytes(digest.digest(), "little")
+    data = _KEY.pack(KeyInput(session, slot, generation, seed))
+    return int.from_bytes(hashlib.blake2b(data, digest_size=KEY_BYTES, person=KEY_PERSON).digest(), "little")
 
 
 def philox4x32(key: int, counter: tuple[int, int, int, int]) -> tuple[int, int, int, int]:

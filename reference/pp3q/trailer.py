@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from servecheck.reference.wire import Buffer, CodecError, Packer
+from servecheck.reference.wire import Buffer, CodecError, Packer, array_bytes, pinned
 from servecheck.spec.pp3q.layouts import DEPTHS, MASS, SEMANTIC, SUPPORT, TRAILER_HEADER, TRAILER_MAGIC
 
 I32, U32, F32 = np.dtype("<i4"), np.dtype("<u4"), np.dtype("<f4")
 CRC_BYTES = U32.itemsize
+_ARRAYS = ("mask", I32), ("ids", I32), ("q", F32)
 
 
 class TrailerHeader(NamedTuple):
@@ -39,12 +40,12 @@ def trailer_size(n: int, depth: int) -> int:
 
 def append_trailer(body: bytes, trailer: Trailer) -> bytes:
     """The STEP reply body with the trailer and its CRC after it."""
-    mask, ids, q = np.asarray(trailer.mask, I32), np.asarray(trailer.ids, I32), np.asarray(trailer.q, F32)
-    if ids.ndim != 3 or ids.shape != q.shape or (ids.shape[0], ids.shape[2]) != (mask.size, SUPPORT):
-        expected = f"ids and q of shape [{mask.size}, depth, {SUPPORT}]"
-        raise CodecError("pp3q.trailer.header", "trailer.ids", expected, f"{ids.shape} and {q.shape}")
-    header = HEADER.pack(TrailerHeader(n=mask.size, depth=ids.shape[1]))
-    covered = b"".join((body, header, mask.tobytes(), ids.tobytes(), q.tobytes()))
+    arrays = [array_bytes(f"trailer.{name}", getattr(trailer, name), dtype) for name, dtype in _ARRAYS]
+    mask, ids, q = map(np.shape, trailer)
+    if len(ids) != 3 or ids != q or (ids[:1], ids[2]) != (mask, SUPPORT):
+        expected = f"mask, ids and q of shapes [n], and [n, depth, {SUPPORT}] twice"
+        raise CodecError("pp3q.trailer.header", "trailer.ids", expected, f"{mask}, {ids} and {q}")
+    covered = b"".join((body, HEADER.pack(TrailerHeader(n=ids[0], depth=ids[1])), *arrays))
     return covered + zlib.crc32(covered).to_bytes(CRC_BYTES, "little")
 
 
@@ -64,7 +65,7 @@ def decode_trailer(body: Buffer, offset: int, n: int, depth: int) -> Trailer:
 
 def trailer_views(body: Buffer, offset: int, n: int, depth: int) -> Trailer:
     """The arrays of a trailer whose length has been checked."""
-    mask_at, shape = offset + HEADER.size, (n, depth, SUPPORT)
+    mask_at, shape, body = offset + HEADER.size, (n, depth, SUPPORT), pinned(body)
     ids: NDArray[np.int32] = np.ndarray(shape, I32, body, mask_at + n * I32.itemsize)
     q: NDArray[np.float32] = np.ndarray(shape, F32, body, mask_at + n * I32.itemsize + ids.nbytes)
     return Trailer(np.ndarray(n, I32, body, mask_at), ids, q)
@@ -90,8 +91,13 @@ def trailer_faults(
     drafted: Sequence[bool],
     vocab_size: int,
     requested_masks: Sequence[int] | None = None,
+    *,
+    consumed: Sequence[int] | None = None,
 ) -> Iterator[CodecError]:
-    """One error for each MUST that the trailer's values break."""
+    """One error for each MUST that the trailer's values break.
+
+    `consumed` counts each entry's positions that have a token, in case a worker has taken an n_out below N.
+    """
     mask, ids, q = trailer
     if not (ids.shape == q.shape == (*tokens.shape, SUPPORT) and len(mask) == len(drafted) == len(tokens)):
         yield CodecError("pp3q.trailer.header", "trailer.n", f"the shape {tokens.shape} of the drafts", ids.shape[:2])
@@ -103,11 +109,16 @@ def trailer_faults(
             yield CodecError("pp3q.trailer.mask", f"entries[{index}].mask", " or ".join(map(str, wanted)), bit)
         if bit == 1 and drafted[index]:
             sampled.append(index)
-        elif q[index].any():
+        elif (bit == 0 or not drafted[index]) and q[index].any():
             yield CodecError("pp3q.q.unused-zero", f"entries[{index}].q", "all 0", q[index][q[index] != 0][0])
     everyone = range(len(mask))
     if ids.size and ids.astype(I32, copy=False).view(U32).max() >= vocab_size:  # a negative id is a huge unsigned one
         yield _fault("pp3q.trailer.ids", "ids", f"below {vocab_size}", (ids < 0) | (ids >= vocab_size), ids, everyone)
+    if consumed and any(consumed[index] < tokens.shape[1] for index in sampled):
+        # Nothing is sampled past n_out, so each such position is checked as a repeat of the entry's first.
+        positions = np.arange(tokens.shape[1])
+        places = np.arange(len(mask))[:, None], positions * (positions < np.array(consumed)[:, None])
+        ids, q, tokens = ids[places], q[places], tokens[places]
     if sampled:
         if len(sampled) < len(mask):
             ids, q, tokens = ids[sampled], q[sampled], tokens[sampled]
@@ -121,7 +132,10 @@ def _distribution_faults(
     if np.count_nonzero(descending):
         yield _fault("pp3q.q.ascending", "ids", "strictly ascending", descending, ids[..., 1:], entries)
     if not 0 <= q.min() <= q.max() <= 1:
-        yield _fault("pp3q.q.dyadic", "q", "from 0 to 1", ~((q >= 0) & (q <= 1)), q, entries)
+        if (senseless := ~np.isfinite(q) | (q < 0)).any():
+            yield _fault("pp3q.q.dyadic", "q", "finite and at least 0", senseless, q, entries)
+        else:
+            yield _fault("pp3q.q.sum", "q", "at most 1", q > 1, q, entries)
         return
     counts = q * np.float32(MASS)  # exact: a power of two
     whole = counts.astype(np.int32)
