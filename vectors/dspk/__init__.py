@@ -1,0 +1,1 @@
+"""Golden DSPK messages, replies, transport framing and conversations."""

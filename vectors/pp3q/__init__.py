@@ -1,0 +1,1 @@
+"""Golden sampled messages, trailers, proposals and draws."""
