@@ -1,0 +1,1 @@
+"""The suite for DSPK and PP3Q codecs, reached through an adapter process (docs/adapter.md)."""

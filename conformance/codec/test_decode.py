@@ -1,0 +1,101 @@
+"""Decoding: the right values of a well-formed message, and a clean refusal of any other."""
+
+import pytest
+
+from servecheck.conformance.cases import Case, rule
+from servecheck.conformance.codec import generate
+from servecheck.conformance.codec.examiner import Examiner
+from servecheck.conformance.codec.golden import about, each, expecting
+from servecheck.spec.dspk.layouts import ROWS_ALIGNMENT
+from servecheck.vectors.dspk.forms import MESSAGES, Form, build, padding_offset, parse, resealed
+from servecheck.vectors.dspk.outcomes import CLEAN_ERROR, DECODE
+from servecheck.vectors.store import Vector
+
+_INVALID = {"result": "invalid"}
+
+
+def _valid(sample: generate.Sample) -> Form:
+    return {"result": "valid", "fields": sample.form}
+
+
+@each("messages", expecting("valid"), DECODE)
+def test_decode(codec: Examiner, vector: Vector) -> None:
+    codec.decodes(vector.input, vector.expect, about(vector))
+
+
+@each("messages", expecting("invalid"), CLEAN_ERROR)
+def test_refuse(codec: Examiner, vector: Vector) -> None:
+    codec.decodes(vector.input, vector.expect, about(vector))
+
+
+@each("messages", expecting("either"), CLEAN_ERROR)
+def test_decode_or_refuse(codec: Examiner, vector: Vector) -> None:
+    codec.decodes(vector.input, vector.expect, about(vector))
+
+
+@rule(DECODE)
+@pytest.mark.parametrize("message", MESSAGES)
+def test_decode_generated(codec: Examiner, servecheck_case: Case, codec_rounds: range, message: str) -> None:
+    rng = servecheck_case.random()
+    for number in codec_rounds:
+        sample, offset = generate.sample(rng, message), None
+        if message.endswith("step"):
+            end = padding_offset(sample.form)
+            offset = end + -end % ROWS_ALIGNMENT + ROWS_ALIGNMENT * rng.choice([0, 0, 1, 9])
+        data = build(message, sample.form, rows_offset=offset)
+        codec.decodes(sample.question(data), _valid(sample), f"generated message {number}")
+
+
+@rule(DECODE)
+@pytest.mark.parametrize("message", ["step", "step_reply"])
+def test_decode_every_slot(codec: Examiner, message: str) -> None:
+    sample = generate.every_slot(message)
+    codec.decodes(sample.question(), _valid(sample), "256 entries")
+
+
+@rule(DECODE)
+def test_decode_full_batch(codec: Examiner, servecheck_case: Case) -> None:
+    codec.needs("decode", "step")
+    sample = generate.full_batch(servecheck_case.random())
+    codec.decodes(sample.question(), _valid(sample), "a STEP of 15.7 MB")
+
+
+@rule(CLEAN_ERROR)
+@pytest.mark.parametrize("message", MESSAGES)
+def test_refuse_truncated(codec: Examiner, servecheck_case: Case, codec_rounds: range, message: str) -> None:
+    rng = servecheck_case.random()
+    sample = generate.sample(rng, message)
+    data = build(message, sample.form)
+    for length in sorted({*range(min(len(data), 200)), *(rng.randrange(len(data)) for _ in codec_rounds)}):
+        codec.decodes(sample.question(data[:length]), _INVALID, f"the first {length} of {len(data)} bytes")
+
+
+@rule(CLEAN_ERROR)
+@pytest.mark.parametrize("message", MESSAGES)
+def test_damaged(codec: Examiner, servecheck_case: Case, codec_rounds: range, message: str) -> None:
+    rng = servecheck_case.random()
+    for number in codec_rounds:
+        sample = generate.sample(rng, message)
+        whole = build(message, sample.form)
+        for attempt in range(2):
+            data = generate.damaged(rng, whole)
+            if message == "sampled_step_reply" and attempt:
+                data = resealed(data)  # or the CRC would hide every other check
+            form = parse(message, data, sample.limits)
+            if form and not _is_of_kind(form, message):
+                continue
+            if form and message == "stats":
+                form = {}  # parsers may differ on a repeated key or an odd number
+            expect = _INVALID if form is None else {"result": "either", "fields": form}
+            codec.decodes(sample.question(data), expect, f"damaged message {number}")
+
+
+def _is_of_kind(form: Form, message: str) -> bool:
+    """Damage to a flag can turn a greedy message into a sampled one, which the adapter may not have declared."""
+    return bool(form.get("metas") or form.get("trailer")) == message.startswith("sampled")
+
+
+@rule(CLEAN_ERROR)
+def test_refuse_endless_nesting(codec: Examiner) -> None:
+    question = {"message": "stats", "hex": (b'{"a":' + b"[" * 60_000).hex()}
+    codec.decodes(question, _INVALID, "arrays that are opened 60,000 deep and never closed")
