@@ -49,7 +49,7 @@ class Audit:
 
     @property
     def exercised(self) -> set[str]:
-        return self._exercised | self._client.exercised | self._worker.exercised
+        return self._exercised.union(self._client.exercised, self._worker.exercised, self.counts)
 
     @property
     def shortfall(self) -> str:

@@ -1,5 +1,6 @@
 """`servecheck decode`."""
 
+import os
 import sys
 from collections.abc import Iterator
 from enum import StrEnum
@@ -41,7 +42,7 @@ def decode(
     """
     piped = str(file) == "-"
     name = "stdin" if piped else str(file)
-    with open(sys.stdin.fileno(), "rb") if piped else file.open("rb") as stream:
+    with os.fdopen(sys.stdin.fileno(), "rb") if piped else file.open("rb") as stream:
         lines = _capture(stream, name, full) if is_capture(stream) else _dump(stream, name, full, direction)
         for line in lines:
             print(line)

@@ -1,0 +1,264 @@
+"""Captures on the `tiny` profile (W 8, 32 rows a STEP), each with its verdict: legal, or with exactly one fault."""
+
+from collections.abc import Iterator
+
+from servecheck.reference.dspk import codec
+from servecheck.reference.dspk.capture import Missing
+from servecheck.reference.dspk.messages import NEED_DRAFT, NEW_GEN
+from servecheck.spec.dspk.layouts import EntryStatus, FrameStatus, Op
+from servecheck.vectors.dspk.script import Catalogue, Script, rollback, rows
+from servecheck.vectors.store import Vector
+
+PARTIAL, STALE, BAD = EntryStatus.PARTIAL_WINDOW, EntryStatus.STALE_GENERATION, EntryStatus.BAD_ENTRY
+RESTART = NEW_GEN | NEED_DRAFT
+SESSION, SEQ, ONE_OUTSTANDING = "dspk.client.session", "dspk.client.seq", "dspk.client.one-outstanding"
+HELLO_FIRST, WELL_FORMED = "dspk.client.hello-first", "dspk.client.well-formed"
+RESERVED_ZERO, GENERATION, NO_REPEAT = "dspk.client.reserved-zero", "dspk.client.generation", "dspk.client.no-repeat"
+RESYNC, AFTER_STALE = "dspk.client.resync", "dspk.client.new-session-after-stale"
+
+LEGAL, FAULTY = Catalogue(), Catalogue()
+legal, faulty = LEGAL.case, FAULTY.case
+
+
+def vectors() -> Iterator[Vector]:
+    for cases, verdict in ((LEGAL, "passed"), (FAULTY, "failed")):
+        for each in cases:
+            capture = [exchange.to_json() for exchange in each.played().exchanges]
+            broken = list(each.rules) if cases is FAULTY else []
+            yield Vector(
+                each.id, each.rules, each.catches, {"capture": capture}, {"verdict": verdict, "broken": broken}
+            )
+
+
+def _lose_a_step(s: Script) -> None:
+    """Slot 0 has been sent the positions up to 7, the last two of them without a reply."""
+    s.step(rows(0, 5, 5))
+    s.step(rows(5, 7, 7))
+    s.amend(reply=None)
+    s.reconnect()
+
+
+def _get_stale_legally(s: Script) -> None:
+    """Half a cycle on, a generation is neither older nor newer: the one way to STALE_GENERATION that breaks no rule."""
+    s.step(rows(0, 2, 2, generation=0))
+    s.step(rows(0, 2, STALE, generation=1 << 31, req_flags=RESTART))
+
+
+@legal(SEQ, SESSION, HELLO_FIRST, WELL_FORMED, RESERVED_ZERO, ONE_OUTSTANDING, catches="A judge that fails everyone.")
+def every_op(s: Script) -> None:
+    s.step(rows(0, 5, 5, req_flags=RESTART), rows(0, 8, 8, slot=3), want_margin=True, extra_padding=64)
+    s.seq += 1000
+    s.step(rollback(4, 4, first_pos=-1), rows(8, 9, 8, slot=3, req_flags=0, anchor_token=-1))
+    s.send(Op.PING)
+    s.reset((1 << 32) - 1)
+    s.send(Op.STATS)
+
+
+@legal(WELL_FORMED, catches="Metas taken for padding.", sampled=True)
+def sampled_session(s: Script) -> None:
+    s.step(rows(0, 5, 5), rows(0, 2, 2, slot=1, n_out=5), masks=(1, 0))
+
+
+@legal(HELLO_FIRST, SEQ, catches="A refused HELLO held against the client.", greeted=False)
+def hello_tried_in_both_modes(s: Script) -> None:
+    s.hello(FrameStatus.CONFIG_MISMATCH, sample_mode=2)
+    s.hello()
+    s.step(rows(0, 1, 1))
+
+
+@legal(SEQ, GENERATION, NO_REPEAT, catches="A seq, a generation or a STEP remembered from the session before.")
+def new_session_starts_again(s: Script) -> None:
+    for _ in range(2):
+        s.step_id = 0
+        s.step(rows(0, 2, 2, generation=1))
+        s.step(rows(0, 2, 2, generation=9, req_flags=RESTART))
+        s.new_session()
+
+
+@legal(GENERATION, catches="Generations that are compared as plain numbers, or across slots.")
+def generation_wraps(s: Script) -> None:
+    s.step(rows(0, 2, 2, generation=(1 << 32) - 1), rows(0, 2, 2, slot=1, generation=50))
+    s.step(rows(0, 2, 2, generation=0, req_flags=RESTART))
+
+
+@legal(RESYNC, NO_REPEAT, catches="A resync that is asked for rows that have left the window.")
+def resync_after_a_lost_step(s: Script) -> None:
+    _lose_a_step(s)
+    s.step(rows(2, 10, 8, req_flags=RESTART))
+    s.step(rows(10, 11, 8), rows(0, 1, 1, slot=1))
+
+
+@legal(RESYNC, catches="A new request in the slot that is asked for the old one's rows.")
+def resync_by_a_new_generation(s: Script) -> None:
+    _lose_a_step(s)
+    s.step(rows(6, 7, 1, PARTIAL, generation=2, req_flags=RESTART))
+
+
+@legal(RESYNC, catches="A resync that is asked for rows that the client never had.")
+def resync_of_a_partial_window(s: Script) -> None:
+    s.step(rows(100, 102, 2, PARTIAL))
+    s.step(rows(100, 104, 4, PARTIAL, req_flags=RESTART))
+    s.step(rows(100, 108, 8, req_flags=RESTART))
+    s.step(rows(108, 109, 8))
+
+
+@legal(AFTER_STALE, GENERATION, catches="A new session that is not recognised without a new connection.")
+def new_session_after_stale(s: Script) -> None:
+    _get_stale_legally(s)
+    s.send(Op.STATS)
+    s.new_session()
+    s.step(rows(0, 2, 2))
+
+
+@legal("dspk.frame.one-reply", catches="A capture that ends in mid-request held against the worker.")
+def last_request_unanswered(s: Script) -> None:
+    s.step(rows(0, 2, 2))
+    s.amend(reply=None)
+
+
+@legal(ONE_OUTSTANDING, "dspk.frame.one-reply", catches="A reply that the tap missed taken for a lost one.")
+def reply_unseen_by_the_tap(s: Script) -> None:
+    s.step(rows(0, 2, 2))
+    s.amend(reply=None, missing=Missing.UNSEEN)
+    s.step(rows(2, 3, 3))
+
+
+@faulty(SESSION, catches="A session id that is never set.")
+def session_zero(s: Script) -> None:
+    s.send(Op.PING, session=0)
+
+
+@faulty(SESSION, catches="The old id, still in use after a HELLO with a new one.")
+def session_of_an_earlier_hello(s: Script) -> None:
+    s.new_session()
+    s.send(Op.STATS, status=FrameStatus.NO_SESSION, session=s.session - 1)
+
+
+@faulty(SEQ, catches="A seq that only some ops raise.")
+def seq_repeated(s: Script) -> None:
+    s.step(rows(0, 2, 2))
+    s.send(Op.STATS, status=FrameStatus.STALE_SEQ, seq=s.seq)
+
+
+@faulty(SEQ, catches="A seq that is counted by connection.")
+def seq_restarts_with_the_connection(s: Script) -> None:
+    s.step(rows(0, 2, 2))
+    s.connection, s.seq = 2, 0
+    s.hello(FrameStatus.STALE_SEQ)
+
+
+@faulty(ONE_OUTSTANDING, catches="A client that does not wait for a reply.")
+def pipelined(s: Script) -> None:
+    s.step(rows(0, 2, 2))
+    s.step(rows(2, 3, 3))
+    s.amend(pipelined=True)
+
+
+@faulty(ONE_OUTSTANDING, catches="A connection that is used again after a timeout.")
+def request_after_a_timeout(s: Script) -> None:
+    for _ in range(2):
+        s.send(Op.PING)
+        s.amend(reply=None)
+
+
+@faulty(HELLO_FIRST, catches="A reconnect that skips the HELLO.")
+def no_hello_after_a_reconnect(s: Script) -> None:
+    s.connection += 1
+    s.step(rows(0, 2, 2))
+
+
+@faulty(HELLO_FIRST, catches="A HELLO whose status is not read.")
+def refused_hello_ignored(s: Script) -> None:
+    s.connection += 1
+    s.hello(FrameStatus.CONFIG_MISMATCH, window=9)
+    s.send(Op.PING)
+
+
+@faulty(WELL_FORMED, catches="A body_len that counts the header too.")
+def wrong_body_len(s: Script) -> None:
+    s.send(Op.PING, status=FrameStatus.MALFORMED, body_len=codec.HEADER.size)
+
+
+@faulty(WELL_FORMED, catches="A slot that is not checked against the HELLO's reply.")
+def slot_out_of_range(s: Script) -> None:
+    s.refused(FrameStatus.MALFORMED, rows(0, 1, 1, slot=4))
+
+
+@faulty(WELL_FORMED, catches="A whole prompt sent in place of its last W rows.")
+def more_rows_than_the_window(s: Script) -> None:
+    s.step(rows(0, 9, BAD))
+
+
+@faulty(WELL_FORMED, catches="The last row's position taken for the anchor's.")
+def anchor_off_by_one(s: Script) -> None:
+    s.step(rows(0, 3, BAD, anchor_pos=2))
+
+
+@faulty(RESERVED_ZERO, catches="A header that is not cleared.")
+def header_flags_set(s: Script) -> None:
+    s.send(Op.PING, flags=1)
+
+
+@faulty(RESERVED_ZERO, catches="A send buffer whose padding holds an earlier STEP's bytes.")
+def padding_not_cleared(s: Script) -> None:
+    sent = rows(0, 1, 1)
+    body = bytearray(s.step_body(sent, extra_padding=64))
+    body[-s.profile.row_bytes - 1] = 1
+    s.accepted(s.frame(Op.STEP, bytes(body)), sent)
+
+
+@faulty(GENERATION, catches="A generation that belongs to the request, not to the slot.")
+def generation_goes_back(s: Script) -> None:
+    s.step(rows(0, 2, 2, generation=0))
+    s.step(rows(0, 2, STALE, generation=(1 << 32) - 1, req_flags=RESTART))
+
+
+@faulty(NO_REPEAT, catches="A lost STEP that is sent again under a new seq.")
+def lost_step_sent_again(s: Script) -> None:
+    s.step(rows(0, 2, 2, req_flags=RESTART))
+    s.amend(reply=None)
+    s.reconnect()
+    s.step_id -= 1
+    s.step(rows(0, 2, 2, req_flags=RESTART))
+
+
+@faulty(RESYNC, catches="A client that goes on as if a lost STEP had arrived.")
+def no_resync_after_a_lost_step(s: Script) -> None:
+    _lose_a_step(s)
+    s.step(rows(7, 8, 8))
+
+
+@faulty(RESYNC, catches="A resync that leaves out the oldest row.")
+def resync_one_row_short(s: Script) -> None:
+    _lose_a_step(s)
+    s.step(rows(3, 10, 7, PARTIAL, req_flags=RESTART))
+
+
+@faulty(RESYNC, catches="A resync of only the slots in the first STEP after a reconnect.")
+def idle_slot_not_resynced(s: Script) -> None:
+    s.step(rows(0, 2, 2), rows(0, 2, 2, slot=1))
+    s.reconnect()
+    s.step(rows(0, 3, 3, req_flags=RESTART))
+    s.step(rows(2, 3, 3, slot=1))
+
+
+@faulty(RESYNC, catches="PARTIAL_WINDOW taken for OK.")
+def partial_window_ignored(s: Script) -> None:
+    s.step(rows(4, 6, 2, PARTIAL))
+    s.step(rows(6, 7, 3, PARTIAL))
+
+
+@faulty(AFTER_STALE, catches="A resync in place of a new session.")
+def resync_after_stale(s: Script) -> None:
+    _get_stale_legally(s)
+    s.step(rows(0, 2, STALE, generation=1 << 31, req_flags=RESTART))
+
+
+@faulty("dspk.window.slide", catches="An audit that reads statuses, and not window_rows.")
+def worker_keeps_a_row_too_few(s: Script) -> None:
+    s.step(rows(0, 8, 8))
+    s.step(rows(8, 9, 8, req_flags=0))
+    header, body = codec.decode_frame(s.exchanges[-1].reply or b"")
+    reply = codec.decode_step_reply(body)
+    short = reply._replace(entries=[reply.entries[0]._replace(window_rows=7)])
+    s.amend(reply=codec.HEADER.pack(header) + codec.encode_step_reply(short))
