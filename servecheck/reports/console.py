@@ -61,6 +61,6 @@ def _summary(rules: list[RuleResult]) -> Iterator[Text]:
             continue
         for result in results:
             if result.status not in (Status.PASSED, Status.NOT_APPLICABLE):
-                why = f": {printable(reason(result), 400)}" if result.status is Status.UNDECIDED else ""
+                why = f": {printable(reason(result), 400)}" if reason(result) else ""
                 label = (f"  {result.status:10}", STYLES[result.status])
                 yield Text.assemble(label, f"{result.rule.id} ({result.rule.level}){why}")

@@ -35,7 +35,10 @@ def evidence(result: RuleResult) -> list[tuple[CaseResult, Finding]]:
 
 
 def reason(result: RuleResult) -> str:
-    """Why a rule is undecided or does not apply."""
+    """Why a rule is undecided, does not apply, or had a case cut short."""
+    if result.status is Status.NOT_RUN:
+        cut_short = (case for case in result.cases if case.findings and case.outcome is Status.NOT_RUN)
+        return next((f"{case.id} ended early, at {case.findings[-1].rule}" for case in cut_short), "")
     if result.status not in (Status.UNDECIDED, Status.NOT_APPLICABLE):
         return ""
     return next((case.reason for case in result.cases if case.outcome is result.status), "")

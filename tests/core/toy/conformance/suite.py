@@ -29,6 +29,11 @@ def breaks_assert():
     assert answer == 42
 
 
+@rule("gate.toy.sound")
+def cut_short():
+    require(False, "OK", "BAD", rule="gate.toy.must")
+
+
 @rule("gate.toy.must")
 def keeps_must():
     require(True, "OK", "OK")
