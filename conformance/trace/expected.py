@@ -56,7 +56,7 @@ def facts(expect: dict[str, Any], window: float = DEFAULT_WINDOW_SECONDS) -> dic
 
 def plant_bundle(run: Run, vector: Vector) -> None:
     """Put another vector's bundle where the run will write, as an earlier run would have left it."""
-    manifest = facts(vector.expect) | {"selection_contract": "", "privacy": ""}
+    manifest: dict[str, Any] = {**facts(vector.expect), "selection_contract": "", "privacy": ""}
     manifest["execution"] = {"host": "", "python": "", "transformers": "", "tokenizer": "", "elapsed_seconds": 0}
     trace_sha256 = hashlib.sha256(vector.input["trace"].encode()).hexdigest()
     manifest["source"] |= {"trace": str(run.trace), "model": str(run.model), "trace_sha256": trace_sha256}

@@ -1,8 +1,8 @@
 """Traces that are too large to store, or that depend on the seed."""
 
 import random
+from functools import lru_cache
 
-from servecheck.conformance.settings import Settings
 from servecheck.spec.trace.layouts import MAX_BLOCK_SIZE
 from servecheck.vectors.store import Vector
 from servecheck.vectors.trace.drafting import Draft, words
@@ -11,9 +11,10 @@ from servecheck.vectors.trace.valid import AWKWARD_TEXTS
 _DEEPER_THAN_A_STACK = 1100
 
 
-def conversations(settings: Settings) -> Vector:
+@lru_cache(maxsize=1)
+def conversations(seed: int, effort: int) -> Vector:
     """Chats that grow and branch, one very deep session, and one prompt that takes every file past a megabyte."""
-    rng = random.Random(f"{settings.seed}:trace:conversations")
+    rng = random.Random(f"{seed}:trace:conversations")
     runtime, thresholds = rng.choice((2, 3)), [rng.random() for _ in range(2)]
     draft = Draft(
         *map(repr, [*thresholds, 1]),
@@ -23,7 +24,7 @@ def conversations(settings: Settings) -> Vector:
         batch_size=rng.randint(20, 300),
     )
     chats = [(-1, words(rng.randint(6, 40), rng.random())) for _ in range(3)]
-    for _ in range(120 * settings.effort):
+    for _ in range(120 * effort):
         parent, history = rng.choice(chats[:3] + chats[-20:])
         parts = (rng.choice((words(rng.randint(1, 9), rng.random()), rng.choice(AWKWARD_TEXTS))) for _ in range(2))
         prompt = history + "".join(parts)
@@ -43,7 +44,8 @@ def conversations(settings: Settings) -> Vector:
     return draft.bundle("conversations", ["trace.command.succeeds"], "what goes wrong only at size, or by chance")
 
 
-def widest_blocks(settings: Settings) -> Vector:
+@lru_cache(maxsize=1)
+def widest_blocks() -> Vector:
     draft = Draft("1", max_model_len=70_000, source_block_size=MAX_BLOCK_SIZE, runtime_block_size=MAX_BLOCK_SIZE)
     draft.add(words(MAX_BLOCK_SIZE + 258, "wide"))
     return draft.bundle("widest-blocks", ["trace.command.succeeds"], "a block's count in one byte, or signed")

@@ -139,14 +139,14 @@ def _having(status: str) -> list[Vector]:
 
 DEFAULTS = _stored("defaults", _into_a_deep_folder)
 RELATIVE = _stored("smallest", _by_relative_paths)
-CONVERSATIONS = Trial("conversations", generated.conversations)
+CONVERSATIONS = Trial("conversations", lambda settings: generated.conversations(settings.seed, settings.effort))
 VALID = [
     DEFAULTS,
     _stored("options"),
     RELATIVE,
     _stored("nothing-eligible"),
     CONVERSATIONS,
-    Trial("widest-blocks", generated.widest_blocks),
+    Trial("widest-blocks", lambda settings: generated.widest_blocks()),
 ]
 CHILD_FIRST, CONFIG_TOKEN, TOLERATED = map(_stored, ("child-first", "config-token", "tolerated"))
 FAILING = [_stored(vector.id) for vector in _having("fail")]

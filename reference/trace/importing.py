@@ -17,7 +17,7 @@ from servecheck.reference.trace.staging import staging
 from servecheck.reference.trace.writing import BundleWriter, check_options
 from servecheck.spec.trace.layouts import DEFAULT_RUNTIME_BLOCK_SIZE, IMPORT_ROOT
 
-MAX_INPUT_LENGTH = 1 << 24
+MAX_LENGTH = 1 << 24
 
 
 class Format(NamedTuple):
@@ -94,8 +94,8 @@ def _read(rows: Iterable[Row], form: Format, eligibility: Eligibility, spool: Sp
         input_length, output_length = row.length("input_length"), row.integer("output_length")
         if not eligibility.admits(input_length, output_length):
             continue
-        if input_length > MAX_INPUT_LENGTH:
-            row.refuse("input_length", f"is above the limit of {MAX_INPUT_LENGTH} tokens")
+        if input_length + output_length > MAX_LENGTH:
+            row.refuse("input_length", f"plus output_length is above the limit of {MAX_LENGTH} tokens")
         hash_ids, blocks = row.integers("hash_ids"), block_count(input_length, form.block_size)
         if len(hash_ids) != blocks:
             need = f"{input_length} tokens in blocks of {form.block_size} need {blocks}"

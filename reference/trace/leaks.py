@@ -8,11 +8,12 @@ from typing import Any
 
 from servecheck.reference.errors import InputError
 
-WINDOW = 24
-SHORTEST = 8
+WINDOW = 32
+SHORTEST = 16
 MAX_CHARACTERS = 2 << 20
 _NUMBERS = re.compile(rb"[0-9|,.\[\]\"\s-]{256,}")
 _JSON_ESCAPES = re.compile(r'(?:\\(?:u[0-9a-fA-F]{4}|["\\/bfnrt]))+')
+_PHRASE_ENDS = re.compile(r'[\n"]')
 _PROMPT_FIELD = re.compile(r'"prompt"\s*:\s*"')
 _DESCRIPTIVE_KEYS = {
     *("schema", "identity", "selection_contract", "privacy", "host", "tokenizer", "format"),
@@ -21,13 +22,16 @@ _DESCRIPTIVE_KEYS = {
 
 
 class LeakSearch:
-    """Finds any excerpt of 2 * WINDOW - 1 characters, and any whole prompt of SHORTEST or more."""
+    """Finds any excerpt of 2 * WINDOW - 1 characters, and any whole prompt of SHORTEST or more.
+
+    A shorter prompt, such as "continue", is in any text, so it counts only as a whole line or a whole quoted string.
+    """
 
     def __init__(self) -> None:
         self.found: dict[Path, str] = {}
         self._texts: list[tuple[Path, str]] = []
         self._windows: dict[str, Path] = {}
-        self._lines: dict[str, Path] = {}
+        self._phrases: dict[str, Path] = {}
         self._characters = 0
 
     def add_manifest(self, path: Path, manifest: Any) -> None:
@@ -50,7 +54,7 @@ class LeakSearch:
         if _PROMPT_FIELD.search(text):
             self.found[path] = "has a prompt field"
             return
-        self._lines.update((line.strip(), path) for line in text.splitlines() if line.strip())
+        self._phrases.update(dict.fromkeys(filter(None, map(str.strip, _PHRASE_ENDS.split(text))), path))
         for variant in {path.name, text, _JSON_ESCAPES.sub(_unescape, text), text.replace('""', '"')}:
             self._add(path, variant, whole_prompts=True)
         self._characters += len(data)
@@ -69,8 +73,8 @@ class LeakSearch:
         paths = [self._windows[each] for each in self._windows.keys() & windows if len(set(each)) > 2]
         if SHORTEST <= len(prompt) < 2 * WINDOW:
             paths += [path for path, text in self._texts if prompt in text]
-        elif len(prompt) < SHORTEST and prompt.strip() in self._lines:
-            paths.append(self._lines[prompt.strip()])
+        elif len(prompt) < SHORTEST and prompt.strip() in self._phrases:
+            paths.append(self._phrases[prompt.strip()])
         for path in paths:
             self.found.setdefault(path, f"holds text of the prompt in {place}")
 

@@ -85,10 +85,14 @@ def _read(rows: Iterable[Row], eligibility: Eligibility, spool: Spool) -> dict[i
     """Check every row and spool the eligible ones. Returns the session of each chat."""
     sessions = Sessions()
     for index, row in enumerate(rows):
-        chat_id, lengths = sessions.add(row), (row.length("input_length"), row.integer("output_length"))
-        if eligibility.admits(*lengths):
+        chat_id, input_length, output_length = (
+            sessions.add(row),
+            row.length("input_length"),
+            row.integer("output_length"),
+        )
+        if eligibility.admits(input_length, output_length):
             rest = row.integers("hash_ids"), row.fraction("sampling_u"), row.text("prompt")
-            spool.append(Pending(row.line, index, chat_id, row.number("timestamp"), *lengths, *rest))
+            spool.append(Pending(row.line, index, chat_id, row.number("timestamp"), input_length, output_length, *rest))
     return sessions.roots()
 
 

@@ -59,7 +59,8 @@ class Stage:
     def _remove_other_thresholds(self) -> None:
         for half, file_name in FILE_NAMES.items():
             for path in list((self.root / half).glob(f"u*/{file_name}")):
-                if is_threshold_name(path.parent.name) and path.relative_to(self.root) not in self._files:
+                name = path.parent.name
+                if is_threshold_name(name) and PurePosixPath(half, name, file_name) not in self._files:
                     path.unlink()
                     _remove_if_empty(path.parent)
         _remove_if_empty(self.root / PRIVATE)

@@ -20,6 +20,7 @@ from servecheck.spec.trace.layouts import DEFAULT_WINDOW_SECONDS, MAX_BLOCK_SIZE
 PREPARED_SCHEMA = "qwen30-exact-trace-block16-v1"
 IMPORTED_SCHEMA = "servecheck-imported-trace-v1"
 MAX_THRESHOLDS = 100
+_MAX_SECONDS = 1e300
 
 
 def check_options(source_size: int, runtime_size: int, max_model_len: int | None, window: float | None) -> None:
@@ -31,7 +32,7 @@ def check_options(source_size: int, runtime_size: int, max_model_len: int | None
         raise UsageError(f"--source-block-size must be {wanted}, not {source_size}")
     if max_model_len is not None and max_model_len <= 0:
         raise UsageError(f"--max-model-len must be positive, not {max_model_len}")
-    if window is not None and not 1e-9 <= window < math.inf:
+    if window is not None and not 1e-9 <= window <= _MAX_SECONDS:
         raise UsageError(f"--window-seconds must be a positive number, not {window}")
 
 
@@ -88,7 +89,7 @@ class BundleWriter:
         particulars: dict[str, dict[str, Any]],
     ) -> dict[str, Any]:
         """Put the bundle in place. `particulars` adds to the manifest's `execution`, `source` and `block_contract`."""
-        span = max(self._last - self._first, 0.0)
+        span = min(max(self._last - self._first, 0.0), _MAX_SECONDS)
         window = float(window_seconds or round(span, 6) or DEFAULT_WINDOW_SECONDS)
         manifest = {
             "schema": IMPORTED_SCHEMA if self._served_model_name is None else PREPARED_SCHEMA,

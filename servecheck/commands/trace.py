@@ -1,7 +1,10 @@
 """`servecheck trace`."""
 
+import contextlib
+import gc
 import json
 import os
+from collections.abc import Iterator
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -59,7 +62,6 @@ def prepare(
     redact: Redact = False,
 ) -> None:
     """Make a bundle from a trace with prompts: a public CSV, private requests and a manifest."""
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's idle threads would spin at start-up
     options = PrepareOptions(
         sampling_u_max=sampling_u_max,
         served_model_name=served_model_name,
@@ -71,7 +73,20 @@ def prepare(
         trust_remote_code=trust_remote_code,
         redact=redact,
     )
-    _conclude(trace, library.prepare(trace, model, output_root, options, progress=progress))
+    with _quick_start_and_exit():
+        _conclude(trace, library.prepare(trace, model, output_root, options, progress=progress))
+
+
+@contextlib.contextmanager
+def _quick_start_and_exit() -> Iterator[None]:
+    """Preparing makes no cycles, and searching the objects of transformers for some is a fifth of a small run."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's idle threads would spin
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @app.command("import")

@@ -1,9 +1,12 @@
 """The suite passes a legal preparer, and names the rule that a faulty one breaks."""
 
+import json
+
 import pytest
 
 from servecheck import runner
 from servecheck.conformance.settings import Settings
+from servecheck.reports.document import report_json
 from servecheck.spec.rules import Level, find_rule
 from tests.support import rules_with, run_suite
 from tests.trace.faulty import FAULTS, command
@@ -25,7 +28,9 @@ def test_every_fault_still_applies(tmp_path):
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_fault_is_caught_by_its_rule(tmp_path, name):
     fault = FAULTS[name]
-    _, report = run_suite(tmp_path, "--trace-cmd", command(tmp_path, fault), "-k", fault.rule)
+    report = json.loads(
+        report_json(runner.run(settings=Settings(trace_cmd=command(tmp_path, fault)), keyword=fault.rule))
+    )
     assert fault.rule in rules_with(report, "failed" if find_rule(fault.rule).level is Level.MUST else "warned")
 
 

@@ -112,7 +112,7 @@ def test_private_rows_are_counted(bundle, rows, cause):
         (lambda m: m["thresholds"][0].update(request_rate=1), "request_rate 1 does not fit"),
         (lambda m: m["thresholds"][0].update(sampling_u_max=float("nan")), "threshold nan"),
         (lambda m: m["thresholds"].append(m["thresholds"][0]), "share a folder"),
-        (lambda m: m.update(example=PROMPTS[1][10:70]), "manifest.json: public, but holds text"),
+        (lambda m: m.update(example=PROMPTS[1][10:73]), "manifest.json: public, but holds text"),
     ],
 )
 def test_a_wrong_manifest(bundle, change, cause):
@@ -120,7 +120,7 @@ def test_a_wrong_manifest(bundle, change, cause):
     assert cause in problems(bundle)
 
 
-@pytest.mark.parametrize("text", [PROMPTS[1][33:90], json.dumps([PROMPTS[0]]), PROMPTS[2], '{"prompt": "x"}'])
+@pytest.mark.parametrize("text", [PROMPTS[1][33:96], json.dumps([PROMPTS[0]]), PROMPTS[2], '{"prompt": "x"}'])
 def test_a_prompt_in_another_public_file(bundle, text):
     (bundle / "public/u1/.debug").write_bytes(f"see: {text}".encode())
     assert ".debug: public, but" in problems(bundle)

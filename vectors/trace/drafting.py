@@ -40,7 +40,7 @@ class Draft:
     def __init__(self, *thresholds: str, **options: object) -> None:
         self._thresholds = thresholds
         self._given = {name.replace("_", "-"): value for name, value in options.items()}
-        self._options = DEFAULTS | self._given
+        self._options: dict[str, Any] = DEFAULTS | self._given
         self._lines: list[dict[str, Any] | str] = []
         self._source_ids: dict[int, int] = {}
 

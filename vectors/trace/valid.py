@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 from servecheck.vectors.store import Vector
 from servecheck.vectors.trace.drafting import Draft, words
@@ -45,7 +46,8 @@ def _add_length_limit(draft: Draft, limit: int) -> None:
 def _add_sessions(draft: Draft) -> None:
     chat = draft.add(words(6, "chat"), chat_id=0)
     other = draft.add(words(6, "other"), chat_id=2**53 + 1, output_length=0)
-    for turn, fields in enumerate(({}, {"output_length": 0}, {"sampling_u": 0.99}, {"output_length": 10**6}, {}, {})):
+    turns: list[dict[str, Any]] = [{}, {"output_length": 0}, {"sampling_u": 0.99}, {"output_length": 10**6}, {}, {}]
+    for turn, fields in enumerate(turns):
         parent, chat = chat, draft.add(words(8 + turn, "chat"), parent_chat_id=chat, without="type", **fields)
     draft.add(words(7, "branch"), parent_chat_id=parent)
     draft.add(words(7, "other"), parent_chat_id=other)
