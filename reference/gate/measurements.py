@@ -7,6 +7,7 @@ from servecheck.reference.gate.faults import Field
 from servecheck.reference.gate.profile import sample_numbers
 from servecheck.reference.gate.run import Run
 from servecheck.reference.gate.values import MISSING
+from servecheck.reference.text import counted
 
 TIMES = ("header_ttfb_seconds", "first_visible_event_seconds", "completion_seconds")
 
@@ -55,7 +56,11 @@ def _check_response(run: Run, measurement: Field, cacheable: Field) -> None:
 def check_request(run: Run, request: Field) -> None:
     _, faults, profile, gate = run
     faults.equal("gate.request.fields", request["model"], profile["served_model"])
-    if (messages := request["messages"]) and messages.value:
+    messages = request["messages"]
+    if messages and not any(map(_can_hold_prompt, messages.value[:-1])):
+        actual = f"none among {counted(len(messages.value), 'message')}"
+        faults.add("gate.request.history", messages, "an earlier message that can hold the prompt", actual)
+    if messages and messages.value:
         last = messages[len(messages.value) - 1]
         faults.equal("gate.request.extension", last["role"], Field("the role that extends a prefix", "user"))
         faults.equal("gate.request.extension", last["content"], gate["prefix_extension_text"])
@@ -63,6 +68,10 @@ def check_request(run: Run, request: Field) -> None:
     # A null beside a number is a field left unset; alone, it lifts the limit.
     for limit in [each for each in limits if each.value is not None] or limits:
         faults.equal("gate.request.token-limit", limit, gate["requested_max_tokens"])
+
+
+def _can_hold_prompt(message: object) -> bool:
+    return isinstance(message, dict) and message.get("role") != "assistant" and bool(message.get("content"))
 
 
 def check_distinct(run: Run, measurements: Sequence[Field]) -> None:

@@ -16,10 +16,10 @@ def sample_numbers(profile: Field) -> range:
     return range(1, int(profile["repetitions"].value) + 1)
 
 
-def kv_bytes(profile: Field, context: int) -> int:
+def kv_bytes(profile: Field, context: int) -> float:
     """The size of the keys and the values of every layer."""
-    total = 0
+    total: float = 0
     for term in profile["kv_terms"].value:
         rows = min(context, term.get("window", context))
         total += term["layers"] * rows * term["heads"] * term["head_size"] * 2 * term["value_bytes"]
-    return round(total)
+    return total

@@ -9,7 +9,7 @@ import math
 import operator
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,19 +29,23 @@ class Mismatch(NamedTuple):
     value: Any
 
 
-def _is_number(value: Any) -> bool:
-    # Beyond a double, as 1e999 is, readers disagree on what a number is.
-    return type(value) in (int, float) and abs(value) <= sys.float_info.max
-
-
-_TYPES: dict[str, tuple[str, Callable[[Any], bool]]] = {
-    "object": ("an object", lambda value: isinstance(value, dict)),
-    "array": ("a list", lambda value: isinstance(value, list)),
-    "string": ("a string", lambda value: isinstance(value, str)),
-    "boolean": ("true or false", lambda value: isinstance(value, bool)),
-    "null": ("null", lambda value: value is None),
-    "number": ("a number", _is_number),
-    "integer": ("a whole number", lambda value: _is_number(value) and value == int(value)),
+_TYPE_NAMES = {
+    dict: "object",
+    list: "array",
+    str: "string",
+    bool: "boolean",
+    type(None): "null",
+    int: "number",
+    float: "number",
+}
+_TYPE_WORDS = {
+    "object": "an object",
+    "array": "a list",
+    "string": "a string",
+    "boolean": "true or false",
+    "null": "null",
+    "number": "a number",
+    "integer": "a whole number",
 }
 _BOUNDS = {
     "minimum": ("at least", operator.ge),
@@ -85,9 +89,12 @@ def mismatches(schema: Schema, value: Any, pointer: str = "", rule: str = "") ->
             yield from mismatches(schema["items"], item, f"{pointer}/{index}", rule)
 
 
-def _type_names(schema: Schema) -> list[str]:
-    names = schema.get("type", [])
-    return [names] if isinstance(names, str) else names
+def _has_type(value: Any, names: str | list[str]) -> bool:
+    name = _TYPE_NAMES[type(value)]
+    if name == "number":
+        # Beyond a double, as 1e999 is, readers disagree on what a number is.
+        return abs(value) <= sys.float_info.max and (name in names or ("integer" in names and value == int(value)))
+    return name in names  # no type's name is part of another's, so one name serves as well as a list
 
 
 def _wanted(schema: Schema) -> str:
@@ -98,13 +105,14 @@ def _wanted(schema: Schema) -> str:
         return "one of " + ", ".join(map(shown, schema["enum"]))
     if "$ref" in schema:
         return _wanted(load(schema["$ref"]))
-    return schema.get("description") or " or ".join(_TYPES[name][0] for name in _type_names(schema)) or "a value"
+    kinds = (words for name, words in _TYPE_WORDS.items() if name in schema.get("type", ()))
+    return schema.get("description") or " or ".join(kinds) or "a value"
 
 
 def _unmet(schema: Schema, value: Any) -> str:
     """In words, the first demand on the value itself that it does not meet."""
     if (
-        ("type" in schema and not any(_TYPES[name][1](value) for name in _type_names(schema)))
+        ("type" in schema and not _has_type(value, schema["type"]))
         or ("const" in schema and not same(value, schema["const"]))
         or ("enum" in schema and not any(same(value, each) for each in schema["enum"]))
     ):
@@ -116,10 +124,7 @@ def _unmet(schema: Schema, value: Any) -> str:
             return f"at most {counted(schema['maxLength'], 'character')}"
         if "pattern" in schema and not re.search(schema["pattern"], value):
             return f"a match for {schema['pattern']}"
-    elif isinstance(value, list):
-        if len(value) < schema.get("minItems", 0):
-            return f"at least {counted(schema['minItems'], 'item')}"
-    elif _is_number(value):
+    elif type(value) in (int, float):
         for keyword, (words, holds) in _BOUNDS.items():
             if keyword in schema and not holds(value, schema[keyword]):
                 return f"{words} {schema[keyword]}"

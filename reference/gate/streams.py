@@ -66,10 +66,10 @@ class _Response:
         faults = self._faults
         if chunk.value.get("error") is not None:
             faults.add("gate.stream.no-error", chunk["error"], "no error")
-        if "id" in chunk.value:
+        if "id" in chunk.value and not (self._id and chunk.value["id"] == self._id.value):
             self._id = self._id or chunk["id"]
             faults.equal("gate.stream.one-response", chunk["id"], self._id)
-        if "model" in chunk.value:
+        if "model" in chunk.value and chunk.value["model"] != self._served_model.value:
             faults.equal("gate.stream.one-response", chunk["model"], self._served_model)
         if chunk.value.get("usage") is not None:
             self._usage = chunk["usage"]

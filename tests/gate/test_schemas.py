@@ -18,7 +18,7 @@ GONE = object()
 ODD_VALUES = (GONE, None, True, False, 0, -1, 1, 2.0, 0.5, 1e300, "", "x", "a" * 64, "a" * 64 + "\n", [], [1], {})
 KNOWN_KEYWORDS = {
     *("$schema", "$ref", "$defs", "title", "description", "x-rule", "allOf", "if", "then", "else", "type", "const"),
-    *("enum", "required", "properties", "items", "minItems", "minLength", "maxLength", "pattern", "minimum"),
+    *("enum", "required", "properties", "items", "minLength", "maxLength", "pattern", "minimum"),
     *("exclusiveMinimum", "maximum"),
 }
 SAMPLES = [

@@ -100,7 +100,7 @@ class Draft:
         """Each file's text, by its path below the root."""
         return {self.path(name): self.text(name) for name in self.files}
 
-    def _add_configs(self, kv_size: int) -> None:
+    def _add_configs(self, kv_size: float) -> None:
         engine = self._engine
         shared = {
             "engine": engine["engine"],

@@ -13,7 +13,8 @@ def print_findings(audit: Audit, directory: str, *, prefix: str = "") -> None:
     if not audit.passed:
         warnings = sum(fault.is_warning for fault in audit.faults)
         tally = f"{counted(len(audit.faults) - warnings, 'fault')}, {counted(warnings, 'warning')}"
-        complain(f"{printable(directory)} is refused: {tally}; `servecheck spec show RULE` explains a rule")
+        rules = ", ".join(dict.fromkeys(fault.rule for fault in audit.faults))
+        complain(f"{printable(directory)} is refused: {tally} ({rules}); `servecheck spec show RULE` explains a rule")
 
 
 def print_audit(audit: Audit, directory: str) -> int:
