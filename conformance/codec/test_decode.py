@@ -6,12 +6,21 @@ from servecheck.conformance.cases import Case, rule
 from servecheck.conformance.codec import generate
 from servecheck.conformance.codec.examiner import Examiner
 from servecheck.conformance.codec.golden import about, each, expecting
+from servecheck.reference.dspk.adapter import decode
+from servecheck.reference.wire import CodecError
 from servecheck.spec.dspk.layouts import ROWS_ALIGNMENT
 from servecheck.vectors.dspk.forms import MESSAGES, Form, build, padding_offset, parse, resealed
 from servecheck.vectors.dspk.outcomes import CLEAN_ERROR, DECODE
 from servecheck.vectors.store import Vector
 
-_INVALID = {"result": "invalid"}
+
+def _invalid(question: Form) -> Form:
+    """The layouts have found the message malformed. The reference codec only puts the reason into words."""
+    try:
+        decode(question)
+    except CodecError as error:
+        return {"result": "invalid", "rule": error.rule, "field": error.field}
+    return {"result": "invalid"}
 
 
 def _valid(sample: generate.Sample) -> Form:
@@ -67,7 +76,8 @@ def test_refuse_truncated(codec: Examiner, servecheck_case: Case, codec_rounds: 
     sample = generate.sample(rng, message)
     data = build(message, sample.form)
     for length in sorted({*range(min(len(data), 200)), *(rng.randrange(len(data)) for _ in codec_rounds)}):
-        codec.decodes(sample.question(data[:length]), _INVALID, f"the first {length} of {len(data)} bytes")
+        question = sample.question(data[:length])
+        codec.decodes(question, _invalid(question), f"the first {length} of {len(data)} bytes")
 
 
 @rule(CLEAN_ERROR)
@@ -86,8 +96,9 @@ def test_damaged(codec: Examiner, servecheck_case: Case, codec_rounds: range, me
                 continue
             if form and message == "stats":
                 form = {}  # parsers may differ on a repeated key or an odd number
-            expect = _INVALID if form is None else {"result": "either", "fields": form}
-            codec.decodes(sample.question(data), expect, f"damaged message {number}")
+            question = sample.question(data)
+            expect = _invalid(question) if form is None else {"result": "either", "fields": form}
+            codec.decodes(question, expect, f"damaged message {number}")
 
 
 def _is_of_kind(form: Form, message: str) -> bool:
@@ -98,4 +109,4 @@ def _is_of_kind(form: Form, message: str) -> bool:
 @rule(CLEAN_ERROR)
 def test_refuse_endless_nesting(codec: Examiner) -> None:
     question = {"message": "stats", "hex": (b'{"a":' + b"[" * 60_000).hex()}
-    codec.decodes(question, _INVALID, "arrays that are opened 60,000 deep and never closed")
+    codec.decodes(question, _invalid(question), "arrays that are opened 60,000 deep and never closed")
