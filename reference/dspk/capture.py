@@ -2,8 +2,9 @@
 
 import contextlib
 import json
+from binascii import hexlify
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from io import FileIO
 from typing import IO, Any
@@ -17,6 +18,7 @@ from servecheck.spec.rules import rules_of
 
 FORMAT = 1
 """A line without a `format` key has this one."""
+_PART_BYTES = 1 << 20
 _FAULT_KEYS = "rule", "expected", "actual"
 
 
@@ -62,7 +64,7 @@ class Exchange:
         """Raises InputError for a row that is not an exchange. Unknown keys are ignored."""
         if row.get("format", FORMAT) != FORMAT:
             raise _wrong(place, "format", f"{FORMAT}, the only one that this servecheck reads", row)
-        if type(row.get("connection")) is not int:
+        if type(row.get("connection")) not in (int, float) or row["connection"] % 1:
             raise _wrong(place, "connection", "a whole number", row)
         if not isinstance(row.get("pipelined", False), bool):
             raise _wrong(place, "pipelined", "true or false", row)
@@ -70,10 +72,10 @@ class Exchange:
             raise _wrong(place, "missing", " or ".join(Missing), row)
         faults, missing = _faults(row, place), Missing(row.get("missing", Missing.LOST))
         if faults and "request" not in row:
-            return cls(row["connection"], None, missing=missing, faults=faults)
+            return cls(int(row["connection"]), None, missing=missing, faults=faults)
         request = _frame(row, "request", place)
         reply = None if row.get("reply", "") is None else _frame(row, "reply", place)
-        return cls(row["connection"], request, reply, row.get("pipelined", False), missing, faults)
+        return cls(int(row["connection"]), request, reply, row.get("pipelined", False), missing, faults)
 
 
 def read_capture(stream: IO[bytes], name: str) -> Iterator[tuple[int, Exchange]]:
@@ -84,15 +86,28 @@ def read_capture(stream: IO[bytes], name: str) -> Iterator[tuple[int, Exchange]]
 
 def append_exchange(file: FileIO, exchange: Exchange) -> None:
     """Add a line to an unbuffered file. If the disk fills up, no part of the line stays."""
-    line = memoryview(json.dumps(exchange.to_json()).encode() + b"\n")
     written = 0
     try:
-        while written < len(line):
-            written += file.write(line[written:])
-    except OSError:
+        for part in _line_parts(exchange):
+            while part:
+                count = file.write(part)
+                part, written = part[count:], written + count
+    except BaseException:
         with contextlib.suppress(OSError):
             file.truncate(file.tell() - written)
         raise
+
+
+def _line_parts(exchange: Exchange) -> Iterator[bytes]:
+    """One part for most lines. A full batch goes in many, since its hex would take several times its size at once."""
+    request = memoryview(exchange.request or b"")
+    rest = exchange if exchange.request is None else replace(exchange, request=b"")
+    head, opening, tail = json.dumps(rest.to_json()).encode().partition(b'"request": "')
+    part = head + opening
+    while len(request) > _PART_BYTES:
+        yield part + hexlify(request[:_PART_BYTES])
+        part, request = b"", request[_PART_BYTES:]
+    yield b"".join((part, hexlify(request), tail, b"\n"))
 
 
 def _frame(row: dict[str, Any], key: str, place: str) -> bytes:

@@ -27,6 +27,8 @@ def read_request(header: Header, body: Buffer, terms: Terms | None) -> tuple[Ste
             decode_reset(body)
         elif header.op not in (Op.STATS, Op.PING):
             faults.append(CodecError(WELL_FORMED, "op", "to be a defined one", header.op))
+        elif body:
+            faults.append(CodecError(WELL_FORMED, "body_len", 0, len(body)))
     except CodecError as error:
         faults.append(malformed(error))
     return step, faults

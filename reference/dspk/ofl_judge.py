@@ -44,6 +44,8 @@ class OflJudge:
             yield from _grounds_for_refusal(self._hello)
             if self._hello.max_inflight != 1:
                 yield Finding(WELL_FORMED, "ofl max_inflight 1", str(self._hello.max_inflight))
+            if self._hello.qpn or self._hello.psn or self._hello.mtu or any(self._hello.gid):
+                yield Finding(RESERVED_ZERO, "zeros in the ofl HELLO's qpn, psn, gid and mtu", "other values")
 
     def response_faults(
         self, asked: OflHeader, sent: Buffer, envelope: OflHeader, payload: Buffer

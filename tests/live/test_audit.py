@@ -76,7 +76,7 @@ def test_the_worker_is_not_held_to_a_state_that_traffic_unseen_may_have_changed(
 
 
 def test_a_capture_as_people_save_it(script):
-    lines = [json.dumps({**each.to_json(), "time": 1.5}) for each in script.exchanges]
+    lines = [json.dumps({**each.to_json(), "connection": 1.0, "time": 1.5}) for each in script.exchanges]
     text = "\ufeff" + "\r\n\r\n".join(lines).replace(
         script.exchanges[0].request.hex(), script.exchanges[0].request.hex(" ").upper()
     )
@@ -90,6 +90,7 @@ def test_a_capture_as_people_save_it(script):
         ('{"connection": 1, "request": null, "reply": null}', '"request" must be a frame in hex'),
         ('{"connection": 1, "request": "0", "reply": null}', '"request" is not pairs of hex digits'),
         ('{"connection": 1, "request": "", "reply": "é"}', '"reply" is not pairs of hex digits'),
+        ('{"connection": Infinity}', '"connection" must be a whole number'),
         ('{"connection": true}', '"connection" must be a whole number'),
         ('{"connection": 1, "pipelined": "no"}', '"pipelined" must be'),
         ('{"connection": 1, "missing": []}', '"missing" must be'),
@@ -101,6 +102,17 @@ def test_a_capture_as_people_save_it(script):
 def test_a_wrong_line_is_named(line, message):
     with pytest.raises(InputError, match=f"^c, line 2: {message}"):
         list(read_capture(io.BytesIO(b"\n" + line.encode()), "c"))
+
+
+def test_lines_of_any_size_are_read_back_as_written(tmp_path):
+    fault = Finding("dspk.tcp.framing", '"request": "', "é")
+    exchanges = [Exchange(1, b"\xa7" * size, b"\1") for size in (0, 1 << 20, (2 << 20) + 1)]
+    exchanges.append(Exchange(2, None, faults=(fault,)))
+    with io.FileIO(tmp_path / "capture.jsonl", "w") as file:
+        for exchange in exchanges:
+            append_exchange(file, exchange)
+    with (tmp_path / "capture.jsonl").open("rb") as stream:
+        assert [exchange for _, exchange in read_capture(stream, "c")] == exchanges
 
 
 def test_a_line_that_does_not_fit_leaves_nothing_behind(tmp_path, script):
@@ -146,3 +158,9 @@ def test_the_command_s_mistakes(tmp_path, script):
         assert message in done.stderr
     assert [*tmp_path.iterdir()] == [capture]
     assert servecheck("audit", "-", input=capture.read_text()).returncode == 0
+
+
+@pytest.mark.parametrize(("name", "expected"), [("capture", set()), ("no-resync", {"dspk.client.resync"})])
+def test_the_example_captures(name, expected):
+    with (ROOT / "examples" / "dspk" / f"{name}.jsonl").open("rb") as stream:
+        assert broken(exchange for _, exchange in read_capture(stream, name)) == expected

@@ -112,6 +112,15 @@ def test_a_resync_may_be_cut_short_only_by_a_full_batch(max_rows, expected):
     assert broken(script.exchanges, Side.CLIENT) == expected
 
 
+@pytest.mark.parametrize(
+    ("op", "body"), [(Op.PING, b"x"), (Op.STATS, b"x"), (Op.RESET, b""), (Op.HELLO, b""), (6, b"")]
+)
+def test_a_wrong_op_or_body(op, body):
+    script = greeted()
+    script.send(op, body)
+    assert broken(script.exchanges) == {"dspk.client.well-formed"}
+
+
 def test_a_slot_starts_afresh_after_a_reset():
     script = greeted()
     script.step(rows(0, 4, 4, generation=5))

@@ -166,6 +166,7 @@ def test_ofl_yields_only_the_frames():
         (handshake(OflHello(service=b"x"), status=-11, text=b"no"), ["client.well-formed"]),
         (handshake(OflHello(service=b"x"), status=-11), ["client.well-formed", "ofl.refusal"]),
         (handshake(OflHello(max_resp=65537)), ["client.well-formed", "ofl.refusal"]),
+        (handshake(OflHello(mtu=1)), ["client.reserved-zero"]),
         (call(ping(7), ping(7)), ["client.well-formed"]),
         ([(">", tcp(bytes(99))), ("<", None)], ["client.well-formed"]),
         ([*handshake(), *call(ping(7), ping(7), req_id=2)], ["ofl.response"]),
