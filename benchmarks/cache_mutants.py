@@ -10,16 +10,14 @@ import argparse
 import re
 import subprocess
 import tempfile
-from itertools import product
 from pathlib import Path
 from random import Random
 
 from servecheck.conformance.cache import judge
-from servecheck.conformance.cache.generated import TRIALS, Recipe
-from servecheck.conformance.cache.simulator import Simulator, Trial
+from servecheck.conformance.cache.generated import RECIPES, TRIALS
+from servecheck.conformance.cache.simulator import Run, Trial
 from servecheck.conformance.cases import Violation
-from servecheck.conformance.command import Command
-from servecheck.reference.cache import Policy
+from servecheck.conformance.command import Completed
 from servecheck.vectors.store import load
 
 SWAPS = {
@@ -71,14 +69,18 @@ def mutants(lines):
             yield number, ";"
 
 
-def passes(program, trial, folder):
-    run = Simulator(Command((str(program),), timeout=5), folder).run(trial)
-    if run.done.crash:
-        return False
-    if trial.expect["outcome"] == "refusal" or (trial.expect.get("may_refuse") and judge.refused(run.done)):
-        return judge.refused(run.done)
+def passes(program, trial, arguments):
     try:
-        judge.check_result(run, run.done)
+        ended = subprocess.run([program, *arguments], capture_output=True, text=True, errors="replace", timeout=10)
+    except subprocess.TimeoutExpired:
+        return False
+    done = Completed((), ended.returncode, ended.stdout, ended.stderr)
+    if done.crash:
+        return False
+    if trial.expect["outcome"] == "refusal" or (trial.expect.get("may_refuse") and judge.refused(done)):
+        return judge.refused(done)
+    try:
+        judge.check_result(Run(trial.input, trial.expect, done), done)
     except Violation:
         return False
     return True
@@ -94,7 +96,7 @@ def main():
     Random(0).shuffle(chosen)
     trials = [Trial.of(vector) for vector in load("cache", "valid")]
     trials += [Trial.of(vector) for vector in load("cache", "refusal") if vector.id.startswith("capacity")]
-    for recipe in (Recipe(*each) for each in product(Policy, (False, True), (False, True))):
+    for recipe in RECIPES:
         random = Random(f"0:{recipe.id}")
         trials += [recipe.trial(random) for _ in range(TRIALS)]
 
@@ -107,9 +109,10 @@ def main():
             command = [*COMPILE, "-include", header, "-x", "c++", "-", "-o", program]
             return subprocess.run(command, input="\n".join(source).encode(), capture_output=True).returncode == 0
 
+        command_lines = {id(trial): trial.write(Path(scratch)) for trial in trials}
+
         def outcomes(trials):
-            with tempfile.TemporaryDirectory() as folder:
-                yield from ((trial, passes(program, trial, Path(folder))) for trial in trials)
+            return ((trial, passes(program, trial, command_lines[id(trial)])) for trial in trials)
 
         if not builds(lines):
             parser.error("the source does not compile")

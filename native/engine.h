@@ -4,7 +4,7 @@
  *   ids_valid       whether the ids are in range and distinct
  *   read_logits     widens the logits, and says whether they are finite and never ascend
  *   keys_of_scores  the key of each slot's score
- *   nth_lowest_key  the nth lowest of the distinct keys; any key if there are fewer than n
+ *   lowest_keys     the n lowest of the distinct keys, in order; if there are fewer, any keys follow
  *   slots_up_to     lists the slots whose key is at most a limit, and may write a few entries more
  */
 
@@ -53,7 +53,7 @@ KERNEL float spread(const Job *job, float high, float low) {
 
 /* No sort is needed. A favoured natural pick always stays, and an uncached spare never gets in, so the worst
  * uncached picks give way to the best cached spares for as long as the bonus carries them past.
- * Returns the number of swaps: `spare` then starts with the ranks that came in, for the last of `missed`. */
+ * The spares are pinned, and put in `work->picks`. Returns their number; they replace the last of `missed`. */
 KERNEL uint32_t reroute(Work *work, const Layer *layer, Candidates candidates, uint32_t misses) {
     const Job *job = work->job;
     const float *logits = candidates.logits;
@@ -75,18 +75,19 @@ KERNEL uint32_t reroute(Work *work, const Layer *layer, Candidates candidates, u
         spares += layer->slot[candidates.ids[rank]] < slots;
     }
 scanned:
-    for (uint32_t each = 0, most = smaller((uint32_t)spares, misses); each < most; each++) {
-        uint32_t leaving = missed[misses - 1 - each];
-        swaps += (leaving >= job->top_j) & (logits[spare[each]] + bonus > logits[leaving]);
+    for (uint32_t most = smaller((uint32_t)spares, misses); swaps < most; swaps++) {
+        size_t leaving = missed[misses - 1 - swaps], coming = spare[swaps];
+        if (leaving < job->top_j || logits[coming] + bonus <= logits[leaving]) break;
+        work->picks[leaving] = candidates.ids[coming];
+        layer->key[layer->slot[candidates.ids[coming]]] = PINNED;
     }
     return swaps;
 }
 
-/* Leaves the slots of the `wanted` first experts to evict at the start of `work->victims`. */
-KERNEL void choose_victims(Work *work, const Layer *layer, Mode mode, uint32_t wanted) {
+/* Leaves the slots of the `wanted` first experts to evict at the start of `work->victims`, which holds the lowest keys. */
+KERNEL void find_victims(Work *work, const Layer *layer, Mode mode, uint32_t wanted) {
     uint32_t *victims = work->victims, slots = work->padded_slots;
-    uint32_t limit = smaller(nth_lowest_key(layer->key, slots, wanted), PINNED - 1);
-    uint32_t found = slots_up_to(layer->key, slots, limit, victims);
+    uint32_t found = slots_up_to(layer->key, slots, smaller(victims[wanted - 1], PINNED - 1), victims);
     if (__builtin_expect(found == wanted, 1)) return;
     if (found < wanted) found = slots_up_to(layer->key, slots, PINNED - 1, victims);
     for (uint32_t place = 0; place < wanted; place++) {
@@ -113,9 +114,14 @@ KERNEL void admit(Work *work, Layer *layer, Mode mode, const uint16_t *ids, uint
         move_to(layer, mode, expert, outside + expert, layer->filled++);
     }
     if (!misses) return;
-    choose_victims(work, layer, mode, misses);
+    lowest_keys(layer->key, work->padded_slots, misses, work->victims);
+    /* Such keys are whole priorities, which end in the expert's name. */
+    bool named = (mode.policy == POLICY_LRU || mode.policy == POLICY_BELADY) && !work->key_shift;
+    if (!named) find_victims(work, layer, mode, misses);
     for (size_t each = 0; each < misses; each++) {
-        size_t slot = work->victims[each], victim = layer->resident[slot], expert = ids[work->missed[each]];
+        size_t found = work->victims[each], expert = ids[work->missed[each]];
+        size_t victim = named ? found & ((1u << work->id_bits) - 1) : layer->resident[found];
+        size_t slot = named ? layer->slot[victim] : found;
         move_to(layer, mode, victim, slot, outside + victim);
         move_to(layer, mode, expert, outside + expert, slot);
         layer->resident[slot] = (uint16_t)expert;
@@ -159,8 +165,8 @@ KERNEL void credit_by_logits(Work *work, const Layer *layer, Mode mode, Candidat
     for (size_t rank = 0; rank < candidates.count; rank++) priority_of(layer, mode, candidates.ids[rank])->score += credits[rank];
 }
 
-/* Gives a pick its new priority and key. `rank` is its rank among the candidates. */
-KERNEL void touch(const Work *work, const Layer *layer, Mode mode, uint32_t token, size_t expert, size_t rank) {
+/* Gives a pick its new priority and key. A spare that was re-routed in keeps its next natural use. */
+KERNEL void touch(const Work *work, const Layer *layer, Mode mode, uint32_t token, size_t expert, size_t rank, bool natural) {
     Policy policy = mode.policy;
     if (scored(policy)) {
         layer->last_used[expert] = token + 1;
@@ -173,8 +179,8 @@ KERNEL void touch(const Work *work, const Layer *layer, Mode mode, uint32_t toke
     if (policy == POLICY_LRU) {
         priority = (uint64_t)(token + 1) << work->id_bits | expert;
     } else if (policy == POLICY_LFU) {
-        priority = ((priority >> work->time_bits) + 1) << work->time_bits | (token + 1);
-    } else if (rank < work->job->top_k) {
+        priority = (priority | ((1ull << work->time_bits) - 1)) + 1 + (token + 1); /* one more pick, and its time */
+    } else if (natural) {
         uint32_t tokens = work->job->tokens, next = layer->next_use[(size_t)token * work->job->top_k + rank];
         priority = (uint64_t)(tokens - smaller(next, tokens)) << work->id_bits | expert;
     }
@@ -182,11 +188,11 @@ KERNEL void touch(const Work *work, const Layer *layer, Mode mode, uint32_t toke
     if (mode.keyed) layer->key[layer->slot[expert]] = (uint32_t)(priority >> work->key_shift);
 }
 
-/* Takes a token through a cache of one capacity. Leaves the ranks of its picks in `work->picks` if it re-routes. */
+/* Takes a token through a cache of one capacity. Leaves its picks in `work->picks` if it re-routes. */
 KERNEL void cache_update(Work *work, Layer *layer, Mode mode, Candidates candidates, uint32_t picks, bool reroutes, bool counted) {
     const uint16_t *ids = candidates.ids;
     size_t misses = 0, swaps = 0;
-#pragma GCC unroll 16
+#pragma GCC unroll 2
     for (size_t rank = 0; rank < picks; rank++) {
         uint32_t slot = layer->slot[ids[rank]];
         layer->key[slot] = PINNED;
@@ -194,13 +200,12 @@ KERNEL void cache_update(Work *work, Layer *layer, Mode mode, Candidates candida
         misses += slot >= work->padded_slots;
     }
     if (reroutes) {
-        for (size_t rank = 0; rank < picks; rank++) work->picks[rank] = (uint16_t)rank;
+        if (picks <= 16 && candidates.count >= 16)
+            memcpy(work->picks, ids, 16 * sizeof *ids); /* one move, where the general case is a call */
+        else
+            memcpy(work->picks, ids, picks * sizeof *ids);
         if (misses && candidates.count > picks) swaps = reroute(work, layer, candidates, (uint32_t)misses);
         misses -= swaps;
-        for (size_t each = 0; each < swaps; each++) {
-            work->picks[work->missed[misses + each]] = work->spare[each];
-            layer->key[layer->slot[ids[work->spare[each]]]] = PINNED;
-        }
     }
     admit(work, layer, mode, ids, (uint32_t)misses);
     if (counted) {
@@ -247,14 +252,10 @@ KERNEL uint32_t replay(Work *shared_work, Layer *shared_layer, uint32_t first, u
             stack_update(shared_work, shared_layer, candidates.ids, picks, counted);
 
         if (scored(mode.policy)) grow_weight(&work, &layer, mode);
-        if (reroutes) {
-#pragma GCC unroll 16
-            for (size_t pick = 0; pick < picks; pick++)
-                touch(&work, &layer, mode, token, candidates.ids[work.picks[pick]], work.picks[pick]);
-        } else {
-#pragma GCC unroll 16
-            for (size_t rank = 0; rank < picks; rank++) touch(&work, &layer, mode, token, candidates.ids[rank], rank);
-        }
+        const uint16_t *picked = reroutes ? work.picks : candidates.ids;
+#pragma GCC unroll 2
+        for (size_t rank = 0; rank < picks; rank++)
+            touch(&work, &layer, mode, token, picked[rank], rank, picked[rank] == candidates.ids[rank]);
         if (mode.policy == POLICY_NEAR_PICK) credit_near_picks(&work, &layer, mode, candidates);
         if (mode.policy == POLICY_INV_ROUTER) credit_by_logits(&work, &layer, mode, candidates);
     }

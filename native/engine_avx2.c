@@ -81,8 +81,8 @@ KERNEL __m256i lowest_of_32(const uint32_t *keys, __m256i floor) {
         _mm256_min_epu32(_mm256_sub_epi32(load(keys + 16), floor), _mm256_sub_epi32(load(keys + 24), floor)));
 }
 
-/* Keys below the floor wrap round to the top, so each round finds the next one without a store. */
-KERNEL uint32_t nth_lowest_key(const uint32_t *keys, uint32_t slots, uint32_t n) {
+/* Keys below the floor wrap round to the top, so each round finds the next one without changing any. */
+KERNEL void lowest_among(const uint32_t *keys, uint32_t slots, uint32_t n, uint32_t *found) {
     __m256i floor = _mm256_setzero_si256();
     do {
         __m256i lowest = lowest_of_32(keys, floor);
@@ -90,9 +90,16 @@ KERNEL uint32_t nth_lowest_key(const uint32_t *keys, uint32_t slots, uint32_t n)
         lowest = _mm256_min_epu32(lowest, _mm256_permute2x128_si256(lowest, lowest, 1));
         lowest = _mm256_min_epu32(lowest, _mm256_shuffle_epi32(lowest, 0x4E));
         lowest = _mm256_min_epu32(lowest, _mm256_shuffle_epi32(lowest, 0xB1));
+        *found++ = (uint32_t)_mm256_cvtsi256_si32(_mm256_add_epi32(floor, lowest));
         floor = _mm256_add_epi32(_mm256_add_epi32(floor, _mm256_set1_epi32(1)), lowest);
     } while (--n);
-    return (uint32_t)_mm256_cvtsi256_si32(floor) - 1;
+}
+
+KERNEL void lowest_keys(const uint32_t *restrict keys, uint32_t slots, uint32_t n, uint32_t *restrict found) {
+    if (slots == 32)
+        lowest_among(keys, 32, n, found); /* the keys stay in registers */
+    else
+        lowest_among(keys, slots, n, found);
 }
 
 KERNEL uint64_t mask_up_to(const uint32_t *keys, __m256i limit) {

@@ -12,14 +12,14 @@ KERNEL void keys_of_scores(const Priority *scores, uint32_t slots, uint32_t *key
     for (size_t slot = 0; slot < slots; slot++) keys[slot] = key_of_score(scores[slot]);
 }
 
-KERNEL uint32_t nth_lowest_key(const uint32_t *keys, uint32_t slots, uint32_t n) {
+KERNEL void lowest_keys(const uint32_t *keys, uint32_t slots, uint32_t n, uint32_t *found) {
     uint32_t floor = 0;
     while (n--) {
         uint32_t lowest = UINT32_MAX;
         for (size_t slot = 0; slot < slots; slot++) lowest = smaller(lowest, keys[slot] - floor);
+        *found++ = floor + lowest;
         floor += lowest + 1;
     }
-    return floor - 1;
 }
 
 KERNEL uint32_t slots_up_to(const uint32_t *keys, uint32_t slots, uint32_t limit, uint32_t *found) {

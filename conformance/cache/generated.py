@@ -39,3 +39,8 @@ class Recipe:
             given["keep"] = keep_text([random.sample(range(experts), count) for count in counts])
         data = trace_bytes(records, experts)
         return Trial(data, given, expectation(data, given, model.replay))
+
+
+RECIPES = [
+    Recipe(policy, reroutes, prunes) for policy in Policy for reroutes in (False, True) for prunes in (False, True)
+]

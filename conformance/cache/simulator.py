@@ -28,6 +28,17 @@ class Trial:
         asset = (golden_folder("cache") / "assets" / name).read_bytes() if name else None
         return cls(asset and expanded(asset, vector.input.get("repeat")), vector.input, vector.expect)
 
+    def write(self, parent: Path) -> list[str]:
+        """Put its files in a new folder, and return the simulator's arguments."""
+        folder = Path(tempfile.mkdtemp(prefix="case", dir=parent))
+        trace, keep = folder / "trace.q4rt", folder / "keep.txt"
+        if self.trace is not None:
+            trace.write_bytes(self.trace)
+        if self.input.get("keep") is not None:
+            keep.write_bytes(self.input["keep"].encode())
+        files = str(trace), str(keep) if "keep" in self.input else "NONE"
+        return [*files, *self.input["arguments"], *self.input.get("options", ())]
+
 
 @dataclass(frozen=True)
 class Run:
@@ -46,19 +57,8 @@ class Simulator:
     def run(self, trial: Trial) -> Run:
         if len(self._hangs) >= MAX_HANGS:
             return Run(trial.input, trial.expect, None)
-        folder = Path(tempfile.mkdtemp(prefix="case", dir=self.folder))
-        trace, keep = folder / "trace.q4rt", folder / "keep.txt"
-        if trial.trace is not None:
-            trace.write_bytes(trial.trace)
-        if trial.input.get("keep") is not None:
-            keep.write_bytes(trial.input["keep"].encode())
-        done = self.command.run(
-            trace,
-            keep if "keep" in trial.input else "NONE",
-            *trial.input["arguments"],
-            *trial.input.get("options", ()),
-            timeout=self.command.timeout * (1 + len(trial.trace or b"") // BYTES_PER_TIMEOUT),
-        )
+        timeout = self.command.timeout * (1 + len(trial.trace or b"") // BYTES_PER_TIMEOUT)
+        done = self.command.run(*trial.write(self.folder), timeout=timeout)
         if done.stopped:
             self._hangs.append(done)
         return Run(trial.input, trial.expect, done)

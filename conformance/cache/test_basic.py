@@ -1,15 +1,13 @@
 """Valid input of the basic shapes, with the six arguments and nothing else."""
 
 from collections.abc import Callable
-from itertools import product
 
 import pytest
 
 from servecheck.conformance.cache import judge
-from servecheck.conformance.cache.generated import Recipe
+from servecheck.conformance.cache.generated import RECIPES, Recipe
 from servecheck.conformance.cache.simulator import Run
 from servecheck.conformance.cases import Case, each_vector, not_applicable, rule
-from servecheck.reference.cache import Policy
 from servecheck.vectors.cache.valid import POLICY_RULES
 from servecheck.vectors.store import Vector, load
 
@@ -27,7 +25,7 @@ def _with_rules(recipe: Recipe) -> object:
     return pytest.param(recipe, id=recipe.id, marks=rule(*(f"cache.{name}" for name in names)))
 
 
-@pytest.mark.parametrize("vector", [_with_rules(Recipe(*each)) for each in product(Policy, *[(False, True)] * 2)])
+@pytest.mark.parametrize("vector", [_with_rules(recipe) for recipe in RECIPES])
 def test_generated(vector: Recipe, cache_runs: Callable[[Recipe], list[Run]], servecheck_case: Case) -> None:
     for run in cache_runs(vector):
         judge.check_result(run, judge.ended(servecheck_case, run))

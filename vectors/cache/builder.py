@@ -73,9 +73,11 @@ class Builder:
     ) -> None:
         """A case that is replayed. `misses`, where the definition can tell them, must match the reference."""
         words = command.split()
-        given = trace | {"arguments": words[:4]} | ({"keep": keep} if keep is not None else {})
+        given: dict[str, Any] = trace | {"arguments": words[:4]} | ({"keep": keep} if keep is not None else {})
         data = expanded(self.assets[trace["trace"]], trace.get("repeat"))
-        expect = expectation(data, given | {"options": words[4:]}) | ({"may_refuse": True} if may_refuse else {})
+        expect = expectation(data, given | {"options": words[4:]})
+        if may_refuse:
+            expect["may_refuse"] = True
         if words[4:]:
             expect["line_without_options"] = expectation(data, given)["line"]
             given["options"] = words[4:]

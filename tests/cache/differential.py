@@ -1,0 +1,70 @@
+"""Random and damaged traces through both native engines and the model. As a script, it is what the sanitizers run."""
+
+import importlib.util
+import sys
+from dataclasses import replace
+from random import Random
+
+
+def outcome(function, *arguments, **keywords):
+    from servecheck.reference.errors import InputError
+
+    try:
+        return function(*arguments, **keywords)
+    except InputError as error:
+        return str(error)
+
+
+def check(seed, damaged):
+    """Returns the model's result, or its refusal."""
+    from servecheck.reference.cache import Options, Policy, miss_curve, model, parse_trace, replay
+    from servecheck.vectors.cache.traces import LOGITS, random_tokens, trace_bytes
+
+    random = Random(seed)
+    top_m = random.choice([random.randint(1, 20), random.randint(1, 70), 16, 32, 48, 64])
+    experts, layers = top_m + random.choice([0, 1, 5, 30, 100]), random.choice([1, 1, 2, 3, 18])
+    tokens = random.randint(1, 300 // layers)
+    kind = random.choice([name for name in LOGITS if top_m >= 10 or name not in ("brink", "tenths")])
+    data = bytearray(trace_bytes(random_tokens(random, layers, experts, top_m, tokens, kind, random.random()), experts))
+    for _ in range(random.randint(1, 3) * damaged):
+        at = 2 * random.randrange(len(data) // 2 if random.random() < 0.9 else 8)
+        near = max(0, at - 2 * random.randrange(top_m))
+        data[at : at + 2] = random.choice([random.randbytes(2), data[near : near + 2], b"\0\0", b"\0\x7c", b"\0\xfc"])
+    if damaged and random.random() < 0.2:
+        del data[random.randrange(len(data)) :]
+    trace = outcome(parse_trace, bytes(data))
+    if isinstance(trace, str):
+        return trace
+
+    top_k = random.randint(1, random.choice([top_m, min(top_m, 10)]))
+    options = Options(
+        random.randint(top_k, experts + 1),
+        random.choice(list(Policy)),
+        random.choice([0, 0, 0, 0.1, 0.5, 1, 30, 3e38]),
+        random.choice([0, 0, 1, 3, 100]),
+        top_k=top_k,
+        warmup=random.randrange(tokens) // 2,
+        decay=random.choice([0.99, 0.99, 1, 0.5, 1e-3, 1e-100]),
+        window=random.randint(1, 70),
+    )
+    keep = None
+    if random.random() < 0.4 and trace.experts < 1000:
+        keep = [random.sample(range(trace.experts), random.randint(0, trace.experts)) for _ in range(trace.layers)]
+    expected = outcome(model.replay, trace, options, keep)
+    for simd in True, False:
+        how = {"simd": simd, "threads": random.choice([1, 2, 5])}
+        assert outcome(replay, trace, options, keep, **how) == expected, (seed, options, how)
+        if options.reroutes:
+            continue
+        capacities = [options.capacity, top_k, *(random.randint(top_k, experts) for _ in range(3))]
+        curve = outcome(miss_curve, trace, options, keep, capacities=capacities, **how)
+        each = [outcome(replay, trace, replace(options, capacity=capacity), keep) for capacity in capacities]
+        assert curve == (expected if isinstance(expected, str) else each), (seed, options, how)
+    return expected
+
+
+if __name__ == "__main__":
+    spec = importlib.util.spec_from_file_location("servecheck.native.cache", sys.argv[1])
+    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    results = [check(seed, damaged) for seed in range(int(sys.argv[2])) for damaged in (False, True)]
+    print(sys.modules["servecheck.reference.cache.simulator"].core.__file__, len(results))

@@ -1,0 +1,81 @@
+"""The layouts, the reader and writer, and the golden vectors against the model."""
+
+import numpy as np
+import pytest
+
+from servecheck.conformance.cache.simulator import Trial
+from servecheck.reference.cache import Options, model, parse_trace, read_trace, write_trace
+from servecheck.reference.cache import trace as reader
+from servecheck.reference.cache.keep import parse_keep_map
+from servecheck.reference.errors import InputError, UsageError
+from servecheck.spec.cache import layouts
+from servecheck.spec.layout import fields, struct_of
+from servecheck.vectors.cache.builder import expectation
+from servecheck.vectors.store import load
+
+IDS, LOGITS = np.array([[[3, 1], [0, 2]]]), np.array([[[1.5, -2.0], [6e-8, 0.0]]])
+
+
+def test_the_fast_path_equals_the_layouts():
+    assert reader.HEADER.format == struct_of(layouts.HEADER).format
+    assert reader.record_struct(7).format == struct_of(layouts.record(7)).format
+    highest = {field.name: 256**field.size - 1 for field in fields(layouts.HEADER)}
+    assert list(highest) == ["magic", "version", "layers", "experts", "top_m", "tokens"]
+    assert highest["layers"] == highest["experts"] == highest["top_m"] == reader.MAX_DIMENSION
+    assert highest["tokens"] == reader.MAX_TOKENS
+
+
+def test_a_written_trace_follows_the_layouts_and_reads_back(tmp_path):
+    path = tmp_path / "t.q4rt"
+    assert write_trace(path, 4, [(IDS, LOGITS)] * 2) == 2
+    records = [layouts.record(2).build({"ids": IDS[0, n].tolist(), "logits": LOGITS[0, n].tolist()}) for n in (0, 1)]
+    header = layouts.HEADER.build({"layers": 2, "experts": 4, "top_m": 2, "tokens": 2})
+    assert path.read_bytes() == header + b"".join(records) * 2
+    assert read_trace(path).record(1, 1) == ((0, 2), (2**-24, 0.0))
+    assert not read_trace(path).ids_only
+
+
+@pytest.mark.parametrize(
+    ("chunks", "message"),
+    [
+        ([(IDS, LOGITS), (IDS + 1, LOGITS)], "token 1, layer 0: expert id 4"),
+        ([(IDS - 1, None)], "token 0, layer 1: expert id -1"),
+        ([(IDS // 4, None)], "stands twice"),
+        ([(IDS, -LOGITS)], "best comes first"),
+        ([(IDS, LOGITS * 1e6)], "is inf"),
+        ([(IDS, None), (IDS[:, :1], None)], "token 1: 1 layers"),
+        ([(LOGITS, None)], "integer ids"),
+        ([], "no tokens"),
+    ],
+)
+def test_the_writer_refuses_and_keeps_the_old_file(tmp_path, chunks, message):
+    path = tmp_path / "t.q4rt"
+    path.write_bytes(b"old")
+    with pytest.raises((InputError, UsageError), match=message):
+        write_trace(path, 4, chunks)
+    assert [each.read_bytes() for each in tmp_path.iterdir()] == [b"old"]
+
+
+def test_a_keep_map_error_names_line_layer_and_word():
+    trace = parse_trace(layouts.HEADER.build({"layers": 2, "experts": 4, "top_m": 1, "tokens": 1}) + bytes(8))
+    assert parse_keep_map("2 3 0\r\n0 anything", trace) == ((3, 0), ())
+    with pytest.raises(InputError, match=r"line 2: layer 1: '1,2'"):
+        parse_keep_map("0\n2 1,2", trace)
+
+
+@pytest.mark.parametrize("options", [{"top_k": 0}, {"warmup": -1}, {"decay": 0}, {"decay": 1.5}, {"bonus": 1e39}])
+def test_options_out_of_range(options):
+    with pytest.raises(UsageError):
+        Options(12, **options)
+
+
+def _vectors():
+    for group in "valid", "large", "option", "warning":
+        for vector in load("cache", group):
+            is_long = vector.expect["picks"] > 200_000
+            yield pytest.param(vector, id=f"{group}-{vector.id}", marks=[pytest.mark.slow] * is_long)
+
+
+@pytest.mark.parametrize("vector", list(_vectors()))
+def test_the_model_gives_each_vectors_counts(vector):
+    assert expectation(Trial.of(vector).trace, vector.input, model.replay).items() <= vector.expect.items()

@@ -1,0 +1,71 @@
+"""The suite's verdicts on faulty and legal simulators."""
+
+import shlex
+import sys
+
+import pytest
+
+from servecheck import runner
+from servecheck.conformance.cache.simulator import MAX_HANGS
+from servecheck.conformance.results import Status
+from servecheck.conformance.settings import Settings
+from servecheck.spec.rules import Level, find_rule
+from tests.cache import faulty
+from tests.support import ROOT
+
+
+def run(name, timeout=30, **options):
+    command = shlex.join([sys.executable, "-P", faulty.__file__, name])
+    return runner.run(["cache"], Settings(cache_cmd=command, timeout=timeout), **options)
+
+
+def findings(report, rule):
+    return [finding for case in report.cases for finding in case.findings if finding.rule == rule]
+
+
+@pytest.mark.parametrize(("name", "change"), (faulty.FAULTS | faulty.LEGAL).items())
+def test_each_change_applies_and_compiles(name, change):
+    source = (ROOT / "servecheck" / change.module).read_text(encoding="utf-8")
+    assert compile(faulty.changed(source, change), name, "exec") != compile(source, name, "exec")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in faulty.FAULTS if name != "hang"])
+def test_a_fault_is_caught_by_its_own_rule(name):
+    rule = faulty.FAULTS[name].rule
+    must = find_rule(rule).level is Level.MUST
+    report = run(name, keyword=rule, exit_first=must)
+    assert findings(report, rule)
+    assert report.exit_code == must
+    if not name.endswith(("divides", "after-the-line", "only-warm-up-accepted")):
+        assert not findings(report, "cache.command.ends"), "it was caught for a crash, not for its fault"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", faulty.LEGAL)
+def test_a_legal_simulator_passes(name):
+    report = run(name)
+    assert report.exit_code == 0
+    warned = {each.rule.id for each in report.rules() if each.status is Status.WARNED}
+    assert warned == (set() if name == "last-digit-and-chatter" else {"cache.command.options-offered"})
+
+
+def test_hangs_cost_a_bounded_time():
+    report = run("hang", timeout=0.5, keyword="cache.file.fp16 or cache.route.top-j")
+    hangs = findings(report, "cache.command.ends")
+    assert report.exit_code == 1
+    assert len(hangs) == len(report.cases)
+    assert MAX_HANGS <= sum("no exit within" in each.actual for each in hangs) < len(hangs) / 2
+
+
+def test_a_failure_gives_both_counts_and_the_likely_bug():
+    (finding,) = findings(run("one-slot-more", keyword="cache:valid[one-short]"), "cache.evict.capacity")
+    assert "11 misses" in finding.expected
+    assert "10.0 misses" in finding.actual
+    assert "a capacity off by one" in finding.where
+
+
+@pytest.mark.parametrize("command", ["true", "false", "sh -c 'echo 0.000000 1.000000; exit 1'"])
+def test_a_program_that_simulates_nothing_fails(command):
+    report = runner.run(["cache"], Settings(cache_cmd=command), keyword="all-hits or only-warm-up")
+    assert report.exit_code == 1
