@@ -1,6 +1,7 @@
 """How a checker ends and refuses, over all the vectors at once, so that a vector's own case shows its verdict."""
 
 from collections.abc import Callable
+from itertools import islice
 
 from servecheck.conformance.cases import Case, fail, rule, undecided
 from servecheck.conformance.command import Completed
@@ -8,15 +9,18 @@ from servecheck.conformance.gate.judge import Outcomes, crash, printed, refused
 from servecheck.reference.gate.values import member
 from servecheck.vectors.store import load
 
+MAX_NAMED = 5
+
 
 def _require_of_all(case: Case, outcome: Outcomes, expected: str, complaint: Callable[[Completed], str]) -> None:
     """`complaint` says what is wrong with a run, if anything is."""
-    runs = {vector.id: outcome(vector) for vector in load("gate", "invalid")}
-    if offenders := [name for name, done in runs.items() if complaint(done)]:
-        first = runs[offenders[0]]
+    vectors = load("gate", "invalid")
+    if offenders := list(islice((each for each in vectors if complaint(outcome(each))), MAX_NAMED)):
+        first = outcome(offenders[0])
         case.exchange = first.messages
-        fail(expected, complaint(first), where=f"{len(offenders)} of {len(runs)} bundles, first {offenders[0]}")
-    if not any(map(refused, runs.values())):
+        more = ", and perhaps more" if len(offenders) == MAX_NAMED else ""
+        fail(expected, complaint(first), where=f"on {', '.join(each.id for each in offenders)}{more}")
+    if not any(refused(outcome(each)) for each in vectors):
         undecided("the checker refused no bundle")
 
 
