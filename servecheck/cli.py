@@ -7,7 +7,8 @@ import sys
 from importlib import import_module
 
 from servecheck import __version__
-from servecheck.reference.errors import ServecheckError, UsageError
+from servecheck.reference.errors import InputError, ServecheckError, UsageError
+from servecheck.spec import SpecError
 from servecheck.terminal import complain
 
 COMMANDS = {
@@ -40,6 +41,9 @@ def main(arguments: list[str] | None = None) -> int:
     except ServecheckError as error:
         complain(str(error))
         return error.exit_code
+    except SpecError as error:
+        complain(str(error))
+        return InputError.exit_code
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE

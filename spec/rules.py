@@ -7,7 +7,7 @@ from enum import StrEnum
 from functools import cache
 from pathlib import Path
 
-from servecheck.spec import CONTRACTS
+from servecheck.spec import CONTRACTS, SpecError
 
 
 class Level(StrEnum):
@@ -38,8 +38,19 @@ class Rule:
 @cache
 def rules_of(contract: str) -> Mapping[str, Rule]:
     """A contract's rules by id, in the spec's order."""
-    tables = tomllib.loads((Path(__file__).parent / contract / "rules.toml").read_text(encoding="utf-8"))
-    return {name: Rule(name, Level(table.pop("level")), **table) for name, table in tables.items()}
+    path = Path(__file__).parent / contract / "rules.toml"
+    try:
+        tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except ValueError as error:
+        raise SpecError(f"{path}: {error}") from None
+    rules = {}
+    for name, table in tables.items():
+        try:
+            rules[name] = Rule(name, **{**table, "level": Level(table["level"])})
+        except (KeyError, TypeError, ValueError):
+            form = "a quoted id, a level (MUST or SHOULD), a side, a text and at most an exempt"
+            raise SpecError(f"{path}, table {name}: a rule has {form}") from None
+    return rules
 
 
 def all_rules() -> dict[str, Rule]:

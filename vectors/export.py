@@ -17,8 +17,9 @@ def export(folder: Path, contracts: Iterable[str] = spec.CONTRACTS) -> int:
     """Write `folder/<contract>/`, in place of an earlier export. Returns the number of files."""
     exports = {folder / contract: _files(contract) for contract in contracts}
     for target, files in exports.items():
-        if foreign := sorted(read_files(target).keys() - files.keys()):
-            raise UsageError(f"{target / foreign[0]} is no part of the export and would be lost; move it away")
+        for path in target.rglob("*"):
+            if (path.is_symlink() or not path.is_dir()) and path.relative_to(target).as_posix() not in files:
+                raise UsageError(f"{path} is no part of the export and would be lost; move it away")
     is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     try:

@@ -186,6 +186,8 @@ def _derive(contract: str, step: Callable[[str], T]) -> T:
     """A step that runs or parses the spec's own source, which is broken at times during a bump."""
     try:
         return step(contract)
+    except spec.SpecError:
+        raise
     except Exception as error:  # noqa: BLE001
         place = traceback.extract_tb(error.__traceback__)[-1]
         cause = f"{type(error).__name__}: {error} ({place.filename}, line {place.lineno})"

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from servecheck import spec
-from servecheck.reference.files import read_files
+from servecheck.reference.files import read_files, read_json
 
 ROOT = Path(__file__).parent
 FILE_SCHEMA = ROOT / "vectors.schema.json"
@@ -37,7 +37,7 @@ def golden_folder(contract: str, version: int | None = None) -> Path:
 @cache
 def load(contract: str, group: str, version: int | None = None) -> tuple[Vector, ...]:
     """One group's vectors, of the current spec version unless told otherwise."""
-    document = json.loads((golden_folder(contract, version) / f"{group}.json").read_bytes())
+    document = read_json(golden_folder(contract, version) / f"{group}.json")
     return tuple(Vector(**{**case, "rules": tuple(case["rules"])}) for case in document["cases"])
 
 

@@ -80,6 +80,8 @@ def test_regenerating_a_release_changes_nothing(released):
         ((*NEW_CASE[:2], NEW_CASE[2].replace("sound", "typo")), "unknown rule gate.toy.typo"),
         ((*NEW_CASE[:2], NEW_CASE[2].replace("big", "empty").replace("{}", "[]")), "sums.json breaks"),
         ((DEFINITIONS, "SUMS = [", "SUMS = [1 / 0,"), "ZeroDivisionError"),
+        ((RULES, '"SHOULD"', '"MAY"'), "rules.toml, table gate.toy.should: a rule has"),
+        ((RULES, '"SHOULD"', "SHOULD"), "rules.toml: Invalid value (at line 12"),
         (("spec/gate/__init__.py", "1", "3"), "v2 has no release record"),
     ],
 )
