@@ -125,4 +125,4 @@ def replay(trace: Trace, options: Options, keep: KeepMap | None = None) -> Resul
             if fault := trace.record(token, layer).fault(trace.experts, options.uses_logits):
                 raise trace.error_at(token, layer, fault)
     counts = (replay_layer(trace.layer(layer), kept_experts(keep, trace, layer), options) for layer in layers)
-    return Result(options, trace.tokens - options.warmup, tuple(counts))
+    return Result(options, options.counted_tokens(trace), tuple(counts))

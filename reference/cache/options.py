@@ -73,17 +73,21 @@ class Options:
                 f"{trace.name}: has {counted(trace.top_m, 'candidate')} a record, fewer than the {self.top_k} picks of "
                 f"a token; give the model's own number, such as --top-k {trace.top_m}"
             )
-        if trace.tokens <= self.warmup:
-            raise InputError(
-                f"{trace.name}: has {counted(trace.tokens, 'token')}, so none is left after a warm-up of "
-                f"{self.warmup}; record more, or lower --warmup"
-            )
         if trace.ids_only and (reason := self.needs_more_than_ids):
             raise InputError(
                 f"{trace.name}: holds ids only, and {reason}; it supports lru, lfu, ema and belady at lambda 0"
             )
         if keep is not None:
             check_keep_map(keep, trace)
+
+    def counted_tokens(self, trace: Trace) -> int:
+        """Asked after the records are checked: that a trace is broken matters more than that it is short."""
+        if trace.tokens <= self.warmup:
+            raise InputError(
+                f"{trace.name}: has {counted(trace.tokens, 'token')}, so none is left after a warm-up of "
+                f"{self.warmup}; record more, or lower --warmup"
+            )
+        return trace.tokens - self.warmup
 
     @property
     def needs_more_than_ids(self) -> str | None:

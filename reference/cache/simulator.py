@@ -29,7 +29,7 @@ def replay(
     for layer, (loads, unfilled, rerouted) in enumerate(rows):
         resident = options.capacity >= len(kept_experts(keep, trace, layer))
         layers.append(LayerCounts(0 if resident else loads + unfilled, unfilled, rerouted, resident))
-    return Result(options, trace.tokens - options.warmup, tuple(layers))
+    return Result(options, options.counted_tokens(trace), tuple(layers))
 
 
 def miss_curve(
@@ -61,7 +61,7 @@ def miss_curve(
             [LayerCounts(misses[at.capacity], unfilled, 0, False) if at.capacity < kept else resident for at in points]
         )
     return [
-        Result(point, trace.tokens - options.warmup, tuple(rest)) for point, *rest in zip(points, *columns, strict=True)
+        Result(point, options.counted_tokens(trace), tuple(rest)) for point, *rest in zip(points, *columns, strict=True)
     ]
 
 
@@ -92,7 +92,7 @@ def _run(
             capacity=capacity,
             top_k=options.top_k,
             top_j=max(0, min(options.top_j, trace.top_m)),
-            warmup=options.warmup,
+            warmup=min(options.warmup, trace.tokens),
             window=min(options.window, trace.top_m),
             bonus=options.bonus,
             min_spread=MIN_SPREAD,

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
 # Derived from `layouts` ahead of time, to spare a replay the import of construct. A test keeps them equal.
-HEADER = struct.Struct("<4sHHHHI")
+HEADER = struct.Struct("<4sHHHHL")
 MAX_DIMENSION = 0xFFFF
 MAX_TOKENS = 0xFFFF_FFFF
 

@@ -21,7 +21,7 @@ def _faults(module, *rows):
     return {name: Fault(rule and f"cache.{rule}", module, old, new) for name, rule, old, new in rows}
 
 
-REFUSE = "raise SystemExit('refused')"
+REFUSE = "raise InputError('refused')"
 MODEL, TRACE, KEEP, OPTIONS, RESULT = (
     f"reference/cache/{name}.py" for name in ("model", "trace", "keep", "options", "result")
 )

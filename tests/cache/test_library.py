@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from servecheck.conformance.cache.simulator import Trial
-from servecheck.reference.cache import Options, model, parse_trace, read_trace, write_trace
+from servecheck.reference.cache import Options, model, parse_trace, read_trace, replay, write_trace
 from servecheck.reference.cache import trace as reader
 from servecheck.reference.cache.keep import parse_keep_map
 from servecheck.reference.errors import InputError, UsageError
@@ -79,3 +79,12 @@ def _vectors():
 @pytest.mark.parametrize("vector", list(_vectors()))
 def test_the_model_gives_each_vectors_counts(vector):
     assert expectation(Trial.of(vector).trace, vector.input, model.replay).items() <= vector.expect.items()
+
+
+@pytest.mark.parametrize("simulate", [replay, model.replay])
+def test_a_bad_record_is_named_even_in_a_trace_that_is_too_short(simulate):
+    header = layouts.HEADER.build({"layers": 1, "experts": 4, "top_m": 1, "tokens": 1})
+    with pytest.raises(InputError, match="token 0, layer 0: expert id 9"):
+        simulate(parse_trace(header + b"\x09\0\0\0"), Options(1, top_k=1))
+    with pytest.raises(InputError, match="none is left after a warm-up"):
+        simulate(parse_trace(header + bytes(4)), Options(1, top_k=1, warmup=2**32))
