@@ -10,27 +10,28 @@ from servecheck.reference.dspk.profile import Profile
 
 TRIALS = 8
 """Flipped tokens count only if they recur: one flip may be rounding, even at a fair margin."""
+F32_ROUNDING = 1e-6
 Pairs = list[tuple[Draft, Draft]]
 
 
 class Difference(NamedTuple):
     position: int
-    certain: bool
-    """More than rounding can explain. Otherwise it is a flipped token, at a margin that is wide or unknown."""
+    trials_needed: int
+    """In how many trials it must show. 1 if rounding cannot explain it."""
 
 
 def difference(one: Draft, other: Draft, profile: Profile) -> Difference | None:
     """The first difference that is not plainly rounding. After a flipped token, the rest may differ freely."""
     for at, (token, other_token) in enumerate(zip(one.tokens, other.tokens, strict=False)):
-        apart = abs(one.confidence[at] - other.confidence[at]) > profile.confidence_tolerance
+        apart = abs(one.confidence[at] - other.confidence[at]) > profile.confidence_tolerance + F32_ROUNDING
         if token == other_token:
             if apart:
-                return Difference(at, certain=True)
+                return Difference(at, 1)
             continue
-        margins = [draft.margin[at] for draft in (one, other) if draft.margin]
-        if margins and min(margins) <= profile.margin_tolerance:
-            return None
-        return Difference(at, certain=apart and len(margins) == 2)
+        wide = [draft.margin[at] > profile.margin_tolerance for draft in (one, other) if draft.margin]
+        if any(wide):
+            return Difference(at, 1 if apart and wide == [True, True] else TRIALS // 2)
+        return Difference(at, TRIALS - 1) if apart or not wide else None
     return None
 
 
@@ -44,22 +45,18 @@ def differ(one: Draft, other: Draft, between: str, rule: str = "") -> NoReturn:
 
 def require_agreement(session: Session, trial: Callable[[int], Pairs], between: str) -> None:
     """`trial` gives pairs of drafts that should be equal up to rounding, from other rows for each number."""
-    flips: dict[tuple[int, int], dict[object, tuple[Draft, Draft]]] = defaultdict(dict)
+    seen: dict[tuple[int, int], dict[object, int]] = defaultdict(dict)
     for number in range(TRIALS):
-        pairs, agreed = trial(number), True
+        pairs = trial(number)
         for index, (one, other) in enumerate(pairs):
-            found = difference(one, other, session.facts.profile)
-            if found and found.certain:
-                differ(one, other, between)
-            if found:
-                flips[index, found.position][one.tokens, other.tokens] = one, other
-            agreed &= all(a == b for a, b in zip(one.tokens, other.tokens, strict=False))
-        if agreed and not any(len(seen) == number for seen in flips.values()):
+            if found := difference(one, other, session.facts.profile):
+                # By tokens, so that one tie of a constant drafter does not count once for each trial.
+                flips = seen[index, found.position]
+                flips[one.tokens, other.tokens] = found.trials_needed
+                if any(sum(needed <= count for needed in flips.values()) >= count for count in flips.values()):
+                    differ(one, other, between + f" (in {len(flips)} of {number + 1} trials)" * (number > 0))
+        if number == 0 and all(one.tokens == other.tokens[: len(one.tokens)] for one, other in pairs):
             return
-        for seen in flips.values():
-            one, other = next(reversed(seen.values()))
-            if len(seen) >= (TRIALS // 2 if one.margin and other.margin else TRIALS - 1):
-                differ(one, other, f"{between} (a token flipped in {len(seen)} of {number + 1} trials)")
 
 
 def by_plain_route(session: Session, draft: Draft) -> Draft:

@@ -101,7 +101,9 @@ class Discovery:
         modest = hello._replace(max_slots=1, max_rows_per_step=1)
         if self._accepted(modest):
             fail("OK for the limits that it stated", "OK only for lower ones", rule="dspk.hello.accept")
-        for num_spec, window in ((profile.num_spec, profile.window), (hello.window, hello.num_spec)):
+        n, w = hello.num_spec, hello.window
+        slips = [(w, n), (n + 1, w), (abs(n - 1), w), (n, w + 1), (n, abs(w - 1)), (n, w // 2), (n, w * 2)]
+        for num_spec, window in [(profile.num_spec, profile.window), *(slip for slip in slips if max(slip) < 1 << 16)]:
             if self._accepted(modest._replace(num_spec=num_spec, window=window)):
                 stated = f"num_spec {hello.num_spec} and window {hello.window}"
                 fail(f"num_spec {num_spec} and window {window}", stated, rule="dspk.hello.refusal-body")

@@ -13,7 +13,7 @@ from servecheck.conformance.dspk.entries import GENERATION, ROW_IDS, Planned, Ro
 from servecheck.conformance.dspk.session import Draft, Session
 from servecheck.spec.dspk.layouts import ROWS_ALIGNMENT, EntryFlag, FrameStatus
 
-BASE = 0x1F0
+BASE = 499
 """A position whose window wraps around a ring of any usual size."""
 
 
@@ -268,6 +268,11 @@ def _in_the_last_slot(s: Script) -> None:
     s.send(s.live(s.window), BASE, slot=s.session.slots - 1)
 
 
+def _with_any_first_pos(s: Script) -> None:
+    s.send(s.live(3))
+    s.step(s.entry([], -77, anchor_pos=2))
+
+
 def _with_hints(s: Script) -> None:
     s.send(s.live(2))
     s.send(s.live(1), 2, flags=EntryFlag.RESYNC, k_window=1)
@@ -327,6 +332,8 @@ ROUTES: dict[str, History] = {
     **{name: history for name, history in DEAD_DATA.items() if name not in ("nothing", "padding")},
     **{name: history for name, history in LIVE_DATA.items() if name not in DEAD_DATA},
     "twice-round-the-ring": _in_pieces(lambda s: [s.window - 1, 3, s.window - 1, 2], 0),
+    "long-haul": _in_pieces(lambda s: [1, 2, 3] * 90, 0),
+    "rollback-with-any-first-pos": _with_any_first_pos,
     "reconnected": _after_reconnecting,
     "after-other-requests": _after_other_requests,
     "in-a-batch": _in_a_batch,

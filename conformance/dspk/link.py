@@ -18,10 +18,13 @@ from servecheck.reference.dspk.transport import Connection, OflRefusedError
 from servecheck.reference.dspk.worker_judge import WorkerJudge, place
 from servecheck.reference.findings import Finding, Message
 from servecheck.reference.wire import CodecError
-from servecheck.spec.dspk.layouts import FrameStatus, Op
+from servecheck.spec.dspk.layouts import HEADER, FrameStatus, Op
+from servecheck.spec.layout import fields
 from servecheck.spec.rules import Level, find_rule
 
 SHOWN_EXCHANGES = 6
+ECHOED_BYTES = next(field.offset for field in fields(HEADER) if field.name == "body_len")
+"""A reply starts with this many bytes of its request."""
 _GARBLED = ("dspk.frame.header", "dspk.frame.echo", "dspk.reply.length", "pp3q.trailer.header", "pp3q.trailer.crc")
 
 
@@ -48,6 +51,7 @@ class Link:
         self.transcript: deque[tuple[bytes, bytes | None] | str] = deque(maxlen=SHOWN_EXCHANGES)
         self._connection: Connection | None = None
         self._connections = 0
+        self._last_reply: bytes | None = None
         self._held_back: list[Finding] = []
         case.exchange, case.locate = self.evidence, self._locate
 
@@ -111,6 +115,9 @@ class Link:
             connection.send(frame)
             raw = connection.receive()
         self.transcript[-1] = frame, raw
+        earlier, self._last_reply = self._last_reply, raw
+        if raw == earlier and raw[:ECHOED_BYTES] != frame[:ECHOED_BYTES]:
+            self._lose(Finding("dspk.frame.one-reply", "the reply to this request", "the previous reply once more"))
         return raw
 
     def receive(self, frame: bytes) -> Reply:
@@ -138,8 +145,9 @@ class Link:
                 raise Violation(finding)
             self.case.note(finding)
         for finding in state:
-            # The suite's requests give a worker no reason to fail.
-            finding = replace(finding, rule="dspk.frame.survives") if finding.rule == "dspk.frame.internal" else finding
+            if finding.rule == "dspk.frame.internal" and self.trusting_model:
+                # In live traffic a worker may have its reasons. These requests give it none.
+                raise Violation(replace(finding, rule="dspk.step.accept"))
             if not is_must(finding.rule):
                 self.case.note(finding)
             elif self.trusting_model:
@@ -151,7 +159,7 @@ class Link:
 
     @contextlib.contextmanager
     def setting_up(self) -> Iterator[None]:
-        """What goes wrong in the block is not the fault of the case's rule."""
+        """What goes wrong in the block is not the fault of the case's rule. After a failure the flag stays set."""
         before, self.trusting_model = self.trusting_model, True
         yield
         self.trusting_model = before

@@ -3,7 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from hypothesis import strategies as st
@@ -17,7 +17,8 @@ from servecheck.reference.dspk.messages import APPLIED
 from servecheck.reference.findings import Finding
 from servecheck.spec.dspk.layouts import EntryFlag, Op
 
-SHRINK_SECONDS = 4.0
+SHRINK_ACTIONS, SHRINK_SECONDS = 3000, 30.0
+"""Shrinking ends after so many actions, so that it repeats; the time only bounds it for a slow worker."""
 LONGEST_SHOWN = 16
 HALF = 1 << 31
 
@@ -57,12 +58,13 @@ class Search:
 
     session: Session
     shortest: tuple[int, Finding] | None = None
-    deadline: float = field(default=float("inf"))
+    deadline: float = float("inf")
+    actions_since_failure: int = 0
 
     @property
     def is_over(self) -> bool:
         """Shrinking is cut short by making every later conversation empty."""
-        return self.session.lost or time.monotonic() > self.deadline
+        return self.session.lost or self.actions_since_failure > SHRINK_ACTIONS or time.monotonic() > self.deadline
 
 
 class Conversation(RuleBasedStateMachine):
@@ -78,6 +80,7 @@ class Conversation(RuleBasedStateMachine):
         if self.search.is_over:
             return
         self.actions += 1
+        self.search.actions_since_failure += self.search.shortest is not None
         try:
             action()
         except Violation as violation:
@@ -124,7 +127,7 @@ class Conversation(RuleBasedStateMachine):
                 }
                 session.load(draft.window, wire.anchor_pos - len(draft.window), new_gen=True, margin=margin, **fields)
                 found = difference(draft, session.drafts[slot], session.facts.profile)
-                if found and found.certain:
+                if found and found.trials_needed == 1:
                     differ(draft, session.drafts[slot], "when the window is sent again", "dspk.draft.any-route")
 
     @rule(moves=st.lists(MOVES, min_size=1, max_size=4), first=_one_of(1, U32_MAX, HALF), margin=st.booleans())

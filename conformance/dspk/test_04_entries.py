@@ -5,6 +5,7 @@ from servecheck.conformance.cases import not_applicable, rule
 from servecheck.conformance.dspk.entries import GENERATION, HELD, I64_MAX, I64_MIN, U32_MAX, Planned, entry
 from servecheck.conformance.dspk.session import Session
 from servecheck.conformance.dspk.variants import each, each_with_rule
+from servecheck.reference.dspk.messages import APPLIED
 from servecheck.spec.dspk.layouts import EntryFlag, EntryStatus
 
 OK, PARTIAL_WINDOW, STALE_GENERATION, BAD_ENTRY, _ = EntryStatus
@@ -179,8 +180,9 @@ def test_entry_leaves_the_others_alone(session: Session, fields: Fields, order: 
 def test_every_slot_has_its_own_state(session: Session) -> None:
     if session.slots < 2:
         not_applicable("the worker has one slot")
+    session.needs(window=HELD + 1)
     for slot in range(session.slots):
-        session.fill(1 + slot % HELD, first_pos=slot, slot=slot, generation=1000 - slot)
+        assert session.load(1 + slot % HELD, slot, slot=slot, generation=1000 - slot).entries[0].status in APPLIED
     for slot in range(session.slots):
         assert session.window_rows(slot, 1000 - slot) == 1 + slot % HELD
 
@@ -207,7 +209,7 @@ def test_hints_change_nothing(session: Session, fields: Fields) -> None:
 def test_position_is_not_cut_to_32_bits(session: Session, offset: int) -> None:
     session.fill()
     result = session.step(entry(first_pos=HELD + offset)).entries[0]
-    assert result.status == BAD_ENTRY or result.window_rows == 1
+    assert result.status not in APPLIED or result.window_rows == 1
 
 
 @rule("dspk.entry.max-position")

@@ -3,6 +3,7 @@ from collections.abc import Callable
 
 from servecheck.conformance.cases import rule
 from servecheck.conformance.dspk.entries import HELD, U32_MAX, U64_MAX, entry, wrecker
+from servecheck.conformance.dspk.link import ECHOED_BYTES
 from servecheck.conformance.dspk.session import Session
 from servecheck.conformance.dspk.variants import each
 from servecheck.reference.dspk.codec import HEADER, encode_reset, encode_step
@@ -24,12 +25,12 @@ def send_unreadable(session: Session, frame: bytes) -> None:
         if pinged:
             connection.send(ping)
         replies.append(connection.receive())
-        if not replies[0].startswith(ping[:16]):
+        if not replies[0].startswith(ping[:ECHOED_BYTES]):
             if not pinged:
                 connection.send(ping)
             replies.append(connection.receive())
     session.transcript.pop()
-    if replies and not replies[0].startswith(ping[:16]):
+    if replies and not replies[0].startswith(ping[:ECHOED_BYTES]):
         session.judged(frame, replies.pop(0))
     else:
         session.unanswered(frame)

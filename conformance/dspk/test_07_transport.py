@@ -2,9 +2,10 @@ import contextlib
 import itertools
 import time
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any, cast
 
-from servecheck.conformance.cases import require, rule
+from servecheck.conformance.cases import Violation, require, rule
 from servecheck.conformance.dspk.entries import HELD, U32_MAX, U64_MAX, entry, wrecker
 from servecheck.conformance.dspk.link import Reply
 from servecheck.conformance.dspk.session import Session
@@ -53,7 +54,11 @@ def check_split_step(session: Session, cutter: Cutter, pause: float) -> None:
     session.transcript.append("(the next frame is sent in pieces)")
     with contextlib.suppress(ConnectionError):  # shows when the reply is due
         write_in_pieces(session.connection, wire, cutter(len(wire) - len(frame), len(wire)), pause)
-    assert session.step_reply(session.receive(frame)).entries[0].window_rows == HELD + 1
+    try:
+        reply = session.receive(frame)
+    except Violation as violation:  # the same frame in one piece has just been served
+        raise Violation(replace(violation.finding, rule="")) from None
+    assert session.step_reply(reply).entries[0].window_rows == HELD + 1
 
 
 def check_disconnect(session: Session, cut: Callable[[int, int], int]) -> None:

@@ -1,5 +1,7 @@
 """The judge checks every value in every reply. These cases make sure that enough of each kind are seen."""
 
+from typing import Any
+
 from servecheck.conformance.cases import rule
 from servecheck.conformance.dspk.entries import GENERATION, HELD, I64_MIN, U32_MAX, U64_MAX, entry
 from servecheck.conformance.dspk.mixed import send_mixed_batches
@@ -38,6 +40,13 @@ def test_reply_echoes_in_full(session: Session) -> None:
         reply = session.step(*batch, step_id=step_id)
         assert reply.header.step_id == step_id
         assert [result.generation for result in reply.entries] == generations
+
+
+@rule("dspk.reply.echo")
+@each("fields", {"stale": {"generation": GENERATION - 1}, "bad": {"generation": GENERATION + 1, "anchor_pos": 9}})
+def test_refused_entry_echoes_its_generation(session: Session, fields: dict[str, Any]) -> None:
+    session.fill()
+    assert session.step(entry(**fields)).entries[0].generation == fields["generation"]
 
 
 @rule("dspk.reply.window-bound")

@@ -139,7 +139,7 @@ class DrawJudge:
                 log_e = _log_mixture(counts, weight * shares) - float(counts @ np.log(shares))
                 follows.append((log_e, f"tokens spread unevenly over q, in order of {name}"))
             for (name, _), table in self._pairs.items():
-                # Against the best fit without dependence, so that a wrong distribution alone does not show here.
+                # Against the best fit without dependence, so that a steady bias alone does not show here.
                 totals = table.sum(axis=0)
                 best_fit = float(totals @ np.log(np.maximum(totals, 1) / max(totals.sum(), 1)))
                 prior = np.full(_PAIR_BINS, weight / _PAIR_BINS)

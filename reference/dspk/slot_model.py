@@ -15,6 +15,7 @@ from servecheck.reference.dspk.messages import (
 )
 from servecheck.reference.findings import Finding
 from servecheck.spec.dspk.layouts import EntryStatus
+from servecheck.spec.rules import Level, find_rule
 
 OK, PARTIAL_WINDOW, STALE_GENERATION, BAD_ENTRY, INTERNAL = EntryStatus
 HALF_CYCLE = 1 << 31
@@ -188,21 +189,22 @@ class SlotModel:
 
     def _blame(self, proper: list[Outcome], result: EntryResult) -> str:
         """The MUST that most likely explains a result that is not permitted."""
-        if any(o.status in APPLIED and o.fits(result._replace(status=o.status)) for o in proper) and (
-            result.status in APPLIED
-        ):
+        right_rows = any(o.status in APPLIED and o.fits(result._replace(status=o.status)) for o in proper)
+        if right_rows and result.status in APPLIED:
             return "dspk.window.partial"
-        expected = next((o for o in proper if not o.rule.endswith(("max-position", "anchor-token"))), None)
-        if expected and expected.rule.startswith("dspk.entry."):
-            return expected.rule
-        if result.status == STALE_GENERATION and not self.suspect:
-            return "dspk.generation.newer"
-        return self.suspect or (expected.rule if expected else "dspk.window.append")
+        rule = next((o.rule for o in proper if find_rule(o.rule).level is Level.MUST), "dspk.window.append")
+        # BAD_ENTRY may change the window, but is no reason for a wrong verdict on a generation.
+        suspect = "" if self.suspect == _AFTER_STATUS[BAD_ENTRY] and "generation" in rule else self.suspect
+        if result.status == STALE_GENERATION:
+            return suspect or "dspk.generation.newer"
+        return rule if rule.startswith(_SELF_EVIDENT) else suspect or rule
 
     def _become(self, states: dict[SlotState, str]) -> None:
         self.states = states if len(states) <= MAX_STATES else None
 
 
+_SELF_EVIDENT = "dspk.entry.", "dspk.generation.new", "dspk.generation.stale-beats", "dspk.generation.serial"
+"""Rules whose outcome hardly depends on what went before."""
 _AFTER_STATUS: dict[int, str] = {
     STALE_GENERATION: "dspk.generation.stale",
     BAD_ENTRY: "dspk.entry.bad-rows-not-applied",

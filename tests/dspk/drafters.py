@@ -1,0 +1,60 @@
+"""Legal drafters that are unlike the default one."""
+
+import random
+import time
+
+import numpy as np
+
+from servecheck.reference.dspk.drafter import HashDrafter, Prediction
+from tests.dspk import tamper
+
+
+class Slow(HashDrafter):
+    def predict(self, context, drafted):
+        if not drafted and tamper.sometimes(0.001):
+            time.sleep(0.4)
+        return super().predict(context, drafted)
+
+
+class Constant(HashDrafter):
+    def predict(self, context, drafted):
+        return Prediction(np.arange(32, dtype=np.float32), 0.5)
+
+
+class Zeros(HashDrafter):
+    def predict(self, context, drafted):
+        return Prediction(np.array([0, *[-np.inf] * 31], np.float32), 0.0)
+
+
+class Noisy(HashDrafter):
+    """Rounds as a GPU does: by how many rows arrived together with each row, and with the draft."""
+
+    def absorb(self, row, position):
+        return super().absorb(row, position), tamper.rows_in_step
+
+    def predict(self, context, drafted):
+        digests, shapes = zip(*context.rows, strict=True) if context.rows else ((), ())
+        logits, confidence, ids = self.exact(context._replace(rows=digests), drafted)
+        noise = self.noise(hash((shapes, tamper.rows_in_step, len(drafted))))
+        logits = logits + np.array([noise.uniform(-0.06, 0.06) for _ in logits], np.float32)
+        return Prediction(logits, min(max(confidence + noise.uniform(-0.0045, 0.0045), 0), 1), ids)
+
+    exact = HashDrafter.predict
+    noise = random.Random
+
+
+class Jittery(Noisy):
+    """Never rounds the same way twice."""
+
+    def noise(self, shape):
+        return random
+
+
+class Smooth(Noisy):
+    """Like attention: one row moves the draft a little, and that is often rounded away."""
+
+    def exact(self, context, drafted):
+        vectors = [np.frombuffer(digest, np.uint8) / 255 for digest in context.rows]
+        mean = np.mean(vectors, axis=0) if vectors else np.zeros(32)
+        logits = np.round(np.roll(mean, context.anchor_token + sum(drafted)) * 8) / 2
+        return Prediction(logits.astype(np.float32), round(float(mean[0]) * 16) / 16, None)

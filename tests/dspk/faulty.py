@@ -1,0 +1,8 @@
+"""Workers that each break one MUST. A case of that rule must catch each."""
+
+from tests.dspk.faults.drafts import DRAFTS, PP3Q
+from tests.dspk.faults.frames import FRAMES, TRANSPORT
+from tests.dspk.faults.sessions import SESSIONS
+from tests.dspk.faults.steps import REPLIES, STEPS
+
+FAULTS = TRANSPORT | FRAMES | SESSIONS | STEPS | REPLIES | DRAFTS | PP3Q

@@ -1,0 +1,62 @@
+"""Measures the suite's power: `python -m tests.dspk.score [--seeds N] [--whole] [NAME ...]`."""
+
+import argparse
+import multiprocessing
+import os
+import sys
+from concurrent.futures import ProcessPoolExecutor
+
+from servecheck import runner
+from servecheck.conformance.settings import Settings
+from tests.dspk.faulty import FAULTS
+from tests.dspk.lapses import LAPSES
+from tests.dspk.legal import LEGAL
+from tests.dspk.variant import command
+
+
+def complaint(name, seed, whole):
+    """What is wrong with the suite's verdict on one worker; empty if nothing is."""
+    rule = (FAULTS | LAPSES | LEGAL)[name].rule
+    settings = Settings(worker_cmd=command(name), profile="tiny", seed=seed, timeout=3.0 if name in FAULTS else 10.0)
+    keyword = rule if name not in LEGAL and not whole else ""
+    report = runner.run(["dspk"], settings, keyword=keyword)
+    by_status = {status: set() for status in ("failed", "warned")}
+    for result in report.rules():
+        by_status.get(result.status, set()).add(result.rule.id)
+    if name in FAULTS:
+        right = report.exit_code == 1 and rule in by_status["failed"]
+    else:
+        right = report.exit_code == 0 and by_status["warned"] == ({rule} if rule else set())
+    found = [f"{case.id}: {each.rule}: {each}" for case in report.cases for each in case.findings if each.rule != rule]
+    return "" if right else "\n    ".join([f"exit code {report.exit_code}", *report.errors[:2], *found[:3]])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="workers, or the groups faulty, lapsing and legal")
+    parser.add_argument("--seeds", type=int, default=1, help="how many seeds to try each worker with")
+    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--whole", action="store_true", help="run every case, not only those of the broken rule")
+    options = parser.parse_args()
+    groups = {"faulty": FAULTS, "lapsing": LAPSES, "legal": LEGAL}
+    outcomes = {"faulty": "caught by their rule", "lapsing": "warned of their SHOULD, and passed", "legal": "passed"}
+    seeds, wrong, runs = range(options.first_seed, options.first_seed + options.seeds), 0, 0
+    with ProcessPoolExecutor(os.cpu_count(), multiprocessing.get_context("spawn")) as pool:
+        for group, workers in groups.items():
+            names = [name for name in workers if not options.names or {name, group} & set(options.names)]
+            jobs = {(name, seed): pool.submit(complaint, name, seed, options.whole) for seed in seeds for name in names}
+            missed = set()
+            for (name, seed), job in jobs.items():
+                if job.result():
+                    missed.add(name)
+                    print(f"WRONG {name}, seed {seed}: {job.result()}", flush=True)
+            if names:
+                print(f"{len(names) - len(missed)} of {len(names)} {group} workers {outcomes[group]}", flush=True)
+            wrong, runs = wrong + len(missed), runs + len(jobs)
+    if not runs:
+        parser.error("no worker has such a name")
+    return int(wrong > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,139 @@
+"""Variants of the reference worker, made by editing its source as it is imported.
+
+`python -m tests.dspk.variant NAME` serves one from `faulty.py`, `lapses.py` or `legal.py`.
+"""
+
+import dataclasses
+import importlib.util
+import shlex
+import sys
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+PACKAGE = "servecheck.reference.dspk."
+PRELUDE = "import os, random, time, zlib; import numpy as np; from tests.dspk import tamper\n"
+
+
+@dataclasses.dataclass
+class Variant:
+    rule: str
+    """The rule that it breaks; empty if it breaks none."""
+    edits: tuple
+    sampled: bool = False
+    scheme: str = "tcp"
+    drafter: str = ""
+    shape: dict = dataclasses.field(default_factory=dict)
+
+
+def variant(rule, *edits, **options):
+    return Variant(rule, edits, **options)
+
+
+def _editor(module):
+    return lambda old, new: (module, old, new)
+
+
+worker, slot, server, drafting = map(_editor, ("worker", "slot", "server", "drafting"))
+
+
+def before(editor, line, statement):
+    """Put a one-line statement ahead of the source line that starts with `line`."""
+    return editor(line, (statement, line))
+
+
+def on_frame(statement):
+    """Sees `frame`, and may change the reply's `header`, `status` and `reply`."""
+    return before(worker, "return codec.encode_frame(header.op", statement)
+
+
+def raw_frames(function):
+    """`function` maps a reply's bytes to other bytes."""
+    start = "return codec.encode_frame(header.op, header.seq, header.session, reply, status=status)"
+    return worker(start, f"return ({function})({start.removeprefix('return ')})")
+
+
+def on_request(statement):
+    return before(worker, "if header.op == Op.PING:", statement)
+
+
+def on_table(statement):
+    """Sees `step`, and may change `table` and `results`."""
+    return before(worker, "self._steps += 1", statement)
+
+
+def on_reply(expression):
+    """The body to send instead of `reply`, which `encode` encodes."""
+    made = "table.reply(step.header.step_id, results, want_margin, micros)"
+    new = f"(lambda reply, encode: {expression})({made}, codec.encode_step_reply)"
+    return worker(f"codec.encode_step_reply({made})", new)
+
+
+def on_entry(statement):
+    return before(slot, "ahead = 1 if", statement)
+
+
+def on_context(statement):
+    return before(worker, "table.draft(index,", statement)
+
+
+def decoding(expression):
+    """Decode a STEP with this, given `body` and `limits`."""
+    return worker("codec.decode_step(body, self._terms.limits)", f"(lambda limits: {expression})(self._terms.limits)")
+
+
+def edited(source, edits):
+    for old, new in edits:
+        assert source.count(old) == 1, f"{old!r} stands {source.count(old)} times in the reference"
+        if isinstance(new, tuple):
+            indent = source[: source.index(old)].rpartition("\n")[2]
+            new = f"\n{indent}".join(new)
+        source = source.replace(old, new)
+    return PRELUDE + source
+
+
+def sources(edits):
+    modules = {module for module, _, _ in edits}
+    paths = {module: ROOT / "reference" / "dspk" / f"{module}.py" for module in modules}
+    return {
+        PACKAGE + module: (path, edited(path.read_text(), [edit[1:] for edit in edits if edit[0] == module]))
+        for module, path in paths.items()
+    }
+
+
+class _Finder:
+    def __init__(self, edits):
+        self._sources = sources(edits)
+
+    def find_spec(self, name, path, target=None):
+        if name not in self._sources:
+            return None
+        file, source = self._sources[name]
+        loader = SourceFileLoader(name, str(file))
+        loader.get_code = lambda _: compile(source, str(file), "exec")
+        return importlib.util.spec_from_file_location(name, file, loader=loader)
+
+
+def command(name):
+    code = f"import sys; sys.path.insert(0, {str(ROOT)!r}); from tests.dspk.variant import serve; serve({name!r})"
+    return shlex.join([sys.executable, "-P", "-c", code])
+
+
+def serve(name):
+    from tests.dspk import faulty, lapses, legal
+
+    chosen = (faulty.FAULTS | lapses.LAPSES | legal.LEGAL)[name]
+    sys.meta_path.insert(0, _Finder(chosen.edits))
+    from servecheck.reference.dspk import load_profile, server, transport, worker
+    from tests.dspk import drafters
+
+    profile = dataclasses.replace(load_profile("tiny"), **chosen.shape)
+    drafter = getattr(drafters, chosen.drafter)(profile) if chosen.drafter else None
+    address = transport.Address(chosen.scheme, "127.0.0.1", 0)
+    listening = server.Server(worker.Worker(profile, sampled=chosen.sampled, drafter=drafter), address)
+    print(listening.address, flush=True)
+    listening.serve_forever()
+
+
+if __name__ == "__main__":
+    serve(sys.argv[1])
