@@ -92,6 +92,10 @@ def _hostile() -> Iterator[Vector]:
     ):
         folder = special(file, becomes="directory")
         yield invalid(f"{name}-is-directory", "files.regular", "taking it for a file", folder, binary=name == "binary")
+    unhashed = special(PROMPT_FILE, becomes="directory"), put("gate-config.json/prompt_sha256", "")
+    yield invalid("directory-with-no-digest", "config.fields", "a failed hash that equals an empty digest", *unhashed)
+    as_empty = special(MODEL_FILE, becomes="directory"), put("gate-config.json/model_sha256", sha256(""))
+    yield invalid("directory-as-empty-file", "files.regular", "hashing a directory as no bytes", *as_empty)
     null = special(MODEL_FILE, link="/dev/null"), put("gate-config.json/model_sha256", sha256(""))
     yield invalid("model-is-device", "files.regular", "hashing a device", *null)
     deep = special("prefix-request-2.json", repeat=["[", 200_000])

@@ -213,7 +213,13 @@ def _paths_and_text() -> Iterator[Vector]:
     def case(name: str, catches: str, *edits: Any, **shape: Any) -> Vector:
         return valid(name, "paths-and-text", catches, *edits, **shape)
 
-    yield case("path-with-equals", "a path read as an assignment", bundle="ctx=12288", binary=True)
+    yield case(
+        "path-with-equals",
+        "a path read as an assignment",
+        bundle="ctx=12288",
+        model_file="inputs/q=4.gguf",
+        binary=True,
+    )
     yield case("model-path-with-backslash", "an escaped line from a hashing tool", model_file="inputs/a\\b.gguf")
     yield case("prompt-path-with-spaces", "an unquoted path", prompt_file="inputs/t=0 é 'long' prompt.txt")
     yield case("extension-ends-in-newline", "trimming the extension text", extension="And how many left?\n")
