@@ -4,8 +4,10 @@ from collections.abc import Callable
 
 from servecheck.conformance.cases import fail, not_applicable, require, rule, undecided
 from servecheck.conformance.dspk.comparison import Pairs, by_plain_route, differ, require_agreement
+from servecheck.conformance.dspk.dead_data import DEAD_DATA
 from servecheck.conformance.dspk.entries import ROW_IDS, Row, entry, row_data
-from servecheck.conformance.dspk.histories import BASE, DEAD_DATA, LIVE_DATA, ROUTES, History, Script, play
+from servecheck.conformance.dspk.routes import LIVE_DATA, ROUTES
+from servecheck.conformance.dspk.script import BASE, History, Script, play
 from servecheck.conformance.dspk.session import Draft, Session
 from servecheck.conformance.dspk.variants import each
 from servecheck.reference.dspk.messages import APPLIED

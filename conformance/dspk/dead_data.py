@@ -1,0 +1,182 @@
+"""Histories that send rows on which the last draft must not depend."""
+
+from collections.abc import Callable
+from typing import Any
+
+from servecheck.conformance.cases import not_applicable
+from servecheck.conformance.dspk.entries import GENERATION, Planned, entry
+from servecheck.conformance.dspk.script import BASE, History, Script
+from servecheck.conformance.dspk.session import Session
+from servecheck.spec.dspk.layouts import ROWS_ALIGNMENT, FrameStatus
+
+
+def _rolled_back(s: Script) -> None:
+    s.send(s.live(2) + s.dead(2))
+    s.send([], 2)
+
+
+def _rolled_back_then_extended(s: Script) -> None:
+    s.send(s.live(1) + s.dead(3), BASE)
+    s.send([], BASE + 1, draft=False)
+    s.send(s.live(1), BASE + 1)
+
+
+def _replaced(s: Script) -> None:
+    s.send(s.live(1) + s.dead(3))
+    s.send(s.live(2), 1)
+
+
+def _replaced_in_place(s: Script) -> None:
+    s.send(s.live(1) + s.dead(1))
+    s.send(s.live(1), 1)
+
+
+def _replaced_undrafted(s: Script) -> None:
+    s.send(s.live(1) + s.dead(3))
+    s.send(s.live(2), 1, draft=False)
+    s.send([], 3)
+
+
+def _replaced_from_below(s: Script) -> None:
+    s.send(s.dead(3), 10)
+    s.send(s.live(3), 9)
+
+
+def _replaced_in_a_full_window(s: Script) -> None:
+    s.send(s.live(s.window - 2) + s.dead(2), BASE)
+    s.send(s.live(2), BASE + s.window - 2)
+
+
+def _expired(s: Script) -> None:
+    s.send(s.dead(2) + s.live(s.window - 2), BASE)
+    s.send(s.live(2), BASE + s.window)
+
+
+def _expired_then_rolled_back(s: Script) -> None:
+    s.send(s.dead(2) + s.live(s.window - 2))
+    s.send(s.dead(2), s.window)
+    s.send([], s.window)
+
+
+def _expired_then_replaced(s: Script) -> None:
+    s.send(s.dead(2) + s.live(s.window - 3) + s.dead(1))
+    s.send(s.dead(2), s.window)
+    s.send(s.live(1), s.window - 1)
+
+
+def _after_dead_window(between: Callable[[Script], dict[str, Any] | None], first_pos: int = 2) -> History:
+    """Every cell of a ring holds a dead row, and the new window lies among them."""
+
+    def history(s: Script) -> None:
+        s.send(s.dead(s.window))
+        s.send(s.live(2), first_pos, **between(s) or {})
+
+    return history
+
+
+def _reset(s: Script) -> None:
+    s.session.reset(1)
+
+
+def _gap(s: Script) -> None:
+    s.send(s.dead(2))
+    s.send(s.live(1), 3)
+
+
+def _refused_entry(rows: Callable[[Script], int], first_pos: int, **fields: Any) -> History:
+    def history(s: Script) -> None:
+        s.send(s.live(3))
+        changes = fields | ({"generation": s.generation - 1} if "generation" in fields else {})
+        s.step(s.entry(s.dead(rows(s)), first_pos, **changes))
+        s.send(s.live(1), 3)
+
+    return history
+
+
+def _refused_frame(send: Callable[[Session, Planned], Any]) -> History:
+    def history(s: Script) -> None:
+        s.send(s.live(3))
+        send(s.session, s.entry(s.dead(3)))
+        s.send(s.live(1), 3)
+
+    return history
+
+
+def _beside_other_slots(s: Script) -> None:
+    s.session.needs(slots=2)
+    others = range(1, min(s.session.batch, 4))
+    for first_pos, place in ((0, 0), (1, len(others)), (2, 1)):
+        batch = [s.entry(s.dead(1), first_pos, slot=slot, anchor_token=s.dead_token()) for slot in others]
+        s.step(*batch[:place], s.entry(s.live(1), first_pos), *batch[place:])
+
+
+def _between_other_slots(s: Script) -> None:
+    s.session.needs(slots=2)
+    s.send(s.live(3), BASE)
+    for slot in sorted({1, s.session.slots // 2, s.session.slots - 1}):
+        s.send(s.dead(s.window if slot == 1 else 3), BASE, slot=slot, anchor_token=s.dead_token())
+    s.send([], BASE + 3)
+
+
+def _behind_a_refused_entry(**fields: Any) -> History:
+    def history(s: Script) -> None:
+        s.session.needs(slots=2)
+        s.send(s.dead(1), slot=1, generation=GENERATION)
+        s.step(s.entry(s.dead(2), slot=1, **fields), s.entry(s.live(1)))
+
+    return history
+
+
+def _padding(s: Script) -> None:
+    s.session.trusting_model = False
+    probe = s.session.build(entry(slot=s.session.slots - 1, generation=0, draft=False), extra_padding=ROWS_ALIGNMENT)
+    if s.session.send(probe._replace(padding=b"\x3f" * len(probe.padding))).status != FrameStatus.OK:
+        not_applicable("the worker refuses padding that is not zero")
+    s.session.trusting_model = True
+    s.step(s.entry(s.live(2)), extra_padding=ROWS_ALIGNMENT, padding_byte=0x3C + s.generation % 3)
+
+
+def _earlier_drafts(held: Callable[[Script], int], then: int) -> History:
+    def history(s: Script) -> None:
+        s.send(s.live(held(s)), BASE, anchor_token=s.dead_token())
+        s.send([], BASE + held(s), anchor_token=s.dead_token())
+        s.send(s.live(then), BASE + held(s))
+
+    return history
+
+
+DEAD_DATA: dict[str, History] = {
+    "nothing": lambda s: s.send(s.live(2)),
+    "rolled-back": _rolled_back,
+    "rolled-back-then-extended": _rolled_back_then_extended,
+    "replaced": _replaced,
+    "replaced-in-place": _replaced_in_place,
+    "replaced-undrafted": _replaced_undrafted,
+    "replaced-from-below": _replaced_from_below,
+    "replaced-in-a-full-window": _replaced_in_a_full_window,
+    "expired": _expired,
+    "expired-then-rolled-back": _expired_then_rolled_back,
+    "expired-then-replaced": _expired_then_replaced,
+    "short-gap": _gap,
+    "long-gap": _after_dead_window(lambda s: None, 999),
+    "new-gen": _after_dead_window(lambda s: {"new_gen": True}),
+    "newer-generation": _after_dead_window(lambda s: {"generation": s.generation + 1}),
+    "reset": _after_dead_window(_reset),
+    "earlier-session": _after_dead_window(lambda s: s.session.restart()),
+    "stale-entry": _refused_entry(lambda s: 3, 0, generation="older"),
+    "stale-new-gen": _refused_entry(lambda s: 3, 0, generation="older", new_gen=True),
+    "bad-anchor": _refused_entry(lambda s: 3, 0, anchor_pos=4),
+    "negative-position": _refused_entry(lambda s: 3, -1),
+    "too-many-rows": _refused_entry(lambda s: s.window + 1, 0),
+    "stale-seq": _refused_frame(lambda session, dead: session.send(dead, seq=session.seq)),
+    "other-session": _refused_frame(lambda session, dead: session.send(dead, session=session.other_id())),
+    "malformed-step": _refused_frame(lambda session, dead: session.send(session.build(dead, entry(rows=0)))),
+    "other-slots-in-the-batch": _beside_other_slots,
+    "other-slots-in-between": _between_other_slots,
+    "behind-a-stale-entry": _behind_a_refused_entry(generation=GENERATION - 1),
+    "behind-a-bad-entry": _behind_a_refused_entry(anchor_pos=9),
+    "padding": _padding,
+    "earlier-drafts": _earlier_drafts(lambda s: 2, 1),
+    "earlier-drafts-no-rows": _earlier_drafts(lambda s: 2, 0),
+    "earlier-drafts-full-window": _earlier_drafts(lambda s: s.window, 0),
+}
