@@ -68,19 +68,20 @@ class DrawJudge:
             return
         neighbour = None
         for index, (entry, meta) in enumerate(zip(step.entries, step.metas, strict=True)):
-            if not (meta.mask and entry.consumed(reply.entries[index].status, reply.header.num_spec)):
+            depth = reply.header.num_spec
+            if not meta.mask or entry.consumed(reply.entries[index].status, depth) < depth:
                 continue
             ids, q = reply.trailer.ids[index], reply.trailer.q[index].astype(np.float64)
             chosen = (ids == reply.draft_ids[index, :, None]).argmax(axis=1)
             key = draw_key(session, entry.slot, entry.generation, meta.seed)
-            tickets = [draw_ticket(key, step.header.step_id, entry.anchor_pos + j) for j in range(len(q))]
+            tickets = [draw_ticket(key, step.header.step_id, entry.anchor_pos + j) for j in range(depth)]
             keyed = (q.cumsum(axis=1) * MASS <= np.array(tickets)[:, None]).sum(axis=1)
             exercised.add(KEYED)
             if (keyed != chosen).any():
                 at = int((keyed != chosen).argmax())
                 expected = f"token {ids[at, keyed[at]]} at position {at}, for ticket {tickets[at]}"
                 yield Finding(KEYED, expected, str(ids[at, chosen[at]]), field=f"entries[{index}].draft_ids")
-            if self._is_fresh(session, entry, meta.seed, len(q)):
+            if self._is_fresh(session, entry, meta.seed, depth):
                 neighbour = self._count(q, chosen, entry.slot, neighbour)
         if self.bits >= ENOUGH_BITS:
             exercised.update((FOLLOWS_Q, INDEPENDENT))
