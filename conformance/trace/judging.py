@@ -92,8 +92,11 @@ def require_no_crash(run: Run) -> None:
 def require_success(run: Run) -> None:
     require_no_crash(run)
     if run.done.exit_code:
-        for check, rule in CHECK_RULES.items():
-            count = dig(loose_manifest(run), "block_contract", "failures", check)
+        manifest = loose_manifest(run)
+        # Dropped rows may be wrong, so a preparer that checks them has not got the tokens wrong.
+        same_rows = dig(manifest, "source", "eligible_requests") == len(run.expect["eligible"])
+        for check, rule in CHECK_RULES.items() if same_rows else ():
+            count = dig(manifest, "block_contract", "failures", check)
             blamed = "trace.identity.tokens" if check == LENGTHS else rule
             require(not count, f"no {check} in a valid trace", shown(count), rule=blamed)
         fail("exit status 0", run.done.exit_code, rule="trace.command.succeeds")

@@ -87,3 +87,11 @@ def test_manifest_dropped(trace_run: Run) -> None:
     judging.require_success(trace_run)
     expected = {"source": {"dropped_requests": trace_run.expect["dropped_requests"]}}
     judging.require_within(expected, judging.manifest_of(trace_run))
+
+
+@rule("trace.manifest.facts")
+@each_trial(trial for trial in trials.FAILING if trial.id == "source-to-runtime")
+def test_failed_manifest(trace_run: Run) -> None:
+    judging.require_no_crash(trace_run)
+    expected = facts(trace_run.expect)
+    judging.require_within({key: expected[key] for key in ("source", "block_contract")}, judging.manifest_of(trace_run))
