@@ -126,7 +126,7 @@ FAULTS = {
         ("hang", "command.ends", PRINT, "import time; time.sleep(1000)"),
         ("chatter-on-stdout", "command.line", PRINT, f"print('replaying'); {PRINT}"),
         ("binary-on-stdout", "command.line", PRINT, "import os; os.write(1, bytes(range(256)))"),
-        ("no-window-option", "command.options-offered", '"--" + name', '"--x" + name'),
+        ("no-window-option", "command.options-offered", "    given = ", "    if '--window' in arguments: return 2\n    given = "),
     ),
 }  # fmt: skip
 

@@ -27,7 +27,7 @@ _HEAD_START = 30
 def duel_trace(
     policy: Policy, start: int, duels: int, top_m: int, logits: str = "smooth", stagger: bool = False
 ) -> tuple[bytes, list[list[int]]]:
-    """An asset and its `repeat`. With `stagger`, the two are last picked at different times."""
+    """An asset and its `repeat`. With `stagger`, the credit comes last, on top of a score that both share."""
     random, options = Random(f"duels {policy.value} {start} {logits}"), Options(CAPACITY, policy)
     end, first_duellist = start + duels * _SPACING, top_m + 1
     worth = _worths(options, end)

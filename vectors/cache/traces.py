@@ -57,6 +57,7 @@ LOGITS: dict[str, Logits] = {
     "close": _grid(1 / 1024, 1024, 1036),
     "huge": _grid(32.0, -2047, 2047),
     "subnormal": _grid(TINIEST, -1023, 1023),
+    "faint": _grid(TINIEST, -800, 800),
     "tiny": _tiny,
     "wide": _wide,
     "zeros": lambda random, count: [(0.0, -0.0, TINIEST, -TINIEST)[below(random, 4)] for _ in range(count)],

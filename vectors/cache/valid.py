@@ -23,7 +23,7 @@ POLICY_RULES = {
 
 
 def define(build: Builder) -> None:
-    for section in _by_hand, _file, _policies, _routing, _keep, _numbers, _long:
+    for section in _by_hand, _policies, _routing, _keep, _file, _numbers, _long:
         section(build)
 
 
@@ -63,6 +63,9 @@ def _by_hand(build: Builder) -> None:
         "10 0 0 0",
         misses=10,
     )
+    apart = [[Record(ids, [0.0] * 10) for ids in token] for token in ((first, first), (second, range(7, 17)))]
+    summed = build.asset("summed", trace_bytes(apart, 40, tokens=0), [[0, 1, DEFAULT_WARMUP], [1, 1, 1]])
+    case("two-layers", "count.figures", "misses averaged over the layers", summed, "10 0 0 0", misses=17)
     late = _story(build, "late-hit", first, [20, *range(9)], [21, 22, *range(8)])
     for policy in Policy:
         catches = "evicting a pick that stands later in the token"
@@ -251,6 +254,12 @@ def _numbers(build: Builder) -> None:
     for tenth in 1, 3, 7:
         case(f"float32-bonus-{tenth}", "route.float32", "float64, or a fused multiply-add", tenths, f"12 0 0.{tenth} 0")
 
+    # In float32, 0.3 x 100 is just above 30, which lifts the spares past the last pick; in float64 they only tie.
+    steps = [100.0, *[0.0] * 9, *[-30.0] * 4]
+    hundred = [[Record(ids, steps)] for ((ids, _),) in random_tokens(Random("hundred"), 1, 24, 14, 100)]
+    trace = build.asset("hundred", trace_bytes(hundred, 24))
+    case("float32-lambda", "route.float32", "λ kept in float64", trace, "12 0 0.3 0")
+
     def duels(name: str, rule: str, catches: str, policies: Sequence[Policy], **how: Any) -> None:
         trace = build.asset(name, *duel_trace(policies[0], **{"start": 4000, "duels": 30, "top_m": 17, **how}))
         for policy in policies:
@@ -261,7 +270,9 @@ def _numbers(build: Builder) -> None:
     duels("last-bit-ema", "score.arithmetic", "float32, or scores that decay", [Policy.EMA], top_m=10)
     duels("last-bit-near-pick", "score.arithmetic", "0.35 in float32, or another order", [Policy.NEAR_PICK], duels=60)
     duels("last-bit-inv-router", "score.arithmetic", "a division in float64", [Policy.INV_ROUTER], duels=60)
-    duels("credit-floor", "score.spread-floor", "another floor", [Policy.INV_ROUTER], logits="subnormal")
+    for policy in Policy.NEAR_PICK, Policy.INV_ROUTER:
+        duels(f"unfused-{policy.label}", "score.arithmetic", "a fused multiply-add", [policy], duels=60, stagger=True)
+    duels("credit-floor", "score.spread-floor", "another floor", [Policy.INV_ROUTER], logits="faint")
     duels("rescale-moment", "score.rescale", "another threshold, or none", SCORED, top_m=10, start=22_880)
 
 
