@@ -38,6 +38,7 @@ def test_faulty_checker_fails_under_its_rule(name):
 @pytest.mark.parametrize("name", faulty.LEGAL)
 def test_legal_checker_passes(name, keyword):
     report = run(name, keyword)
+    assert report.errors == []
     assert {case.status for case in report.cases} == {Status.PASSED}
 
 
