@@ -65,6 +65,8 @@ class Command:
     argv: tuple[str, ...]
     timeout: float
     _running: set[subprocess.Popen[bytes]] = field(default_factory=set, compare=False, repr=False)
+    # A copy, because pytest changes `os.environ` while other threads start runs.
+    _environment: dict[str, str] = field(default_factory=os.environ.copy, compare=False, repr=False)
 
     @classmethod
     def for_suite(cls, settings: Settings, suite: str, reference: Sequence[str]) -> "Command":
@@ -96,7 +98,7 @@ class Command:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            env={**os.environ, **(env or {})},
+            env={**self._environment, **(env or {})},
         )
         self._running.add(process)
         try:

@@ -24,3 +24,10 @@ def test_a_crash_is_told_from_a_refusal(script, crash):
 @pytest.mark.parametrize("script", ["sleep 30", "exec >&- 2>&-; sleep 30"])
 def test_a_hang_is_ended(script):
     assert Command(("sh", "-c", script), timeout=0.2).run().crash == "a hang (no exit within 0.2 s)"
+
+
+def test_a_run_does_not_read_the_environment_that_pytest_is_changing(monkeypatch):
+    monkeypatch.setenv("STAGE", "made")
+    command = Command(("sh", "-c", 'echo "$STAGE $EXTRA"'), timeout=20)
+    monkeypatch.setenv("STAGE", "later")
+    assert command.run(env={"EXTRA": "added"}).stdout == "made added\n"
