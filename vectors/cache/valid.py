@@ -148,7 +148,8 @@ def _policies(build: Builder) -> None:
         label, number = policy.label, policy.value
         case(label, rules, "another order of eviction", plain(build), f"15 {number} 0 0")
         case(f"{label}-ties", rules, "a wrong tie-break", even, f"17 {number} 0 0")
-        rules = f"evict.rerouted-picks {rules}"
+        # Belady's tie-break changes no count unless the cache steers the router, so there its own rule comes first.
+        rules = f"{rules} evict.rerouted-picks" if policy is Policy.BELADY else f"evict.rerouted-picks {rules}"
         case(f"{label}-rerouted", rules, "natural picks and picks mixed up", plain(build), f"14 {number} 0.3 1")
     for capacity in 20, 35, 50:
         case(f"near-pick-window-{capacity}", "score.near-pick", "another window", windowed, f"{capacity} 3 0 0")
@@ -211,10 +212,9 @@ def _keep(build: Builder) -> None:
             f"10 {policy.value} 0 0",
             keep_text([range(0, 120, 8)]),
         )
-    for policy in Policy.LRU, Policy.LFU, Policy.BELADY:
-        case(
-            f"keep-order-{policy.label}", "keep.order", "ties by id", trace, f"13 {policy.value} 0 0", keep_text(orders)
-        )
+    for policy, bonus in (Policy.LRU, 0), (Policy.LFU, 0), (Policy.BELADY, 0.5):
+        command = f"13 {policy.value} {bonus} 0"
+        case(f"keep-order-{policy.label}", "keep.order", "ties by id", trace, command, keep_text(orders))
     case("keep-all", "keep.count-zero", "count 0 keeping none", trace, "13 0 0 0", keep_text([]))
     case("keep-second-only", "keep.count-zero", "a stop at count 0", trace, "13 0 0 0", keep_text([[], most[1]]))
     case("keep-first-only", "keep.count-zero", "a group carried over", trace, "13 0 0 0", keep_text([most[0]]))
