@@ -13,6 +13,7 @@ import pytest
 
 from servecheck.reference.errors import UsageError
 from servecheck.reference.findings import Finding, Message
+from servecheck.reference.text import printable
 from servecheck.spec.rules import find_rule
 from servecheck.vectors.store import Vector
 
@@ -56,12 +57,12 @@ def require(
 
 def not_applicable(reason: str) -> NoReturn:
     """The rule does not bind this implementation."""
-    pytest.skip(NOT_APPLICABLE + reason)
+    pytest.skip(NOT_APPLICABLE + printable(reason))
 
 
 def undecided(reason: str) -> NoReturn:
     """The rule binds this implementation, but its behaviour shows neither way."""
-    pytest.skip(UNDECIDED + reason)
+    pytest.skip(UNDECIDED + printable(reason))
 
 
 @dataclass

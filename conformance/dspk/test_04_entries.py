@@ -195,6 +195,7 @@ def test_every_slot_has_its_own_state(session: Session) -> None:
         "k-window-1": {"k_window": 1},
         "k-window-255": {"k_window": 255},
         "undrafted-anchor-token": {"draft": False, "anchor_token": -1},
+        "undrafted-resync-anchor-token": {"draft": False, "anchor_token": -1, "flags": EntryFlag.RESYNC},
     },
 )
 def test_hints_change_nothing(session: Session, fields: Fields) -> None:
