@@ -4,11 +4,11 @@ import contextlib
 import errno
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
-from servecheck.reference.errors import InputError
+from servecheck.reference.errors import InputError, UsageError
 
 MAX_TEXT_BYTES = 64 << 20
 MAX_LINE_BYTES = 256 << 20
@@ -36,6 +36,16 @@ def check_writable(path: Path) -> None:
     """Raise now what `atomic_path` would raise later."""
     if staged := _stage(path, 0o666):
         staged.unlink()
+
+
+def refuse_overwrite(outputs: Iterable[Path | None], inputs: Iterable[Path | str | None] = ()) -> None:
+    """Refuse outputs that would replace each other or an input. A device or a pipe may be named twice."""
+    taken = {os.path.realpath(name) for name in inputs if name and Path(name).is_file()}
+    for path in outputs:
+        if path and (path.is_file() or not path.exists()):
+            if os.path.realpath(path) in taken:
+                raise UsageError(f"{path} is named twice; each output needs a file of its own")
+            taken.add(os.path.realpath(path))
 
 
 def _stage(path: Path, permissions: int) -> Path | None:

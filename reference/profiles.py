@@ -27,6 +27,8 @@ def read_profile(contract: str, name_or_file: str | Path) -> dict[str, Any]:
         profile = read_json(path)
     except InputError as error:
         raise UsageError(f"profile {error}") from None
+    except OSError as error:
+        raise UsageError(f"profile {path}: {error.strerror}") from None
 
     import jsonschema  # slow to import, and the tests already check the built-in profiles
 

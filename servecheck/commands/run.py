@@ -1,7 +1,6 @@
 """`servecheck run`."""
 
 import contextlib
-import os
 import sys
 from collections.abc import Callable
 from dataclasses import fields
@@ -15,8 +14,7 @@ from servecheck.commands.common import command_line
 from servecheck.conformance.known import known_failures_text
 from servecheck.conformance.results import CaseResult, Report, Status
 from servecheck.conformance.settings import SUITES, Settings
-from servecheck.reference.errors import UsageError
-from servecheck.reference.files import check_writable, write_text
+from servecheck.reference.files import check_writable, refuse_overwrite, write_text
 from servecheck.reports.console import print_report
 from servecheck.reports.document import report_json
 from servecheck.reports.html import report_html
@@ -82,8 +80,8 @@ def run(
         for case in runner.run(suites or (), settings, keyword=keyword, list_only=True).cases:
             print(case.id, *case.rules)
         return
-    _refuse_clashes([json, junit, html], [known_failures, profile])
-    _refuse_clashes([json, junit, html, write_known], [profile])
+    refuse_overwrite([json, junit, html], [known_failures, profile])
+    refuse_overwrite([json, junit, html, write_known], [profile])
     for path in filter(None, (json, junit, html, write_known)):
         check_writable(path)  # now, so that a wrong path does not cost a whole run
     with contextlib.ExitStack() as bar:
@@ -105,12 +103,3 @@ def run(
     if report.interrupted:
         raise KeyboardInterrupt
     raise typer.Exit(report.exit_code)
-
-
-def _refuse_clashes(outputs: list[Path | None], inputs: list[str | None]) -> None:
-    seen = {os.path.realpath(name) for name in inputs if name and Path(name).is_file()}
-    for path in outputs:
-        if path and (path.is_file() or not path.exists()):
-            if os.path.realpath(path) in seen:
-                raise UsageError(f"{path} is named twice; each output needs a file of its own")
-            seen.add(os.path.realpath(path))

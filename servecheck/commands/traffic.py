@@ -11,8 +11,7 @@ import typer
 from servecheck.conformance.results import CaseResult, Report, Status
 from servecheck.conformance.settings import Settings
 from servecheck.reference.dspk.audit import ONE_REPLY, Audit, Side
-from servecheck.reference.errors import UsageError
-from servecheck.reference.files import atomic_path
+from servecheck.reference.files import atomic_path, refuse_overwrite
 from servecheck.reference.text import counted
 from servecheck.reports.console import print_report
 from servecheck.reports.document import report_json
@@ -49,9 +48,7 @@ def audit_report(audit: Audit, source: str, *, strict: bool, exercised: Iterable
 @contextlib.contextmanager
 def reporting(capture: Path | None, json: Path | None, html: Path | None) -> Iterator[Callable[[Report], None]]:
     """Opens the outputs first, so that an unwritable one costs no traffic. Shows the report at the end, and exits."""
-    paths = [path.resolve() for path in (capture, json, html) if path and (path.is_file() or not path.exists())]
-    if len(set(paths)) < len(paths):
-        raise UsageError("the capture and each report need a file of their own")
+    refuse_overwrite((capture, json, html))
     reports: list[Report] = []
     with contextlib.ExitStack() as outputs:
         writers = (json, report_json), (html, report_html)

@@ -76,7 +76,7 @@ def test_replay_reads_a_pipe(cache, tmp_path):
         ("sweep t.q4rt --capacities 20-12", 2, "'20-12' is not a capacity"),
         ("sweep t.q4rt --capacities 4,12", 2, "capacity 4 is below"),
         ("sweep t.q4rt --csv gone/out.csv", 2, "gone/out.csv: No such file"),
-        ("sweep t.q4rt --csv t.q4rt", 2, "already uses this file"),
+        ("sweep t.q4rt --csv t.q4rt", 2, "is named twice"),
         ("sweep t.q4rt --plot out.bmp", 2, "must end in"),
         ("import t.q4rt out.q4rt", 1, "line 1"),
         ("import picks.jsonl out.q4rt --field picks", 1, "one of: layers"),

@@ -109,6 +109,10 @@ def test_profile_of_another_model():
     assert "--profile" in line
 
 
+def test_profile_that_cannot_be_read(tmp_path):
+    assert one_line(servecheck("run", "dspk", "--profile", tmp_path)).endswith(f"profile {tmp_path}: Is a directory")
+
+
 def test_profile_with_a_longer_model(tmp_path):
     shape = {"hidden": 4, "tap_layer_ids": [37, 38, 39], "noise_token_id": 128799, "vocab_size": 129280}
     (tmp_path / "long.json").write_text(json.dumps(shape | {"max_model_len": 1 << 20}))

@@ -171,7 +171,7 @@ def test_bad_usage_leaves_an_earlier_capture_alone(tmp_path):
             (["--worker", taken, "--listen", taken], "cannot listen"),
             (["--worker", closed, "--listen", closed], "its own worker"),
             (["--worker", taken, "--listen", "ofl://:0"], "must listen on tcp://"),
-            (["--worker", taken, "--json", capture], "a file of their own"),
+            (["--worker", taken, "--json", capture], "is named twice"),
             (["--worker", taken, "--html", tmp_path / "no" / "page.html"], "No such file"),
         ):
             done = servecheck("tap", "--capture", capture, *arguments, timeout=60)

@@ -12,7 +12,6 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from servecheck.commands.cache.outputs import refuse_overwrite
 from servecheck.commands.cache.replay import HELP, NO_KEEP_MAP, open_keep_map, open_trace, warn_of_unranked_picks
 from servecheck.reference.cache import Options, Policy, Trace
 from servecheck.reference.cache import sweep as sweeping
@@ -20,7 +19,7 @@ from servecheck.reference.cache.options import parse_decimal, parse_policy
 from servecheck.reference.cache.result import RESULT_FORMAT
 from servecheck.reference.cache.sweep import Point
 from servecheck.reference.errors import UsageError
-from servecheck.reference.files import atomic_path
+from servecheck.reference.files import atomic_path, refuse_overwrite
 from servecheck.reference.text import printable
 from servecheck.spec.cache.constants import DEFAULT_DECAY, DEFAULT_TOP_K, DEFAULT_WARMUP, DEFAULT_WINDOW
 from servecheck.terminal import progress, warn
@@ -84,11 +83,9 @@ def sweep(
 
     with contextlib.ExitStack() as outputs:
         # Opened first, so that an unwritable path does not cost a whole sweep.
-        staged, taken = {}, [Path(path), *(Path(name) for name, kept in keeps.items() if kept)]
-        for output in filter(None, (csv_path, json_path, plot)):
-            refuse_overwrite(output, *taken)
-            taken.append(output)
-            staged[output] = outputs.enter_context(atomic_path(output))
+        wanted = [output for output in (csv_path, json_path, plot) if output]
+        refuse_overwrite(wanted, [path, *(name for name, kept in keeps.items() if kept)])
+        staged = {output: outputs.enter_context(atomic_path(output)) for output in wanted}
         with progress("replaying", len(jobs)) as advance:
             with_bound = sweeping.sweep(trace, jobs, threads=threads, scheduler=scheduler, advance=advance)
         points = with_bound[:asked]

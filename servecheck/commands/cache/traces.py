@@ -8,11 +8,10 @@ from typing import Annotated
 
 import typer
 
-from servecheck.commands.cache.outputs import refuse_overwrite
 from servecheck.commands.cache.replay import HELP, open_trace
 from servecheck.reference.cache.trace import MAX_DIMENSION
 from servecheck.reference.errors import InputError
-from servecheck.reference.files import atomic_path, read_text
+from servecheck.reference.files import atomic_path, read_text, refuse_overwrite
 from servecheck.reference.text import counted, printable
 from servecheck.spec.cache.constants import BASIC_TOP_M
 from servecheck.terminal import progress, warn
@@ -30,7 +29,7 @@ def record(
     device: Annotated[str, typer.Option(help="A PyTorch device.")] = "cpu",
 ) -> None:
     """Record a trace: a Hugging Face mixture-of-experts model reads a text."""
-    refuse_overwrite(output, text)
+    refuse_overwrite([output], [text])
     content = read_text(text).replace("\r\n", "\n")
     if not content.strip():
         raise InputError(f"{text}: holds no text")
@@ -60,7 +59,7 @@ def import_(
     """Make an ids-only trace from another tool's capture of picks."""
     from servecheck.reference.cache.importing import import_picks
 
-    refuse_overwrite(output, source)
+    refuse_overwrite([output], [source])
     shape = import_picks(source, output, experts, field)
     if experts is None:
         warn(f"taking {shape[2]} experts from the highest id; give --experts if the model has more")

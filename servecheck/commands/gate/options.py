@@ -11,7 +11,7 @@ from servecheck.commands.common import command_line
 from servecheck.commands.gate import documents
 from servecheck.commands.gate.output import print_audit, print_findings
 from servecheck.reference.errors import UsageError
-from servecheck.reference.files import atomic_path
+from servecheck.reference.files import atomic_path, refuse_overwrite
 from servecheck.reference.gate import DEFAULT_PROFILE, check_bundle
 from servecheck.reference.gate.compare import Comparison, compare_audits
 from servecheck.terminal import complain, progress, warn
@@ -55,6 +55,7 @@ def check(
 
     A pass prints the result as JSON. Exit code: 0 it passes, 1 it is refused, 2 bad usage.
     """
+    refuse_overwrite((json, junit), (binary, profile, model, prompt))
     with _output(json) as write_json, _output(junit) as write_junit:
         audit = check_bundle(
             directory, binary, profile=profile, strict=strict, model=model, prompt=prompt, progress=progress
