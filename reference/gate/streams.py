@@ -66,6 +66,8 @@ class _Response:
         faults = self._faults
         if chunk.value.get("error") is not None:
             faults.add("gate.stream.no-error", chunk["error"], "no error")
+        elif chunk.value.get("object") == "error":
+            faults.add("gate.stream.no-error", chunk["object"], "a chunk, not an error")
         if "id" in chunk.value and not (self._id and chunk.value["id"] == self._id.value):
             self._id = self._id or chunk["id"]
             faults.equal("gate.stream.one-response", chunk["id"], self._id)

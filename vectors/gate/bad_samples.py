@@ -105,10 +105,12 @@ def _odd_values() -> Iterator[Vector]:
 
     cold, prefix = "stream-2.sse", "prefix-stream-1.sse"
     late_usage = copy(f"{cold}/{USAGE}", END), put(f"{cold}/{END}/usage/total_tokens", 1)
+    flat_error = 'data: {"object":"error","message":"out of memory","code":500}'
     all_other = replace(prefix, '"gemma4"', '"gemma3"')
     for name, rule, catches, *edits in (
         ("error-event", "no-error", "ignoring event types", insert(f"{prefix}/2", 'event: error\ndata: {"code":503}')),
         ("error-no-space", "no-error", "skipping data with no space", insert(f"{cold}/2", 'data:{"error":{"code":1}}')),
+        ("error-object", "no-error", "knowing errors only by their key", insert(f"{cold}/2", flat_error)),
         ("cut-chunk", "chunks", "skipping what does not parse", insert(f"{cold}/2", 'data: {"choices":[')),
         ("not-an-object", "chunks", "taking any JSON for a chunk", insert(f"{prefix}/2", "data: 42")),
         ("repeated-key", "chunks", "a lax reader for chunks", replace(cold, '"model"', '"model":"x","model"', 1)),
