@@ -17,7 +17,7 @@ from servecheck.reference.dspk.messages import APPLIED
 from servecheck.reference.findings import Finding
 from servecheck.spec.dspk.layouts import EntryFlag, Op
 
-SHRINK_ACTIONS, SHRINK_SECONDS = 3000, 30.0
+SHRINK_ACTIONS, SHRINK_SECONDS = 2000, 30.0
 """Shrinking ends after so many actions, so that it repeats; the time only bounds it for a slow worker."""
 LONGEST_SHOWN = 16
 HALF = 1 << 31
@@ -130,13 +130,14 @@ class Conversation(RuleBasedStateMachine):
                 if found and found.trials_needed == 1:
                     differ(draft, session.drafts[slot], "when the window is sent again", "dspk.draft.any-route")
 
-    @rule(moves=st.lists(MOVES, min_size=1, max_size=4), first=_one_of(1, U32_MAX, HALF), margin=st.booleans())
-    def step(self, moves: list[Move], first: int, margin: bool) -> None:
-        self.act(lambda: self._step(moves, first, margin, redraft=False))
-
-    @rule(moves=st.lists(MOVES, min_size=1, max_size=4))
-    def step_and_redraft(self, moves: list[Move]) -> None:
-        self.act(lambda: self._step(moves, 1, margin=True, redraft=True))
+    @rule(
+        moves=st.lists(MOVES, min_size=1, max_size=4),
+        first=_one_of(1, U32_MAX, HALF),
+        margin=st.booleans(),
+        redraft=st.booleans(),
+    )
+    def step(self, moves: list[Move], first: int, margin: bool, redraft: bool) -> None:
+        self.act(lambda: self._step(moves, first, margin, redraft))
 
     @rule(move=MOVES)
     def step_with_one_entry(self, move: Move) -> None:

@@ -111,7 +111,9 @@ class WorkerTarget:
         deadline = time.monotonic() + GRACE_SECONDS
         while True:
             try:
-                return connect(self.address, self.timeout)
+                connection = connect(self.address, self.timeout)
+                self.has_answered |= self.address.scheme == "ofl"  # its handshake is an answer
+                return connection
             except (ConnectionResetError, BrokenPipeError):
                 if not self.has_answered or time.monotonic() > deadline:
                     raise

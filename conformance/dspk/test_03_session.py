@@ -68,6 +68,14 @@ def test_same_session_keeps_its_state(session: Session, changes: dict[str, Any])
     assert session.window_rows() == HELD
 
 
+@rule("dspk.session.same-id")
+def test_same_session_keeps_the_generation_of_an_empty_slot(session: Session) -> None:
+    session.fill()
+    session.step(entry(rows=0, anchor_pos=0))
+    session.hello()
+    assert session.step(entry(generation=GENERATION - 1)).entries[0].status == EntryStatus.STALE_GENERATION
+
+
 @rule("dspk.session.required")
 @each("send", STEP_OR_RESET)
 def test_other_session_is_refused(session: Session, send: Sender) -> None:
@@ -165,6 +173,14 @@ def test_session_outlives_its_connection(session: Session, reset: bool) -> None:
     assert session.reset(seq=last).status == FrameStatus.STALE_SEQ
     assert session.step(entry(generation=GENERATION - 1)).entries[0].status == EntryStatus.STALE_GENERATION
     assert session.window_rows() == HELD
+
+
+@rule("dspk.session.outlives-connection")
+def test_last_seq_outlives_the_connection(session: Session) -> None:
+    """Without a second HELLO, which would hide a forgotten seq by setting it anew."""
+    session.fill()
+    session.disconnect()
+    assert session.reset(seq=session.seq).status in (FrameStatus.STALE_SEQ, FrameStatus.NO_SESSION)
 
 
 @rule("dspk.session.no-second-hello")

@@ -3,18 +3,21 @@
 from collections.abc import Callable
 
 from servecheck.conformance.cases import fail, not_applicable, require, rule, undecided
-from servecheck.conformance.dspk.comparison import Pairs, by_plain_route, differ, require_agreement
+from servecheck.conformance.dspk.comparison import Pairs, by_plain_route, differ, difference, require_agreement
 from servecheck.conformance.dspk.dead_data import DEAD_DATA
 from servecheck.conformance.dspk.entries import ROW_IDS, Row, entry, row_data
 from servecheck.conformance.dspk.routes import LIVE_DATA, ROUTES
 from servecheck.conformance.dspk.script import BASE, History, Script, play
 from servecheck.conformance.dspk.session import Draft, Session
 from servecheck.conformance.dspk.variants import each
+from servecheck.conformance.dspk.walk import Place, Walk
+from servecheck.conformance.settings import Settings
 from servecheck.reference.dspk.messages import APPLIED
 
 TRIES = 24
 """A real drafter may round one row's effect away in one window, or in several."""
 MOST_ROWS = 128
+WALKS = 14
 Edit = Callable[[int, Row], Row]
 
 
@@ -102,6 +105,26 @@ def test_route_does_not_matter(session: Session, history: History) -> None:
         return [(draft, by_plain_route(session, draft)) for draft in drafts.values()]
 
     require_agreement(session, trial, "by this route as with the window sent in one piece")
+
+
+@rule("dspk.draft.any-route")
+@each("walk", {"short-windows": Walk(120, full_windows=False), "full-windows": Walk(12, full_windows=True)})
+def test_drafts_along_a_random_walk(session: Session, walk: Walk, servecheck_settings: Settings) -> None:
+    """Among hundreds of drafts some will flip by rounding, so a flip counts only if it recurs in every walk."""
+    session.needs(window=4)
+    walk = walk._replace(steps=walk.steps * servecheck_settings.effort)
+    suspects: dict[Place, int] | None = None
+    for number in range(1, WALKS + 1):
+        still = {}
+        for at, (one, other) in walk.pairs(session, None if suspects is None else set(suspects)).items():
+            found = difference(one, other, session.facts.profile)
+            if found and (suspects is None or suspects[at] == found.position or found.trials_needed == 1):
+                still[at] = found.position
+                if found.trials_needed == 1 or number == WALKS:
+                    window = f"{len(one.window)} rows before position {one.entry.anchor_pos}"
+                    differ(one, other, f"for slot {at[1]} in STEP {at[0]} of the walk as for its {window} in one piece")
+        if not (suspects := still):
+            return
 
 
 def _with_n_out(session: Session, n_outs: list[int]) -> None:

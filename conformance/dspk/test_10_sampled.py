@@ -1,9 +1,22 @@
 """PP3Q. The judge checks every trailer and every draw; these cases give it enough of each kind."""
 
 from collections.abc import Callable
+from typing import Any
 
-from servecheck.conformance.cases import require, rule, undecided
-from servecheck.conformance.dspk.entries import GENERATION, HELD, I64_MAX, I64_MIN, U32_MAX, U64_MAX, entry, wrecker
+import numpy as np
+
+from servecheck.conformance.cases import not_applicable, require, rule, undecided
+from servecheck.conformance.dspk.entries import (
+    GENERATION,
+    HELD,
+    I64_MAX,
+    I64_MIN,
+    U32_MAX,
+    U64_MAX,
+    Row,
+    entry,
+    wrecker,
+)
 from servecheck.conformance.dspk.malformed import with_metas
 from servecheck.conformance.dspk.mixed import send_mixed_batches
 from servecheck.conformance.dspk.session import Session
@@ -11,15 +24,18 @@ from servecheck.conformance.dspk.variants import each
 from servecheck.conformance.settings import Settings
 from servecheck.reference.dspk.codec import encode_step
 from servecheck.reference.dspk.draw_judge import ENOUGH_BITS, FOLLOWS_Q, INDEPENDENT
-from servecheck.reference.dspk.messages import Step
+from servecheck.reference.dspk.messages import Step, StepReply
+from servecheck.reference.pp3q import draw_key, draw_ticket
 from servecheck.spec.dspk.layouts import ROWS_ALIGNMENT, Capability, FrameStatus, Op
-from servecheck.spec.pp3q.layouts import DEPTHS
+from servecheck.spec.pp3q.layouts import DEPTHS, MASS
 
 DRAWS = 6000
 SUSPICIOUS = 2.0
 """With a log e-value above this, up to MORE_DRAWS times as many are drawn."""
 MORE_DRAWS = 4
 STEPS_PER_REQUEST = 100
+EDGE_KEY = draw_key(session=1, slot=0, generation=1, seed=42)
+SEARCH_CHUNK = 1 << 14
 
 
 @rule("pp3q.mode.hello")
@@ -150,3 +166,38 @@ def test_keyed_draw_at_the_limits(sampled_session: Session) -> None:
                 session.step(*batch, step_id=step_id)
     if "pp3q.draw.keyed" not in session.judge.exercised:
         undecided("no reply had a valid trailer")
+
+
+def _draw_with(session: Session, step_id: int, rows: list[Row]) -> StepReply:
+    """Position 1 of session 1, with the key EDGE_KEY."""
+    with session.setting_up():
+        return session.step(entry(generation=1, rows=rows, new_gen=True, mask=1, seed=42), step_id=step_id)
+
+
+@rule("pp3q.q.token", "pp3q.draw.keyed")
+@each("step_id", {"lowest": 10376301, "highest": 37681150})
+def test_ends_of_the_tickets(sampled_session: Session, step_id: int) -> None:
+    """With these step ids the ticket is 0 or 2^24 - 1, where a careless search stops on an id without tickets."""
+    sampled_session.restart(1)
+    for _ in range(24):
+        _draw_with(sampled_session, step_id, sampled_session.any_rows(1))
+
+
+@rule("pp3q.draw.keyed")
+@each("offset", {"last-of-an-id": -1, "first-of-the-next": 0})
+def test_ticket_between_two_ids(sampled_session: Session, offset: int) -> None:
+    """The q of a first position does not depend on the step id, so one can be found whose ticket lies on an edge."""
+    session, rows = sampled_session, sampled_session.any_rows(1)
+    session.restart(1)
+    trailer = _draw_with(session, 0, rows).trailer
+    if trailer is None or session.case.findings:
+        undecided("the worker does not use the keyed draw")
+    edges = (np.cumsum(trailer.q[0, 0], dtype=np.float64) * MASS).astype(np.int64) + offset
+    if np.count_nonzero(trailer.q[0, 0]) < 2:
+        not_applicable("q has one id, so there is no edge")
+    for start in range(0, 4 * MASS, SEARCH_CHUNK):
+        step_ids: Any = np.arange(start, start + SEARCH_CHUNK, dtype=np.uint64)  # the draw works on arrays too
+        if (hits := step_ids[np.isin(np.asarray(draw_ticket(EDGE_KEY, step_ids, 1), np.int64), edges)]).size:
+            _draw_with(session, int(hits[0]), rows)
+            return
+    undecided("no ticket lies on an edge of this q")

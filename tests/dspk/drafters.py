@@ -26,6 +26,11 @@ class Zeros(HashDrafter):
         return Prediction(np.array([0, *[-np.inf] * 31], np.float32), 0.0)
 
 
+class Certain(HashDrafter):
+    def predict(self, context, drafted):
+        return Prediction(np.array([*[-np.inf] * 31, 0], np.float32), 1.0)
+
+
 class Noisy(HashDrafter):
     """Rounds as a GPU does: by how many rows arrived together with each row, and with the draft."""
 

@@ -1,6 +1,6 @@
 """Workers that each break one SHOULD. Each must get that warning, and pass all the same."""
 
-from tests.dspk.faults.edits import MASKED, RECEIVE, SAMPLED, SEND
+from tests.dspk.faults.edits import MASKED, OFL, RECEIVE, SAMPLED, SEND
 from tests.dspk.variant import (
     before,
     decoding,
@@ -21,6 +21,9 @@ LAPSES = {
             "stream.begin_message(); size = int.from_bytes(stream.read(4), 'little'); frame = "
             "stream.read(min(size, 1 << 25))",
         ),
+    ),
+    "ofl-takes-any-request": variant(
+        "dspk.ofl.unreadable", server("if (header.magic,", "if kind == OflKind.HELLO and (header.magic,"), **OFL
     ),
     "silent-on-garbage": variant(
         "dspk.frame.unreadable-answer",
@@ -97,6 +100,9 @@ LAPSES = {
     ),
     "echoes-undrafted-mask": variant(
         "pp3q.trailer.undrafted-mask", on_table("table.mask[:] = [meta.mask for meta in step.metas]"), **SAMPLED
+    ),
+    "ticket-on-an-edge-goes-low": variant(
+        "pp3q.draw.keyed", drafting("tickets[position]", "max(0, tickets[position] - 1)"), **SAMPLED
     ),
     "own-generator": variant("pp3q.draw.keyed", drafting("tickets[position]", "random.getrandbits(24)"), **SAMPLED),
     "keyed-by-seed-and-position": variant(

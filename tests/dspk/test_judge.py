@@ -80,5 +80,5 @@ def test_each_fault_of_a_draw_breaks_its_own_rule():
         ticket = source.getrandbits(24)
         return [pp3q.pick(row, ticket) for row in q]
 
-    assert INDEPENDENT in [finding.rule for finding in judged_draws(0, one_ticket).findings()]
+    assert INDEPENDENT in [finding.rule for finding in judged_draws(0, one_ticket, entries=400).findings()]
     assert [finding.rule for finding in judged_draws(0, lambda _, q: q.argmax(axis=1)).findings()] == [FOLLOWS_Q]

@@ -65,6 +65,10 @@ DRAFTS = {
         ),
     ),
     "pieces-out-of-order": variant("dspk.draft.any-route", slot("(kept + fresh)", "(fresh + kept)")),
+    "undrafted-stale-rows-stored": variant(
+        "dspk.draft.any-route",
+        before(slot, STALE, "if entry.req_flags & 3 == 1 and rows and self.rows: self.rows[-1] = absorb(rows[0], 0)"),
+    ),
     "depends-on-slot": variant(
         "dspk.draft.any-route", on_context("context = context._replace(anchor_pos=context.anchor_pos + entry.slot)")
     ),
@@ -113,6 +117,9 @@ PP3Q = {
     "half-tickets": rarely("pp3q.q.dyadic", "self.q[at][self.q[at].argmin()] += 2**-25", **SAMPLED),
     "one-ticket-short": rarely("pp3q.q.sum", "self.q[at][self.q[at].argmax()] -= 2**-24", **SAMPLED),
     "token-outside-support": rarely("pp3q.q.token", "self.tokens[at] ^= 1", **SAMPLED),
+    "ticket-0-takes-first-id": variant(
+        "pp3q.q.token", drafting(PICK, f"{PICK} if tickets[position] else 0"), drafter="Certain", **SAMPLED
+    ),
     "always-likeliest": variant("pp3q.draw.follows-q", drafting(PICK, "self.q[at].argmax()"), **SAMPLED),
     "likeliest-1-in-20": variant(
         "pp3q.draw.follows-q", drafting(PICK, f"self.q[at].argmax() if tamper.sometimes(0.05) else {PICK}"), **SAMPLED

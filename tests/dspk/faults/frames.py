@@ -48,6 +48,9 @@ TRANSPORT = {
     "ofl-any-service": variant(
         "dspk.ofl.refusal", server("hello.objection()", "hello._replace(service=b'dspark-v1').objection()"), **OFL
     ),
+    "ofl-serves-after-refusal": variant(
+        "dspk.ofl.handshake-first", server("while not objection and ", "while "), **OFL
+    ),
     "ofl-no-reason": variant("dspk.ofl.refusal", server("text=objection.encode()", "text=b''"), **OFL),
     "ofl-short-generation": variant(
         "dspk.ofl.response", server("generation=request.generation", "generation=request.generation % 2**32"), **OFL
