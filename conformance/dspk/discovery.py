@@ -39,7 +39,10 @@ class Discovery:
 
     def facts(self) -> Facts:
         first = self._first_contact()
-        resets = [codec.encode_frame(Op.RESET, 9, session, codec.encode_reset(0)) for session in (0, self._session)]
+        resets = [
+            codec.encode_frame(Op.RESET, seq, session, codec.encode_reset(0))
+            for seq, session in ((8, 0), (9, self._session))
+        ]
         before_hello = tuple((frame, self._send(frame)) for frame in resets)
         refused: tuple[Hello, FrameStatus] | None = None
         for stated in self._statements(first):

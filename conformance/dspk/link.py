@@ -51,7 +51,7 @@ class Link:
         self.transcript: deque[tuple[bytes, bytes | None] | str] = deque(maxlen=SHOWN_EXCHANGES)
         self._connection: Connection | None = None
         self._connections = 0
-        self._last_reply: bytes | None = None
+        self._last_echo: bytes | None = None
         self._held_back: list[Finding] = []
         case.exchange, case.locate = self.evidence, self._locate
 
@@ -115,9 +115,9 @@ class Link:
             connection.send(frame)
             raw = connection.receive()
         self.transcript[-1] = frame, raw
-        earlier, self._last_reply = self._last_reply, raw
-        if raw == earlier and raw[:ECHOED_BYTES] != frame[:ECHOED_BYTES]:
-            self._lose(Finding("dspk.frame.one-reply", "the reply to this request", "the previous reply once more"))
+        earlier, self._last_echo = self._last_echo, frame[:ECHOED_BYTES]
+        if raw[:ECHOED_BYTES] == earlier != self._last_echo:
+            self._lose(Finding("dspk.frame.one-reply", "the reply to this request", "another reply to the one before"))
         return raw
 
     def receive(self, frame: bytes) -> Reply:

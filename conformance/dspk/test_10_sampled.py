@@ -19,6 +19,7 @@ from servecheck.conformance.dspk.entries import (
 )
 from servecheck.conformance.dspk.malformed import with_metas
 from servecheck.conformance.dspk.mixed import send_mixed_batches
+from servecheck.conformance.dspk.sampling import draw
 from servecheck.conformance.dspk.session import Session
 from servecheck.conformance.dspk.variants import each
 from servecheck.conformance.settings import Settings
@@ -33,7 +34,6 @@ DRAWS = 6000
 SUSPICIOUS = 2.0
 """With a log e-value above this, up to MORE_DRAWS times as many are drawn."""
 MORE_DRAWS = 4
-STEPS_PER_REQUEST = 100
 EDGE_KEY = draw_key(session=1, slot=0, generation=1, seed=42)
 SEARCH_CHUNK = 1 << 14
 
@@ -97,33 +97,6 @@ def test_every_reply_has_a_trailer(sampled_session: Session, mask: int, draft: b
 @rule("pp3q.trailer.mask", "pp3q.trailer.undrafted-mask", "pp3q.trailer.ids", "pp3q.q.unused-zero")
 def test_trailers_of_mixed_batches(sampled_session: Session) -> None:
     send_mixed_batches(sampled_session, 72)
-
-
-def draw(session: Session, until: Callable[[], bool]) -> None:
-    """Requests as an engine makes them: each keeps its seed, and never drafts a position twice."""
-    slots, random, generation = range(min(session.batch, 8)), session.random, GENERATION
-    stride = session.num_spec
-    steps = min(STEPS_PER_REQUEST, session.terms.max_model_len // (2 * stride))
-    session.trusting_model = True
-    while True:
-        generation += 1
-        requests = [(slot, random.randint(I64_MIN, I64_MAX), random.randrange(steps * stride)) for slot in slots]
-        for turn in range(steps):
-            batch = (
-                entry(
-                    slot=slot,
-                    generation=generation,
-                    first_pos=start + turn * stride,
-                    anchor_token=random.randrange(session.terms.vocab_size),
-                    mask=1,
-                    seed=seed,
-                )
-                for slot, seed, start in requests
-            )
-            before = session.judge.draws.draws
-            session.step(*batch, step_id=session.seq)
-            if until() or session.judge.draws.draws == before:
-                return
 
 
 @rule("pp3q.q.ascending", "pp3q.q.dyadic", "pp3q.q.sum", "pp3q.q.token")

@@ -24,7 +24,7 @@ class Walk(NamedTuple):
         """Each call takes the same path with other rows."""
         path = random.Random(f"{session.case.seed}:{session.case.id}")
         slots = list(range(max(1, min(session.batch, 4, session.step_rows // 4))))
-        generations, drafts = dict.fromkeys(slots, 10), {}
+        generations, drafts = dict.fromkeys(slots, 10), dict[Place, Draft]()
         session.restart()
         for slot in slots:
             rows = session.window if self.full_windows else 1
