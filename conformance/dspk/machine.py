@@ -12,10 +12,11 @@ from hypothesis.stateful import RuleBasedStateMachine, rule
 from servecheck.conformance.cases import Violation
 from servecheck.conformance.dspk.comparison import differ, difference
 from servecheck.conformance.dspk.entries import U32_MAX, Planned, entry
+from servecheck.conformance.dspk.events import EVENTS
 from servecheck.conformance.dspk.session import Session
 from servecheck.reference.dspk.messages import APPLIED
 from servecheck.reference.findings import Finding
-from servecheck.spec.dspk.layouts import EntryFlag, Op
+from servecheck.spec.dspk.layouts import EntryFlag
 
 SHRINK_ACTIONS, SHRINK_SECONDS = 2000, 30.0
 """Shrinking ends after so many actions, so that it repeats; the time only bounds it for a slow worker."""
@@ -143,35 +144,11 @@ class Conversation(RuleBasedStateMachine):
     def step_with_one_entry(self, move: Move) -> None:
         self.act(lambda: self._step([move], 1, margin=False, redraft=False))
 
-    @rule(kind=st.sampled_from(["stale", "session", "twice", "offset", "op", "hello"]), slot=_one_of(0, 1))
-    def refused_request(self, kind: str, slot: int) -> None:
-        session = self.session
+    @rule(name=st.sampled_from(list(EVENTS)), slot=_one_of(0, 1))
+    def event(self, name: str, slot: int) -> None:
+        self.act(lambda: EVENTS[name](self.session, self.planned(Move(slot, 1, 9, 1, 0, EntryFlag.NEW_GEN, 0), 1, 1)))
 
-        def send() -> None:
-            wrecker = self.planned(Move(slot, 1, 9, 1, 0, EntryFlag.NEW_GEN, 0), 1, 1)
-            refusals: dict[str, Callable[[], object]] = {
-                "stale": lambda: session.send(wrecker, seq=session.seq) if session.reset(0) else None,
-                "session": lambda: session.send(wrecker, session=session.other_id(), seq=session.seq + 9),
-                "twice": lambda: session.send(session.build(wrecker, wrecker)),
-                "offset": lambda: session.send(session.build(wrecker, extra_padding=8)),
-                "op": lambda: session.request(9),
-                "hello": lambda: session.hello(session=session.other_id(), markov_identity=b"other"),
-            }
-            refusals[kind]()
-
-        self.act(send)
-
-    @rule(kind=st.sampled_from(["reset", "reset-all", "ping", "stats", "hello", "reconnect", "jump", "restart"]))
-    def other_request(self, kind: str) -> None:
-        session = self.session
-        requests: dict[str, Callable[[], object]] = {
-            "reset": lambda: session.reset(1),
-            "reset-all": session.reset,
-            "ping": lambda: session.request(Op.PING, seq=session.seq + 9),
-            "stats": lambda: session.request(Op.STATS),
-            "hello": session.hello,
-            "reconnect": session.reconnect,
-            "jump": lambda: setattr(session, "seq", session.seq + (1 << 40)),
-            "restart": session.restart,
-        }
-        self.act(requests[kind])
+    @rule(mask=_one_of(1, 2, 1, 2, U32_MAX, 0))
+    def wipe(self, mask: int) -> None:
+        """A RESET, or with mask 0 a new session."""
+        self.act(lambda: self.session.reset(mask) if mask else self.session.restart())

@@ -13,7 +13,8 @@ from hypothesis.errors import Flaky
 from hypothesis.stateful import run_state_machine_as_test
 
 from servecheck.conformance.cases import Violation, rule
-from servecheck.conformance.dspk.entries import HELD, Planned, entry
+from servecheck.conformance.dspk.entries import GENERATION, HELD, Planned, entry, wrecker
+from servecheck.conformance.dspk.events import EVENTS, Event
 from servecheck.conformance.dspk.machine import Conversation, Search
 from servecheck.conformance.dspk.session import Session
 from servecheck.conformance.dspk.variants import each
@@ -63,6 +64,19 @@ def test_every_kind_of_entry(session: Session, lo: int, held: int | None) -> Non
         session.step(
             *(entry(slot=e.wire.slot, generation=e.wire.generation, first_pos=max(0, e.wire.anchor_pos)) for e in batch)
         )
+
+
+@MODELLED
+@each("event", EVENTS)
+def test_every_kind_of_slot_outlasts(session: Session, event: Event) -> None:
+    session.trusting_model = True
+    for slot in sorted({0, session.slots - 1}):
+        for first_pos, kept in ((0, HELD), (300, HELD), (0, 0)):
+            session.fill(first_pos=first_pos, slot=slot, new_gen=True)
+            session.step(entry(slot=slot, rows=0, anchor_pos=first_pos + kept))
+            event(session, wrecker(slot))
+            session.step(entry(slot=slot, generation=GENERATION - 1))
+            session.step(entry(slot=slot, first_pos=first_pos + HELD))
 
 
 @pytest.fixture

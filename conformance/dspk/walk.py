@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from servecheck.conformance.dspk.comparison import by_plain_route
 from servecheck.conformance.dspk.entries import Planned, entry
+from servecheck.conformance.dspk.events import EVENTS
 from servecheck.conformance.dspk.session import Draft, Session
 from servecheck.reference.dspk.messages import APPLIED
 from servecheck.spec.dspk.layouts import ROWS_ALIGNMENT, EntryFlag
@@ -31,6 +32,8 @@ class Walk(NamedTuple):
             session.load(rows, 2 * session.window - rows - slot, slot=slot, generation=generations[slot])
         for number in range(self.steps):
             path.shuffle(slots)
+            if path.random() < 0.2:
+                EVENTS[path.choice(list(EVENTS))](session, self._entry(session, path, slots[0], generations[slots[0]]))
             batch = [self._entry(session, path, slot, generations[slot]) for slot in slots]
             padding = ROWS_ALIGNMENT * path.choice((0, 0, 1))
             reply = session.step(*batch, margin=session.has_margin, extra_padding=padding)
