@@ -1,9 +1,10 @@
 """A Hypothesis state machine that drives a worker through random conversations. The judge checks each reply."""
 
+import contextlib
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from hypothesis import strategies as st
@@ -53,12 +54,16 @@ MOVES = st.builds(
 )
 
 
+Action = Callable[["Conversation"], object]
+
+
 @dataclass
 class Search:
     """What outlives one conversation: the session, and the shortest failure so far."""
 
     session: Session
-    shortest: tuple[int, Finding] | None = None
+    finding: Finding | None = None
+    shortest: list[Action] = field(default_factory=list)
     deadline: float = float("inf")
     actions_since_failure: int = 0
 
@@ -67,28 +72,40 @@ class Search:
         """Shrinking is cut short by making every later conversation empty."""
         return self.session.lost or self.actions_since_failure > SHRINK_ACTIONS or time.monotonic() > self.deadline
 
+    def failed(self, actions: list[Action], finding: Finding) -> None:
+        self.deadline = min(self.deadline, time.monotonic() + SHRINK_SECONDS)
+        if self.finding is None or len(actions) <= len(self.shortest):
+            self.shortest = actions
+            self.finding = replace(self.session.case.locate(finding), exchange=tuple(self.session.evidence()))
+
+    def prune(self) -> None:
+        """Drop each action that the failure does not need. Hypothesis simplifies values well, but often keeps steps."""
+        self.actions_since_failure = 0
+        for index in reversed(range(1, len(self.shortest) - 1)):
+            with contextlib.suppress(Violation):
+                conversation = Conversation(self)
+                for action in self.shortest[1:index] + self.shortest[index + 1 :]:
+                    conversation.act(action)
+
 
 class Conversation(RuleBasedStateMachine):
     def __init__(self, search: Search) -> None:
         super().__init__()
         self.search, self.session = search, search.session
         self.generations: dict[int, int] = {}
-        self.actions = 0
+        self.actions: list[Action] = []
         self.session.transcript = deque(maxlen=LONGEST_SHOWN)
-        self.act(self.session.restart)
+        self.act(lambda c: c.session.restart())
 
-    def act(self, action: Callable[[], object]) -> None:
+    def act(self, action: Action) -> None:
         if self.search.is_over:
             return
-        self.actions += 1
-        self.search.actions_since_failure += self.search.shortest is not None
+        self.actions.append(action)
+        self.search.actions_since_failure += self.search.finding is not None
         try:
-            action()
+            action(self)
         except Violation as violation:
-            search, finding = self.search, self.session.case.locate(violation.finding)
-            search.deadline = min(search.deadline, time.monotonic() + SHRINK_SECONDS)
-            if search.shortest is None or self.actions <= search.shortest[0]:
-                search.shortest = self.actions, replace(finding, exchange=tuple(self.session.evidence()))
+            self.search.failed(self.actions, violation.finding)
             raise
 
     def planned(self, move: Move, first_generation: int, rows_left: int) -> Planned:
@@ -138,17 +155,17 @@ class Conversation(RuleBasedStateMachine):
         redraft=st.booleans(),
     )
     def step(self, moves: list[Move], first: int, margin: bool, redraft: bool) -> None:
-        self.act(lambda: self._step(moves, first, margin, redraft))
+        self.act(lambda c: c._step(moves, first, margin, redraft))
 
     @rule(move=MOVES)
     def step_with_one_entry(self, move: Move) -> None:
-        self.act(lambda: self._step([move], 1, margin=False, redraft=False))
+        self.act(lambda c: c._step([move], 1, margin=False, redraft=False))
 
     @rule(name=st.sampled_from(list(EVENTS)), slot=_one_of(0, 1))
     def event(self, name: str, slot: int) -> None:
-        self.act(lambda: EVENTS[name](self.session, self.planned(Move(slot, 1, 9, 1, 0, EntryFlag.NEW_GEN, 0), 1, 1)))
+        self.act(lambda c: EVENTS[name](c.session, c.planned(Move(slot, 1, 9, 1, 0, EntryFlag.NEW_GEN, 0), 1, 1)))
 
     @rule(mask=_one_of(1, 2, 1, 2, U32_MAX, 0))
     def wipe(self, mask: int) -> None:
         """A RESET, or with mask 0 a new session."""
-        self.act(lambda: self.session.reset(mask) if mask else self.session.restart())
+        self.act(lambda c: c.session.reset(mask) if mask else c.session.restart())

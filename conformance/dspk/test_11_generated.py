@@ -110,5 +110,6 @@ def test_random_conversations(session: Session, servecheck_settings: Settings) -
     # Hypothesis calls a failure flaky if it does not recur, as with a worker that has died or leaks state.
     with contextlib.suppress(Violation, Flaky):
         run_state_machine_as_test(machine, settings=settings)
-    if search.shortest:
-        raise Violation(search.shortest[1])
+    search.prune()
+    if search.finding:
+        raise Violation(search.finding)

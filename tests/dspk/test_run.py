@@ -158,7 +158,7 @@ def test_random_conversation_is_shrunk_and_leaves_no_file(tmp_path):
     code, report = run_suite(tmp_path, *against("new-gen-ignored", "-k", "random_conversations"), cwd=folder)
     (finding,) = report["cases"][0]["findings"]
     assert (code, finding["rule"]) == (1, "dspk.generation.new-gen")
-    assert len(finding["exchange"]) <= 12
+    assert len(finding["exchange"]) <= 10
     assert list(folder.iterdir()) == []
 
 
