@@ -70,6 +70,7 @@ def test_offset_inside_the_metas(sampled_session: Session) -> None:
     "make",
     {
         "not-sampled": lambda s: with_metas(s, s.build(entry()), sampled=False),
+        "flag-missing": lambda s: s.build(entry(seed=0), step_flags=0),
         "want-margin": lambda s: s.build(entry(), margin=True),
         "n-out-low": lambda s: s.build(entry(n_out=s.num_spec - 1)),
         "n-out-high": lambda s: s.build(entry(n_out=s.num_spec + 1)),

@@ -38,7 +38,9 @@ LAPSES = {
         before(worker, "if header.op == Op.HELLO:", "if header.flags: return 6, b''"),
     ),
     "internal-for-odd-token": variant(
-        "dspk.frame.internal", before(slot, "if _is_bad(entry, terms):", "if entry.anchor_token < -1: raise IndexError")
+        "dspk.frame.internal",
+        before(slot, "if _is_bad(entry, terms):", "if entry.anchor_token < -1: raise IndexError"),
+        also=("dspk.entry.anchor-token",),
     ),
     "extra-capability": variant("dspk.hello.capabilities", worker("Capability.TAPS_BF16 | ", "65 | ")),
     "takes-session-0": variant("dspk.hello.zero-session", worker("if header.session == 0:", "if False:")),

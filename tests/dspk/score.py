@@ -16,7 +16,8 @@ from tests.dspk.variant import command
 
 def complaint(name, seed, whole):
     """What is wrong with the suite's verdict on one worker; empty if nothing is."""
-    rule = (FAULTS | LAPSES | LEGAL)[name].rule
+    chosen = (FAULTS | LAPSES | LEGAL)[name]
+    rule = chosen.rule
     settings = Settings(worker_cmd=command(name), profile="tiny", seed=seed, timeout=3.0 if name in FAULTS else 10.0)
     keyword = rule if name not in LEGAL and not whole else ""
     report = runner.run(["dspk"], settings, keyword=keyword)
@@ -26,7 +27,7 @@ def complaint(name, seed, whole):
     if name in FAULTS:
         right = report.exit_code == 1 and rule in by_status["failed"]
     else:
-        right = report.exit_code == 0 and by_status["warned"] == ({rule} if rule else set())
+        right = report.exit_code == 0 and by_status["warned"] - set(chosen.also) == ({rule} if rule else set())
     found = [f"{case.id}: {each.rule}: {each}" for case in report.cases for each in case.findings if each.rule != rule]
     return "" if right else "\n    ".join([f"exit code {report.exit_code}", *report.errors[:2], *found[:3]])
 

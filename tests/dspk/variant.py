@@ -20,6 +20,8 @@ class Variant:
     rule: str
     """The rule that it breaks; empty if it breaks none."""
     edits: tuple
+    also: tuple = ()
+    """Other SHOULDs that it cannot help breaking."""
     sampled: bool = False
     scheme: str = "tcp"
     drafter: str = ""
