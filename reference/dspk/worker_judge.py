@@ -150,7 +150,8 @@ class WorkerJudge:
             self._opened(header, message, reply)
         elif self._session and header.op in (Op.STEP, Op.RESET, Op.STATS):
             self._accepted(self._session, header, body, trusted=not grounds.due.get(FrameStatus.NO_SESSION))
-            if finding and finding.rule.startswith(("dspk.step.", "dspk.session.", "pp3q.mode.meta")):
+            if finding and finding.rule.startswith(("dspk.step.", "dspk.session.", "pp3q.mode.")):
+                # The rules do not say what a request that should have been refused does, or what its reply holds.
                 self._session.forget_slots()
             elif message and header.session == self._session.id:
                 for finding in self._step(self._session, message, codec.decode_step_reply(reply), form):
