@@ -1,6 +1,10 @@
 import os
+import signal
 
 import hypothesis
+
+# A shell starts background jobs with SIGINT ignored, and the commands that the Ctrl-C tests start would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 hypothesis.settings.register_profile("quick", max_examples=60, deadline=None, derandomize=True, database=None)
 hypothesis.settings.register_profile("long", max_examples=3000, deadline=None, database=None)
