@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import os
+import re
 import selectors
 import shlex
 import signal
@@ -21,9 +22,17 @@ import pytest
 from servecheck.conformance.cases import CannotRun
 from servecheck.conformance.referee import CASE
 from servecheck.conformance.settings import Settings
+from servecheck.reference.cores import cores
 from servecheck.reference.findings import Message
 
 MAX_OUTPUT = 16 << 20
+MAX_HANGS = 5
+# What each runtime prints as it dies of an error that the program did not handle, with an ordinary exit code.
+_DEATH_CRIES = {
+    "a panic": r" panicked at |^goroutine \d+ .*\[running\]:",  # Rust, Go
+    "an uncaught exception": r'^Exception in thread "main"|^Unhandled exception\. |^Node\.js v\d',  # JVM, .NET, Node
+    "a sanitizer's report": r"^SUMMARY: \w+Sanitizer: ",
+}
 T = TypeVar("T")
 _unstopped: set[subprocess.Popen[bytes]] = set()
 
@@ -48,8 +57,9 @@ class Completed:
             return f"a crash ({signal.Signals(number).name})"
         if self.exit_code and "Traceback (most recent call last):" in self.stderr:
             return f"a crash ({self.stderr.strip().splitlines()[-1]})"
-        if self.exit_code and " panicked at " in self.stderr:
-            return "a crash (a panic)"
+        for cause, cry in _DEATH_CRIES.items():
+            if self.exit_code and re.search(cry, self.stderr, re.MULTILINE):
+                return f"a crash ({cause})"
         return ""
 
     def messages(self) -> tuple[Message, ...]:
@@ -65,6 +75,7 @@ class Command:
     argv: tuple[str, ...]
     timeout: float
     _running: set[subprocess.Popen[bytes]] = field(default_factory=set, compare=False, repr=False)
+    _hangs: list[str] = field(default_factory=list, compare=False, repr=False)
     # A copy, because pytest changes `os.environ` while other threads start runs.
     _environment: dict[str, str] = field(default_factory=os.environ.copy, compare=False, repr=False)
 
@@ -93,6 +104,8 @@ class Command:
         self, *arguments: str | Path, timeout: float | None = None, env: Mapping[str, str] | None = None
     ) -> Completed:
         """Run it to the end. `env` is added to the user's environment."""
+        if len(self._hangs) >= MAX_HANGS:
+            raise CannotRun(f"the command has hung {MAX_HANGS} times, so the run ends here; is --timeout too short?")
         process = self.start(
             *arguments,
             stdin=subprocess.DEVNULL,
@@ -106,6 +119,8 @@ class Command:
         finally:
             self._running.discard(process)
             stop(process)
+        if stopped:
+            self._hangs.append(stopped)
         argv = (*self.argv, *map(str, arguments))
         texts = stdout.decode(errors="replace"), stderr.decode(errors="replace")
         return Completed(argv, process.returncode, *texts, stopped)
@@ -186,10 +201,6 @@ def _collect(process: subprocess.Popen[bytes], timeout: float) -> tuple[bytearra
     return stdout, stderr, ""
 
 
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 @contextlib.contextmanager
 def side_by_side(
     session: pytest.Session, suite: str, parameter: str, command: Command, job: Callable[[Any], T]
@@ -198,7 +209,7 @@ def side_by_side(
 
     Yields the function that waits for one value's result. Cases that share a value share its run.
     """
-    pool = ThreadPoolExecutor(min(_cores(), 8))
+    pool = ThreadPoolExecutor(min(cores(), 8))
     futures: dict[int, Future[T]] = {}
 
     def submit(value: Any) -> Future[T]:

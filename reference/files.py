@@ -21,31 +21,32 @@ def atomic_path(path: Path, permissions: int = 0o666) -> Iterator[Path]:
     A device or a pipe, such as /dev/stdout, cannot be replaced and is handed over itself.
     """
     staged = _stage(path, permissions)
-    if staged is None:
-        yield path
-        return
     try:
-        yield staged
-        with _blaming(path):
-            staged.replace(os.path.realpath(path))
+        with blaming_for_space(path):
+            yield staged or path
+        if staged:
+            with _blaming(path):
+                staged.replace(os.path.realpath(path))
     finally:
-        staged.unlink(missing_ok=True)
+        if staged:
+            staged.unlink(missing_ok=True)
 
 
-def check_writable(path: Path) -> None:
-    """Raise now what `atomic_path` would raise later."""
-    if staged := _stage(path, 0o666):
-        staged.unlink()
+def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | str | None] = ()) -> None:
+    """Refuse, before the work, an output that cannot be written or that would replace an input or another output.
 
-
-def refuse_overwrite(outputs: Iterable[Path | None], inputs: Iterable[Path | str | None] = ()) -> None:
-    """Refuse outputs that would replace each other or an input. A device or a pipe may be named twice."""
-    taken = {os.path.realpath(name) for name in inputs if name and Path(name).is_file()}
-    for path in outputs:
-        if path and (path.is_file() or not path.exists()):
-            if os.path.realpath(path) in taken:
+    A device or a pipe may be named twice.
+    """
+    read = {os.path.realpath(name) for name in inputs if name and Path(name).is_file()}
+    written = set()
+    for path in filter(None, outputs):
+        if staged := _stage(path, 0o666):
+            staged.unlink()
+            if (real := os.path.realpath(path)) in read:
+                raise UsageError(f"{path} is an input, and would be lost; name another file for the output")
+            if real in written:
                 raise UsageError(f"{path} is named twice; each output needs a file of its own")
-            taken.add(os.path.realpath(path))
+            written.add(real)
 
 
 def _stage(path: Path, permissions: int) -> Path | None:
@@ -75,7 +76,8 @@ def atomic_folder(path: Path) -> Iterator[Path]:
     try:
         with _blaming(path):
             staged.mkdir()
-        yield staged
+        with blaming_for_space(path):
+            yield staged
         if target.exists():
             target.rename(replaced)
         staged.rename(target)
@@ -84,6 +86,23 @@ def atomic_folder(path: Path) -> Iterator[Path]:
             replaced.rename(target)
         shutil.rmtree(staged, ignore_errors=True)
         shutil.rmtree(replaced, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def filling_folder(path: Path) -> Iterator[None]:
+    """For files that must be written in place, into a new or empty folder. If the block fails, they vanish."""
+    import shutil
+
+    if (existed := path.exists()) and any(path.iterdir()):
+        raise UsageError(f"{path}: not empty")
+    path.mkdir(parents=True, exist_ok=True)
+    try:
+        with blaming_for_space(path):
+            yield
+    except BaseException:
+        for made in list(path.iterdir()) if existed else [path]:
+            shutil.rmtree(made) if made.is_dir() and not made.is_symlink() else made.unlink()
+        raise
 
 
 def _beside(target: Path) -> Path:
@@ -97,6 +116,17 @@ def _blaming(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
+
+
+@contextlib.contextmanager
+def blaming_for_space(path: Path) -> Iterator[None]:
+    """The error of a write that finds no room names no file by itself."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise OSError(error.errno, error.strerror, str(path)) from None
+        raise
 
 
 def read_files(folder: Path) -> dict[str, bytes]:

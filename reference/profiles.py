@@ -6,7 +6,7 @@ from typing import Any
 from servecheck import spec
 from servecheck.reference.errors import InputError, UsageError
 from servecheck.reference.files import read_json
-from servecheck.reference.text import printable
+from servecheck.reference.schemas import schema_fault
 
 _SPEC = Path(spec.__file__).parent
 
@@ -19,7 +19,7 @@ def read_profile(contract: str, name_or_file: str | Path) -> dict[str, Any]:
     """A built-in profile by name, or a user's file, checked against `schemas/profile.schema.json`."""
     builtin = builtin_profiles(contract)
     if shipped := builtin.get(str(name_or_file).lower()):
-        return dict(read_json(shipped))
+        return dict(read_json(shipped))  # the tests hold these to the schema
     path = Path(name_or_file)
     if not path.exists():
         raise UsageError(f"profile {path}: no such file, and the built-in profiles are {', '.join(builtin)}")
@@ -29,11 +29,6 @@ def read_profile(contract: str, name_or_file: str | Path) -> dict[str, Any]:
         raise UsageError(f"profile {error}") from None
     except OSError as error:
         raise UsageError(f"profile {path}: {error.strerror}") from None
-
-    import jsonschema  # slow to import, and the tests already check the built-in profiles
-
-    validator = jsonschema.Draft202012Validator(read_json(_SPEC / contract / "schemas" / "profile.schema.json"))
-    if fault := jsonschema.exceptions.best_match(validator.iter_errors(profile)):
-        pointer = "/" + "/".join(map(str, fault.absolute_path))
-        raise UsageError(f"profile {path}, at {pointer}: {printable(fault.message, 300)}")
+    if fault := schema_fault(contract, "profile", profile):
+        raise UsageError(f"profile {path}, {fault}")
     return dict(profile)

@@ -16,7 +16,7 @@ from servecheck.conformance.referee import REFEREE, RESULT
 from servecheck.conformance.results import CaseResult, Report
 from servecheck.conformance.settings import SUITES, Settings
 from servecheck.reference.errors import UsageError
-from servecheck.reference.files import write_text
+from servecheck.reference.files import blaming_for_space, write_text
 from servecheck.reports.junit import completed_junit
 
 _HOME = Path(conformance.__file__).parent
@@ -61,6 +61,7 @@ def run(
     chatter = io.StringIO()
     with (
         _isolation() as (scratch, restore_environment),
+        blaming_for_space(scratch),
         contextlib.redirect_stdout(chatter),
         contextlib.redirect_stderr(chatter),
     ):

@@ -2,9 +2,10 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TextIO
 
+from servecheck.reference.progress import Advance, unheard
 from servecheck.reference.text import printable
 
 
@@ -22,11 +23,11 @@ def _say(label: str, message: str) -> None:
 
 
 @contextlib.contextmanager
-def progress(description: str, total: float | None, stream: TextIO | None = None) -> Iterator[Callable[[float], None]]:
+def progress(description: str, total: float | None, stream: TextIO | None = None) -> Iterator[Advance]:
     """A progress bar, if stderr (or `stream`) is a terminal. Yields the function that advances it."""
     stream = stream or sys.stderr
     if not stream.isatty():
-        yield lambda amount: None
+        yield unheard
         return
 
     from rich.console import Console

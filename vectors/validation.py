@@ -6,13 +6,12 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from jsonschema import Draft202012Validator
-from jsonschema.exceptions import best_match
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012
 
 from servecheck.reference.files import decode_text, parse_json, read_json
-from servecheck.reference.text import printable
+from servecheck.reference.schemas import validator_fault
 from servecheck.vectors import store
 
 
@@ -49,9 +48,8 @@ def _invalid_in_group(document: dict[str, Any], schema: Draft202012Validator, ru
             yield f"case {group}/{case['id']} breaks its schema {fault}"
 
 
-def _fault(validator: Draft202012Validator, value: Any) -> str:
+def _fault(validator: Draft202012Validator, value: Any) -> str | None:
     try:
-        fault = best_match(validator.iter_errors(value))
+        return validator_fault(validator, value)
     except Unresolvable as error:
         return f"at the $ref {json.dumps(error.ref)}, which names no schema beside it"
-    return f"at /{'/'.join(map(str, fault.absolute_path))}: {printable(fault.message, 200)}" if fault else ""

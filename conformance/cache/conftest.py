@@ -28,7 +28,7 @@ def cache_runs(
         if isinstance(source, Vector):
             return [cache_simulator.run(Trial.of(source))]
         random = Random(f"{servecheck_settings.seed}:{source.id}")
-        return [cache_simulator.run(source.trial(random)) for _ in range(TRIALS * servecheck_settings.effort)]
+        return cache_simulator.run_each(source.trial(random) for _ in range(TRIALS * servecheck_settings.effort))
 
     with side_by_side(request.session, "cache", "vector", cache_simulator.command, job) as runs:
         yield runs
@@ -44,4 +44,4 @@ def cache_reads_options(cache_simulator: Simulator) -> bool:
     """Whether it refuses an option that nobody offers. One that does not cannot be said to accept any."""
     trial = Trial.of(load("cache", "valid")[0])
     done = cache_simulator.run(replace(trial, input=trial.input | {"options": ["--no-such-option", "1"]})).done
-    return done is not None and not done.crash and judge.refused(done)
+    return not done.crash and judge.refused(done)

@@ -3,7 +3,7 @@
 import re
 from fractions import Fraction
 
-from servecheck.conformance.cache.simulator import MAX_HANGS, Run
+from servecheck.conformance.cache.simulator import Run
 from servecheck.conformance.cases import Case, fail, require
 from servecheck.conformance.command import Completed
 from servecheck.reference.findings import Finding, Message
@@ -18,10 +18,6 @@ _FIGURES = re.compile(r"^[ \t]*(-?(\d+\.\d+|nan|inf)[ \t\r]*){2}$", re.MULTILINE
 def ended(case: Case, run: Run) -> Completed:
     """The run, which is from now on the case's evidence, if it neither crashed nor hung."""
     done = run.done
-    if done is None:
-        fail(
-            "a simulator that ends", f"{MAX_HANGS} hangs before this case, so it was not run", rule="cache.command.ends"
-        )
     case.exchange = lambda: (*_inputs(run), *done.messages())
     if done.crash:
         case.note(Finding("", _wanted(run), done.crash))

@@ -1,7 +1,8 @@
 """Running a simulator on an input."""
 
 import tempfile
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,6 @@ from servecheck.conformance.command import Command, Completed
 from servecheck.vectors.cache.traces import expanded
 from servecheck.vectors.store import Vector, golden_folder
 
-MAX_HANGS = 4
 BYTES_PER_TIMEOUT = 1 << 20
 """A trace gets the timeout once more for each such part, so that a slow simulator is not taken for a hung one."""
 
@@ -44,21 +44,23 @@ class Trial:
 class Run:
     input: dict[str, Any]
     expect: dict[str, Any]
-    done: Completed | None
-    """None if the simulator had hung too often to be tried again."""
+    done: Completed
 
 
 @dataclass
 class Simulator:
     command: Command
     folder: Path
-    _hangs: list[Completed] = field(default_factory=list)
 
     def run(self, trial: Trial) -> Run:
-        if len(self._hangs) >= MAX_HANGS:
-            return Run(trial.input, trial.expect, None)
         timeout = self.command.timeout * (1 + len(trial.trace or b"") // BYTES_PER_TIMEOUT)
-        done = self.command.run(*trial.write(self.folder), timeout=timeout)
-        if done.stopped:
-            self._hangs.append(done)
-        return Run(trial.input, trial.expect, done)
+        return Run(trial.input, trial.expect, self.command.run(*trial.write(self.folder), timeout=timeout))
+
+    def run_each(self, trials: Iterable[Trial]) -> list[Run]:
+        """Up to the first hang, which is that case's finding."""
+        runs = []
+        for trial in trials:
+            runs.append(self.run(trial))
+            if runs[-1].done.stopped:
+                break
+        return runs

@@ -3,16 +3,13 @@
 import contextlib
 import tempfile
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from servecheck.conformance.cases import CannotRun
 from servecheck.conformance.command import Command, Completed
 from servecheck.reference.gate import check_bundle
 from servecheck.vectors.gate.unpack import unpack_vector
-
-MAX_HANGS = 5
 
 
 @dataclass
@@ -20,17 +17,11 @@ class Checker:
     command: Command
     scratch: Path
     env: Mapping[str, str]
-    _hangs: list[Completed] = field(default_factory=list)
 
     def run(self, packed: dict[str, Any]) -> Completed:
         """Run it on a fresh copy of a vector's `input`."""
-        if len(self._hangs) >= MAX_HANGS:
-            raise CannotRun(f"the gate checker hung on {MAX_HANGS} bundles, so the others were not tried")
         with self._unpacked(packed) as arguments:
-            done = self.command.run(*arguments, env=self.env)
-        if done.stopped:
-            self._hangs.append(done)
-        return done
+            return self.command.run(*arguments, env=self.env)
 
     def call_reference(self, packed: dict[str, Any]) -> Completed:
         """The reference's verdict and findings, from this process."""

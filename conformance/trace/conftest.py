@@ -3,16 +3,16 @@ from dataclasses import replace
 
 import pytest
 
-from servecheck.conformance.cases import Case, undecided
+from servecheck.conformance.cases import Case
 from servecheck.conformance.command import Command, side_by_side
 from servecheck.conformance.settings import Settings
-from servecheck.conformance.trace.running import MAX_HANGS, TIMEOUT_FACTOR, Bench, Run, Trial
+from servecheck.conformance.trace.running import TIMEOUT_FACTOR, Bench, Run, Trial
 
 
 @pytest.fixture(scope="session")
 def trace_runs(
     request: pytest.FixtureRequest, servecheck_settings: Settings, tmp_path_factory: pytest.TempPathFactory
-) -> Iterator[Callable[[Trial], Run | None]]:
+) -> Iterator[Callable[[Trial], Run]]:
     command = Command.for_suite(servecheck_settings, "trace", ("servecheck", "trace", "prepare"))
     command = replace(command, timeout=command.timeout * TIMEOUT_FACTOR)
     bench = Bench(command, tmp_path_factory.mktemp("trace"), servecheck_settings)
@@ -21,9 +21,8 @@ def trace_runs(
 
 
 @pytest.fixture
-def trace_run(trial: Trial, trace_runs: Callable[[Trial], Run | None], servecheck_case: Case) -> Run:
+def trace_run(trial: Trial, trace_runs: Callable[[Trial], Run], servecheck_case: Case) -> Run:
     """The finished run of the case's trial. Cases that have the same trial share it."""
-    if (run := trace_runs(trial)) is None:
-        undecided(f"the preparer was not started again after {MAX_HANGS} hangs")
+    run = trace_runs(trial)
     servecheck_case.exchange = run.done.messages
     return run

@@ -17,8 +17,8 @@ from servecheck.conformance.trace.expected import DIGESTS, PATHS, contents, data
 from servecheck.conformance.trace.running import Run
 from servecheck.reference.errors import InputError
 from servecheck.reference.files import parse_json
+from servecheck.reference.schemas import schema_fault
 from servecheck.reference.text import printable
-from servecheck.reference.trace.bundle import schema_fault
 from servecheck.reference.trace.checks import LENGTHS
 from servecheck.reference.trace.records import MANIFEST
 from servecheck.spec.trace.layouts import DEFAULT_WINDOW_SECONDS
@@ -159,7 +159,7 @@ def require_within(expected: Any, actual: Any, pointer: str = "") -> None:
 
 
 def require_schema(run: Run) -> None:
-    fault = schema_fault("manifest", manifest_of(run))
+    fault = schema_fault("trace", "manifest", manifest_of(run))
     require(not fault, "a manifest that follows the schema", f"a fault {fault}", rule="trace.manifest.keys")
 
 

@@ -13,7 +13,6 @@ from servecheck.vectors.store import Vector, golden_folder
 
 TIMEOUT_FACTOR = 6
 """Importing transformers alone takes seconds, and far longer with torch or on a busy machine."""
-MAX_HANGS = 3
 
 
 @dataclass
@@ -58,12 +57,8 @@ class Trial:
 class Bench:
     def __init__(self, command: Command, scratch: Path, settings: Settings) -> None:
         self._command, self._scratch, self._settings = command, scratch, settings
-        self._hangs: list[Trial] = []
 
-    def run(self, trial: Trial) -> Run | None:
-        """None if the preparer has hung too often to be worth waiting for."""
-        if len(self._hangs) >= MAX_HANGS:
-            return None
+    def run(self, trial: Trial) -> Run:
         vector = trial.vector if isinstance(trial.vector, Vector) else trial.vector(self._settings)
         folder = Path(tempfile.mkdtemp(prefix="run", dir=self._scratch))
         paths = folder / "trace.jsonl", folder / "tokenizer", folder / "bundle"
@@ -73,6 +68,4 @@ class Bench:
         for asset in (golden_folder("trace") / "assets" / "tokenizer").iterdir():
             shutil.copyfile(asset, run.model / asset.name)
         trial.perform(run)
-        if run.done.stopped:
-            self._hangs.append(trial)
         return run

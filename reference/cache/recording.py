@@ -1,6 +1,6 @@
 """Recording a trace from a Hugging Face mixture-of-experts model."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from servecheck.reference.cache.trace import write_trace
 from servecheck.reference.errors import InputError, UsageError
+from servecheck.reference.progress import Advance, unheard
 from servecheck.reference.text import printable
 
 
@@ -50,7 +51,7 @@ class Recorder:
         output: Path,
         top_m: int,
         context: int,
-        advance: Callable[[float], None] = lambda tokens: None,
+        advance: Advance = unheard,
     ) -> tuple[int, ...]:
         """Write the trace, and return its tokens, layers, experts and candidates a record.
 

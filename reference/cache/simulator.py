@@ -1,6 +1,5 @@
 """Replay on the native core."""
 
-import os
 import threading
 from array import array
 from collections.abc import Callable, Iterable
@@ -13,6 +12,7 @@ from servecheck.reference.cache.keep import KeepMap, kept_experts
 from servecheck.reference.cache.options import Options
 from servecheck.reference.cache.result import LayerCounts, Result
 from servecheck.reference.cache.trace import Trace
+from servecheck.reference.cores import cores
 from servecheck.reference.errors import UsageError
 from servecheck.spec.cache.constants import MIN_SPREAD, NEAR_CREDIT, RESCALE_ABOVE
 
@@ -72,7 +72,7 @@ def _run(
     options.check(trace, keep)
     if threads is not None and threads < 1:
         raise UsageError(f"--threads must be at least 1, not {threads}")
-    shares = min(threads or _cores(), trace.layers)
+    shares = min(threads or cores(), trace.layers)
     width = core.COUNT_FIELDS + trace.experts * (capacity == _EVERY_CAPACITY)
     counts, table, stop = array("Q", [0]) * (trace.layers * width), _keep_table(keep, trace), bytearray(1)
 
@@ -121,10 +121,6 @@ def _keep_table(keep: KeepMap | None, trace: Trace) -> "array[int]":
         for place, expert in enumerate(kept_experts(keep, trace, layer)):
             table[layer * trace.experts + int(expert)] = place
     return table
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _on_threads(job: Callable[[int], T], count: int) -> list[T]:

@@ -1,7 +1,7 @@
 """Many replays of one trace, on local threads or a Dask cluster."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from dataclasses import dataclass, replace
 from itertools import product
@@ -13,6 +13,7 @@ from servecheck.reference.cache.result import Result
 from servecheck.reference.cache.simulator import miss_curve, replay
 from servecheck.reference.cache.trace import Trace, read_trace
 from servecheck.reference.errors import UsageError
+from servecheck.reference.progress import Advance, unheard
 from servecheck.spec.cache.constants import Policy
 
 CURVE_PAYS_FROM = 8
@@ -66,7 +67,7 @@ def sweep(
     *,
     threads: int | None = None,
     scheduler: str | None = None,
-    advance: Callable[[float], None] = lambda jobs: None,
+    advance: Advance = unheard,
 ) -> list[Point]:
     """The points of all jobs, in the jobs' order. A cluster's workers open the trace by its absolute path."""
     for job in jobs:

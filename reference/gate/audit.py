@@ -7,7 +7,7 @@ from servecheck.reference.errors import UsageError
 from servecheck.reference.gate import measurements
 from servecheck.reference.gate.bundle import Bundle
 from servecheck.reference.gate.config import check_configs
-from servecheck.reference.gate.digests import Progress, verify_binary, verify_input
+from servecheck.reference.gate.digests import verify_binary, verify_input
 from servecheck.reference.gate.faults import Fault, Faults, Field
 from servecheck.reference.gate.figures import latency_figures, plain
 from servecheck.reference.gate.host import check_host
@@ -16,6 +16,7 @@ from servecheck.reference.gate.profile import DEFAULT_PROFILE, load_profile, sam
 from servecheck.reference.gate.run import Run
 from servecheck.reference.gate.streams import check_stream
 from servecheck.reference.gate.summaries import check_summaries
+from servecheck.reference.progress import Progress, no_progress
 
 RESULT_SCHEMA = 1
 WORKLOAD = (
@@ -35,6 +36,8 @@ class Audit(NamedTuple):
     """The result JSON, if the bundle passed."""
     workload: dict[str, Any] | None = None
     """If it passed, the gate's fields that say what was measured."""
+    files: tuple[Path, ...] = ()
+    """The evidence that was read."""
 
     @property
     def passed(self) -> bool:
@@ -49,7 +52,7 @@ def check_bundle(
     strict: bool = False,
     model: str | Path | None = None,
     prompt: str | Path | None = None,
-    progress: Progress | None = None,
+    progress: Progress = no_progress,
 ) -> Audit:
     """Audit a bundle. `model` and `prompt` say where those files lie now; `strict` makes a warning fail it.
 
@@ -80,10 +83,10 @@ def check_bundle(
 
     found = _safe_to_show(faults.found, bundle.outside_links)
     if any(strict or not fault.is_warning for fault in found):
-        return Audit(found)
+        return Audit(found, files=tuple(bundle.files))
     gate = run.gate.value
     result = _result(gate, printed.value, digests, [each.value for each in cold], [each.value for each in prefix])
-    return Audit(found, result, {key: gate[key] for key in WORKLOAD})
+    return Audit(found, result, {key: gate[key] for key in WORKLOAD}, tuple(bundle.files))
 
 
 def _check_sample(run: Run, number: int) -> tuple[Field, Field]:

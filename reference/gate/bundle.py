@@ -40,10 +40,13 @@ class Bundle:
         self.names = frozenset(entry.name for entry in directory.iterdir())
         self.outside_links: list[str] = []
         """The files that were read through a link that leaves the bundle."""
+        self.files: list[Path] = []
+        """The evidence that was asked for so far."""
         self._directory = directory
 
     def data(self, name: str, limit: int) -> bytes | None:
         path, at = self._directory / name, Field(name)
+        self.files.append(path)
         try:
             with open_regular(path) as (stream, size):
                 if size > limit:

@@ -3,17 +3,13 @@
 import hashlib
 import os
 import re
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from servecheck.reference.gate.bundle import MAX_JSON_BYTES, NotRegular, open_regular
 from servecheck.reference.gate.faults import Field
 from servecheck.reference.gate.run import Run
 from servecheck.reference.gate.values import shown
-
-Progress = Callable[[str, float], AbstractContextManager[Callable[[float], None]]]
-"""Takes a description and a total, and yields the function that advances a progress bar."""
+from servecheck.reference.progress import Progress, no_progress
 
 RECEIPT = "live-binary-sha256.txt"
 BLOCK_BYTES = 1 << 20
@@ -21,11 +17,11 @@ PROGRESS_FROM_BYTES = 64 << 20
 _PATH_FIELDS = {"model": "model", "prompt": "prompt_file"}
 
 
-def _sha256(path: Path, progress: Progress | None) -> str:
+def _sha256(path: Path, progress: Progress) -> str:
     digest = hashlib.sha256()
     with open_regular(path) as (stream, size):
-        bar = progress(f"Hashing {path.name}", size) if progress and size >= PROGRESS_FROM_BYTES else None
-        with bar or nullcontext(lambda amount: None) as advance:
+        shown_progress = progress if size >= PROGRESS_FROM_BYTES else no_progress
+        with shown_progress(f"Hashing {path.name}", size) as advance:
             # No further than its size: a file under /proc can go on for ever.
             for offset in range(0, size, BLOCK_BYTES):
                 block = stream.read(min(BLOCK_BYTES, size - offset))
@@ -34,7 +30,7 @@ def _sha256(path: Path, progress: Progress | None) -> str:
     return digest.hexdigest()
 
 
-def verify_input(run: Run, name: str, moved_to: Path | None, progress: Progress | None) -> bool:
+def verify_input(run: Run, name: str, moved_to: Path | None, progress: Progress) -> bool:
     """Whether the model or the prompt was there to hash."""
     named, claimed = run.gate[_PATH_FIELDS[name]], run.gate[f"{name}_sha256"]
     if not (claimed and (moved_to or named)):
@@ -52,11 +48,12 @@ def verify_input(run: Run, name: str, moved_to: Path | None, progress: Progress 
         cause = getattr(error, "strerror", "a path that no file can have")
         run.faults.add("gate.doubt.unverified-input", named, expected, cause.lower())
         return False
+    run.bundle.files.append(path)
     run.faults.equal(f"gate.digest.{name}", claimed, Field(f"the SHA-256 of {shown(str(path))}", digest))
     return True
 
 
-def verify_binary(run: Run, binary: Path, progress: Progress | None) -> str | None:
+def verify_binary(run: Run, binary: Path, progress: Progress) -> str | None:
     """The binary's digest."""
     claimed, at = _receipt(run), Field(str(binary))
     try:

@@ -4,13 +4,12 @@ import hashlib
 import math
 import re
 from collections.abc import Iterator
-from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from servecheck import spec
 from servecheck.reference.errors import InputError, UsageError
 from servecheck.reference.files import MAX_LINE_BYTES, read_json
+from servecheck.reference.schemas import schema_fault
 from servecheck.reference.text import printable
 from servecheck.reference.trace.records import (
     CSV_HEADER,
@@ -24,23 +23,6 @@ from servecheck.reference.trace.records import (
 from servecheck.spec.trace.layouts import IDENTITY_BYTES
 
 _CSV_ROW = re.compile(rb"(-?\d{1,309}\.\d{12}),(\d{1,18}),(\d{1,18}),(-?\d{1,99}),([\d|]*)\n")
-
-
-@cache
-def _validator(name: str) -> Any:
-    import jsonschema
-
-    schema = read_json(Path(spec.__file__).parent / "trace" / "schemas" / f"{name}.schema.json")
-    return jsonschema.Draft202012Validator(schema)
-
-
-def schema_fault(name: str, document: Any) -> str | None:
-    """Where and how a document breaks one of the spec's schemas, if it does."""
-    from jsonschema.exceptions import best_match
-
-    if fault := best_match(_validator(name).iter_errors(document)):
-        return f"at /{'/'.join(map(str, fault.absolute_path))}: {printable(fault.message, 200)}"
-    return None
 
 
 class PublicRow(NamedTuple):
@@ -66,7 +48,7 @@ class Bundle:
         if not self.manifest_path.is_file():
             raise InputError(f"{folder}: no bundle here, for {MANIFEST} is missing")
         self.manifest = read_json(self.manifest_path)
-        if fault := schema_fault("manifest", self.manifest):
+        if fault := schema_fault("trace", "manifest", self.manifest):
             raise InputError(f"{self.manifest_path}, {fault}")
         self.block_size = int(self.manifest["block_contract"]["runtime_block_size"])
         self.thresholds: list[dict[str, Any]] = sorted(self.manifest["thresholds"], key=lambda t: t["sampling_u_max"])

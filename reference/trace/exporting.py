@@ -5,7 +5,7 @@ from fractions import Fraction
 from pathlib import Path
 
 from servecheck.reference.errors import InputError, UsageError
-from servecheck.reference.files import atomic_path
+from servecheck.reference.files import atomic_path, check_outputs
 from servecheck.reference.text import counted
 from servecheck.reference.trace.bundle import Bundle, DenseIds
 from servecheck.reference.trace.importing import FORMATS
@@ -79,6 +79,5 @@ def _exportable(folder: str | Path, output: Path) -> Bundle:
     bundle.require_pass()
     halves = filter(None, (bundle.public, bundle.private))
     own = [bundle.manifest_path, *(bundle.path(half, entry) for half in halves for entry in bundle.thresholds)]
-    if output.resolve() in map(Path.resolve, own):
-        raise UsageError(f"{output}: this file is part of the bundle; export to another")
+    check_outputs([output], own)
     return bundle

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from servecheck.reference.errors import UsageError
+from servecheck.reference.progress import Progress, no_progress
 from servecheck.reference.trace.checks import ContractChecks
 from servecheck.reference.trace.identity import blake2b_128, block_head, span_of
 from servecheck.reference.trace.ledger import Ledger
 from servecheck.reference.trace.records import PUBLIC, Request, block_count, ordered_thresholds
-from servecheck.reference.trace.source import Eligibility, Progress, Row, Sessions, SourceFile, no_progress
+from servecheck.reference.trace.source import Eligibility, Row, Sessions, SourceFile
 from servecheck.reference.trace.spool import Pending, Spool, spool_in
 from servecheck.reference.trace.staging import staging
 from servecheck.reference.trace.writing import BundleWriter, check_options

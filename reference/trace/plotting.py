@@ -1,22 +1,12 @@
 """A report as a picture."""
 
 from collections import Counter
-from importlib.util import find_spec
 from pathlib import Path
 
-from servecheck.reference.errors import UsageError
-from servecheck.reference.files import atomic_path
+from servecheck.reference.plots import save_figure
 from servecheck.reference.trace.reporting import TraceReport
 
-_KINDS = (".png", ".svg", ".pdf")
 _BINS = 40
-
-
-def check_plottable(path: Path) -> None:
-    if path.suffix.lower() not in _KINDS:
-        raise UsageError(f"{path}: a plot's name must end in {', '.join(_KINDS)}")
-    if not find_spec("matplotlib"):
-        raise UsageError("a plot needs matplotlib: install servecheck with its plot extra")
 
 
 def plot(report: TraceReport, path: Path) -> None:
@@ -25,7 +15,7 @@ def plot(report: TraceReport, path: Path) -> None:
     from matplotlib.ticker import MaxNLocator
 
     summary = report.summary
-    figure = Figure(figsize=(10, 6.5), layout="constrained")
+    figure = Figure(figsize=(10, 6.5), dpi=90, layout="constrained")
     figure.suptitle(f"{summary['requests']:,} requests at threshold {summary['sampling_u_max']:g}")
     (rate, lengths), (hits, sessions) = figure.subplots(2, 2)
     if report.arrivals:
@@ -47,5 +37,4 @@ def plot(report: TraceReport, path: Path) -> None:
     hits.set(title="Prefix hit rate so far, with no eviction", xlabel="arrival (s)", ylabel="prompt tokens (%)")
     hits.set_ylim(0, 100)
     sessions.set(title="Sessions", xlabel="requests in a session", ylabel="sessions")
-    with atomic_path(path) as staged:
-        figure.savefig(staged, format=path.suffix[1:].lower(), dpi=90)
+    save_figure(figure, path)

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from servecheck.reference.errors import UsageError
+from servecheck.reference.progress import Progress, no_progress
 from servecheck.reference.trace.checks import ContractChecks
 from servecheck.reference.trace.identity import TOKEN_BYTES, Chain
 from servecheck.reference.trace.records import PRIVATE, Request, ordered_thresholds
-from servecheck.reference.trace.source import Eligibility, Progress, Row, Sessions, SourceFile, no_progress
+from servecheck.reference.trace.source import Eligibility, Row, Sessions, SourceFile
 from servecheck.reference.trace.spool import Pending, Spool, spool_in
 from servecheck.reference.trace.staging import staging
 from servecheck.reference.trace.tokenising import Encoder, encoder_for, load_tokenizer

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from servecheck.reference.progress import Progress, no_progress
 from servecheck.reference.trace.bundle import Bundle, DenseIds
-from servecheck.reference.trace.source import Progress, no_progress
 
 REPORT_FORMAT = 1
 

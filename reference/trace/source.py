@@ -1,6 +1,5 @@
 """Reading a source trace: its bytes, its fields and its sessions."""
 
-import contextlib
 import gzip
 import hashlib
 import io
@@ -14,19 +13,12 @@ from typing import IO, Any, NoReturn, cast
 
 from servecheck.reference.errors import InputError
 from servecheck.reference.files import json_lines
+from servecheck.reference.progress import Progress
 from servecheck.reference.text import printable
 from servecheck.spec.trace.layouts import NO_PARENT
 
-Advance = Callable[[float], None]
-Progress = Callable[[str, float | None], contextlib.AbstractContextManager[Advance]]
-"""Opens a progress display for a step's description and total, and yields the function that advances it."""
-
 _GZIP_MAGIC = b"\x1f"
 _LARGEST_EXACT_FLOAT = 2**53
-
-
-def no_progress(description: str, total: float | None) -> contextlib.AbstractContextManager[Advance]:
-    return contextlib.nullcontext(lambda amount: None)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from servecheck.reference.errors import UsageError
+from servecheck.reference.files import blaming_for_space
 from servecheck.reference.trace.records import FILE_NAMES, MANIFEST, PRIVATE, PUBLIC, is_threshold_name
 
 STAGE = ".servecheck-stage"
@@ -69,7 +70,7 @@ class Stage:
 @contextlib.contextmanager
 def staging(root: Path) -> Iterator[Stage]:
     """Without a `commit`, the folder is left as it was."""
-    with contextlib.ExitStack() as cleanup:
+    with blaming_for_space(root), contextlib.ExitStack() as cleanup:
         _make_folder(root, 0o777, cleanup)
         lock = os.open(root, os.O_RDONLY)
         cleanup.callback(os.close, lock)

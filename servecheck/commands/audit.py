@@ -7,9 +7,11 @@ from typing import Annotated
 import typer
 
 from servecheck.commands.common import command_line
-from servecheck.commands.traffic import Html, Json, Judge, Strict, audit_report, reporting
+from servecheck.commands.reporting import HtmlReport, JsonReport, conclude
+from servecheck.commands.traffic import Judge, Strict, audit_report
 from servecheck.reference.dspk.audit import Audit, Side
 from servecheck.reference.dspk.capture import read_capture
+from servecheck.reference.files import check_outputs
 from servecheck.terminal import progress
 
 app = command_line()
@@ -20,8 +22,8 @@ def audit(
     capture: Annotated[Path, typer.Argument(metavar="CAPTURE", help="JSON Lines, as `tap` writes; - for stdin.")],
     judge: Judge = Side.BOTH,
     strict: Strict = False,
-    json: Json = None,
-    html: Html = None,
+    json: JsonReport = None,
+    html: HtmlReport = None,
 ) -> None:
     """Judge a capture of DSPK traffic. The configuration comes from the HELLO in it.
 
@@ -29,9 +31,12 @@ def audit(
     """
     judged, piped = Audit(judge), str(capture) == "-"
     name = "stdin" if piped else str(capture)
-    with reporting(capture, json, html) as deliver, sys.stdin.buffer if piped else capture.open("rb") as stream:
-        with progress(name, None if piped else capture.stat().st_size or None) as advance:
-            for line, exchange in read_capture(stream, name):
-                judged.add(exchange, line)
-                advance(2 * (len(exchange.request or b"") + len(exchange.reply or b"")))
-        deliver(audit_report(judged, name, strict=strict))
+    check_outputs([json, html], [capture])
+    with (
+        sys.stdin.buffer if piped else capture.open("rb") as stream,
+        progress(name, None if piped else capture.stat().st_size or None) as advance,
+    ):
+        for line, exchange in read_capture(stream, name):
+            judged.add(exchange, line)
+            advance(2 * (len(exchange.request or b"") + len(exchange.reply or b"")))
+    conclude(audit_report(judged, name, strict=strict), json, html)

@@ -1,6 +1,7 @@
 """What the commands' argument parsers share."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import typer
 
@@ -15,6 +16,10 @@ def command_line() -> typer.Typer:
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     )
+
+
+def file_option(flag: str, description: str) -> Any:
+    return typer.Option(flag, metavar="FILE", help=description)
 
 
 def chosen_contracts(names: Sequence[str] | None) -> list[str]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import sys
-from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,15 +9,14 @@ from typing import Annotated, Any
 import typer
 
 from servecheck import runner
-from servecheck.commands.common import command_line
+from servecheck.commands.common import command_line, file_option
+from servecheck.commands.reporting import HtmlReport, JsonReport, conclude
 from servecheck.conformance.known import known_failures_text
-from servecheck.conformance.results import CaseResult, Report, Status
+from servecheck.conformance.results import CaseResult, Report
 from servecheck.conformance.settings import SUITES, Settings
-from servecheck.reference.files import check_writable, refuse_overwrite, write_text
-from servecheck.reports.console import print_report
-from servecheck.reports.document import report_json
-from servecheck.reports.html import report_html
-from servecheck.terminal import complain, progress, warn
+from servecheck.reference.files import check_outputs, write_text
+from servecheck.reference.progress import Advance, unheard
+from servecheck.terminal import progress, warn
 
 app = command_line()
 
@@ -28,14 +26,10 @@ def _setting(name: str) -> Any:
     return typer.Option(f"--{name.replace('_', '-')}", metavar=about["metavar"] or None, help=about["help"])
 
 
-def _output(flag: str, description: str) -> Any:
-    return typer.Option(flag, metavar="FILE", help=description)
-
-
 class _ProgressBar(runner.Observer):
     def __init__(self, stack: contextlib.ExitStack) -> None:
         self._stack, self._stream = stack, sys.stderr
-        self._advance: Callable[[float], None] = lambda amount: None
+        self._advance: Advance = unheard
 
     def started(self, report: Report) -> None:
         self._advance = self._stack.enter_context(progress(" ".join(report.targets), len(report.cases), self._stream))
@@ -62,10 +56,10 @@ def run(
     exit_first: Annotated[bool, typer.Option("-x", "--exitfirst", help="Stop at the first failure.")] = False,
     keyword: Annotated[str, typer.Option("-k", metavar="EXPR", help="Select cases by case id or rule id.")] = "",
     list_only: Annotated[bool, typer.Option("--list", help="List the cases and their rules; run nothing.")] = False,
-    json: Annotated[Path | None, _output("--json", "Write the report as JSON.")] = None,
-    junit: Annotated[Path | None, _output("--junit", "Write the report as JUnit XML.")] = None,
-    html: Annotated[Path | None, _output("--html", "Write the report as one HTML page.")] = None,
-    write_known: Annotated[Path | None, _output("--write-known-failures", "List the cases that failed.")] = None,
+    json: JsonReport = None,
+    junit: Annotated[Path | None, file_option("--junit", "Write the report as JUnit XML.")] = None,
+    html: HtmlReport = None,
+    write_known: Annotated[Path | None, file_option("--write-known-failures", "List the cases that failed.")] = None,
 ) -> None:
     """Run conformance suites against the targets given or, with none, against the reference.
 
@@ -80,26 +74,14 @@ def run(
         for case in runner.run(suites or (), settings, keyword=keyword, list_only=True).cases:
             print(case.id, *case.rules)
         return
-    refuse_overwrite([json, junit, html], [known_failures, profile])
-    refuse_overwrite([json, junit, html, write_known], [profile])
-    for path in filter(None, (json, junit, html, write_known)):
-        check_writable(path)  # now, so that a wrong path does not cost a whole run
+    check_outputs([json, junit, html], [known_failures])
+    check_outputs([json, junit, html, write_known], [profile])
     with contextlib.ExitStack() as bar:
         report = runner.run(
             suites or (), settings, keyword=keyword, exit_first=exit_first, junit=junit, observer=_ProgressBar(bar)
         )
-    if json:
-        write_text(json, report_json(report))
-    if html:
-        write_text(html, report_html(report))
     if write_known and report.complete:
         write_text(write_known, known_failures_text(report))
     elif write_known:
         warn(f"{write_known} is not written, because not every case ran")
-    if any(case.status is not Status.NOT_RUN for case in report.cases):
-        print_report(report)
-    for error in dict.fromkeys(report.errors):
-        complain(error)
-    if report.interrupted:
-        raise KeyboardInterrupt
-    raise typer.Exit(report.exit_code)
+    conclude(report, json, html)

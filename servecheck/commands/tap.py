@@ -9,11 +9,13 @@ from typing import Annotated
 import typer
 
 from servecheck.commands.common import command_line
-from servecheck.commands.traffic import Html, Json, Judge, Strict, audit_report, reporting
+from servecheck.commands.reporting import HtmlReport, JsonReport, conclude
+from servecheck.commands.traffic import Judge, Strict, audit_report
 from servecheck.reference.dspk.audit import Audit, Side
 from servecheck.reference.dspk.capture import Exchange, append_exchange
 from servecheck.reference.dspk.tap import Tap
 from servecheck.reference.dspk.transport import Address
+from servecheck.reference.files import check_outputs
 from servecheck.reference.text import printable
 from servecheck.spec.rules import Level, find_rule
 from servecheck.terminal import warn
@@ -73,8 +75,8 @@ def tap(
     capture: Annotated[Path | None, typer.Option(metavar="FILE", help="Record the traffic, for `audit`.")] = None,
     judge: Judge = Side.BOTH,
     strict: Strict = False,
-    json: Json = None,
-    html: Html = None,
+    json: JsonReport = None,
+    html: HtmlReport = None,
 ) -> None:
     """Pass the traffic between a DSPK client and its worker on unchanged, and judge both.
 
@@ -83,13 +85,14 @@ def tap(
     """
     target, recorder = Address.parse(worker), _Recorder(Audit(judge))
     address = Address.parse(f"{target.scheme}://:0" if listen is None else listen)
-    with reporting(capture, json, html) as deliver, contextlib.ExitStack() as stack:
+    check_outputs([capture, json, html])
+    with contextlib.ExitStack() as stack:
         relay = stack.enter_context(contextlib.closing(Tap(address, target, recorder, _warn)))
         if capture:
             recorder.capture = stack.enter_context(FileIO(str(capture), "w"))
         _stop_on_signal(relay)
         print(relay.address, flush=True)
         relay.serve()
-        report = audit_report(recorder.audit, f"traffic to {target}", strict=strict, exercised=relay.wiretap.exercised)
-        report.errors += filter(None, [*recorder.errors, relay.failure])
-        deliver(report)
+    report = audit_report(recorder.audit, f"traffic to {target}", strict=strict, exercised=relay.wiretap.exercised)
+    report.errors += filter(None, [*recorder.errors, relay.failure])
+    conclude(report, json, html)

@@ -14,6 +14,8 @@ import typer
 from servecheck.commands.common import command_line
 from servecheck.reference import trace as library
 from servecheck.reference.errors import InputError, UsageError
+from servecheck.reference.files import check_outputs
+from servecheck.reference.plots import check_plottable
 from servecheck.reference.text import counted, printable
 from servecheck.reference.trace import PrepareOptions, plotting
 from servecheck.reference.trace.checks import MEANINGS
@@ -179,7 +181,8 @@ def report(
 ) -> None:
     """Show request rate, lengths, sessions, dropped rows, and the prefix hit rate that vLLM's rules allow."""
     if plot:
-        plotting.check_plottable(plot)
+        check_plottable(plot)
+        check_outputs([plot])
     result = library.report(folder, sampling_u_max=sampling_u_max, progress=progress)
     if plot:
         plotting.plot(result, plot)

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from servecheck import runner
-from servecheck.conformance.cache.simulator import MAX_HANGS
+from servecheck.conformance.command import MAX_HANGS
 from servecheck.conformance.results import Status
 from servecheck.conformance.settings import Settings
 from servecheck.spec.rules import Level, find_rule
@@ -52,10 +52,14 @@ def test_a_legal_simulator_passes(name):
 
 def test_hangs_cost_a_bounded_time():
     report = run("hang", timeout=0.5, keyword="cache.file.fp16 or cache.route.top-j")
-    hangs = findings(report, "cache.command.ends")
-    assert report.exit_code == 1
-    assert len(hangs) == len(report.cases)
-    assert MAX_HANGS <= sum("no exit within" in each.actual for each in hangs) < len(hangs) / 2
+    assert (report.exit_code, {case.status for case in report.cases}) == (1, {Status.FAILED, Status.NOT_RUN})
+    assert MAX_HANGS <= len(findings(report, "cache.command.ends")) <= MAX_HANGS + 8
+
+
+def test_a_hang_in_a_long_generated_case_is_a_finding():
+    command = "sh -c 'sleep 60'"
+    report = runner.run(["cache"], Settings(cache_cmd=command, timeout=0.1, effort=9), keyword="cache:generated[lru]")
+    assert (report.exit_code, len(findings(report, "cache.command.ends"))) == (1, 1)
 
 
 def test_a_failure_gives_both_counts_and_the_likely_bug():

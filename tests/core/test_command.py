@@ -14,6 +14,11 @@ from servecheck.conformance.command import Command
         ("exit 134", "a crash (SIGABRT)"),
         (f"{sys.executable} -c '1 / 0'", "a crash (ZeroDivisionError: division by zero)"),
         ("echo \"thread 'main' panicked at main.rs\" >&2; exit 101", "a crash (a panic)"),
+        ("printf 'panic: index out of range\\n\\ngoroutine 1 [running]:\\n' >&2; exit 2", "a crash (a panic)"),
+        ("echo 'Exception in thread \"main\" java.io.EOFException' >&2; exit 1", "a crash (an uncaught exception)"),
+        ("printf 'RangeError: offset\\n\\nNode.js v20.20.2\\n' >&2; exit 1", "a crash (an uncaught exception)"),
+        ("echo 'SUMMARY: AddressSanitizer: heap-buffer-overflow' >&2; exit 1", "a crash (a sanitizer's report)"),
+        ("echo 'error: this needs Node.js v20' >&2; exit 1", ""),
         ("yes", "more than 16 MiB of output"),
     ],
 )

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from servecheck import runner
-from servecheck.conformance.gate.checker import MAX_HANGS
+from servecheck.conformance.command import MAX_HANGS
 from servecheck.conformance.results import Status
 from servecheck.conformance.settings import Settings
 from tests.gate import faulty

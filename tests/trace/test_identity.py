@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from servecheck.reference.schemas import schema_fault
 from servecheck.reference.trace import block_identities, identity
-from servecheck.reference.trace.bundle import schema_fault
 from servecheck.reference.trace.checks import COLLISIONS, ContractChecks
 from servecheck.reference.trace.identity import Chain, pack_tokens
 from servecheck.reference.trace.records import Request
@@ -67,6 +67,8 @@ def test_the_schemas_describe_the_vectors():
     case = vector("defaults")
     rows = [json.loads(line) for line in case.input["trace"].split("\n") if line]
     requests = [json.loads(row["request"]) for row in case.expect["eligible"]]
-    assert {schema_fault("row", row) for row in rows} | {schema_fault("request", each) for each in requests} == {None}
-    assert "sampling_u" in schema_fault("row", rows[0] | {"sampling_u": 7})
-    assert "body" in schema_fault("request", requests[0] | {"body": {}})
+    assert {schema_fault("trace", "row", row) for row in rows} | {
+        schema_fault("trace", "request", each) for each in requests
+    } == {None}
+    assert "sampling_u" in schema_fault("trace", "row", rows[0] | {"sampling_u": 7})
+    assert "body" in schema_fault("trace", "request", requests[0] | {"body": {}})

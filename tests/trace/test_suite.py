@@ -64,7 +64,7 @@ def test_nonsense_is_a_finding(tmp_path, script):
 def test_hangs_cost_a_bounded_number_of_timeouts():
     report = runner.run(settings=Settings(trace_cmd="sh -c 'sleep 60'", timeout=0.05))
     assert report.exit_code == 1
-    assert {str(case.status) for case in report.cases} == {"failed", "undecided"}
+    assert {str(case.status) for case in report.cases} == {"failed", "not-run"}
 
 
 def test_a_missing_command_cannot_run():

@@ -1,6 +1,5 @@
 """`servecheck cache sweep`."""
 
-import contextlib
 import csv
 import json
 import re
@@ -13,13 +12,15 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from servecheck.commands.cache.replay import HELP, NO_KEEP_MAP, open_keep_map, open_trace, warn_of_unranked_picks
-from servecheck.reference.cache import Options, Policy, Trace
+from servecheck.commands.common import file_option
+from servecheck.reference.cache import Options, Policy, Trace, plotting
 from servecheck.reference.cache import sweep as sweeping
 from servecheck.reference.cache.options import parse_decimal, parse_policy
 from servecheck.reference.cache.result import RESULT_FORMAT
 from servecheck.reference.cache.sweep import Point
 from servecheck.reference.errors import UsageError
-from servecheck.reference.files import atomic_path, refuse_overwrite
+from servecheck.reference.files import atomic_path, check_outputs, write_text
+from servecheck.reference.plots import check_plottable
 from servecheck.reference.text import printable
 from servecheck.spec.cache.constants import DEFAULT_DECAY, DEFAULT_TOP_K, DEFAULT_WARMUP, DEFAULT_WINDOW
 from servecheck.terminal import progress, warn
@@ -33,10 +34,6 @@ def _list(*flags: str, about: str) -> Any:
     return typer.Option(*flags, metavar="LIST", help=about)
 
 
-def _output(flag: str, about: str) -> Any:
-    return typer.Option(flag, metavar="FILE", help=about)
-
-
 def sweep(
     path: Annotated[str, typer.Argument(metavar="TRACE")],
     policies: Annotated[list[str] | None, _list("--policies", about="Default: all that the trace supports.")] = None,
@@ -45,7 +42,7 @@ def sweep(
         _list("--capacities", about=f"Such as 16,32,64-256:32, or all. Default: about {DEFAULT_STEPS} even steps."),
     ] = None,
     lambdas: Annotated[list[str] | None, _list("--lambdas", about="Such as 0,0.25,0.5. Default: 0.")] = None,
-    keep: Annotated[list[str] | None, _output("--keep", f"A keep map or {NO_KEEP_MAP}; repeat to compare.")] = None,
+    keep: Annotated[list[str] | None, file_option("--keep", f"A keep map or {NO_KEEP_MAP}; repeat to compare.")] = None,
     top_j: Annotated[int, typer.Option(help=HELP["top_j"])] = 0,
     top_k: Annotated[int, typer.Option(help=HELP["top_k"])] = DEFAULT_TOP_K,
     warmup: Annotated[int, typer.Option(help=HELP["warmup"])] = DEFAULT_WARMUP,
@@ -53,9 +50,9 @@ def sweep(
     window: Annotated[int, typer.Option(help=HELP["window"])] = DEFAULT_WINDOW,
     threads: Annotated[int | None, typer.Option(min=1, help=HELP["threads"])] = None,
     scheduler: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run the jobs on a Dask cluster.")] = None,
-    csv_path: Annotated[Path | None, _output("--csv", "Write a row for each combination.")] = None,
-    json_path: Annotated[Path | None, _output("--json", "Write the same as JSON.")] = None,
-    plot: Annotated[Path | None, _output("--plot", "Draw the miss curves, as PNG, SVG or PDF.")] = None,
+    csv_path: Annotated[Path | None, file_option("--csv", "Write a row for each combination.")] = None,
+    json_path: Annotated[Path | None, file_option("--json", "Write the same as JSON.")] = None,
+    plot: Annotated[Path | None, file_option("--plot", "Draw the miss curves, as PNG, SVG or PDF.")] = None,
 ) -> None:
     """Replay every combination of policy, capacity, lambda and keep map.
 
@@ -75,29 +72,23 @@ def sweep(
     jobs = sweeping.plan(common, chosen, sizes, bonuses, keeps)
     asked = sum(len(job.capacities) for job in jobs)
     if plot:
-        from servecheck.commands.cache.plot import check_format, draw
-
-        check_format(plot)
+        check_plottable(plot)
         if not any(job.options.policy is Policy.BELADY and not job.options.reroutes for job in jobs):
             jobs += sweeping.plan(common, [Policy.BELADY], sizes, [0.0], keeps)
+    check_outputs([csv_path, json_path, plot], [path, *(name for name, kept in keeps.items() if kept)])
 
-    with contextlib.ExitStack() as outputs:
-        # Opened first, so that an unwritable path does not cost a whole sweep.
-        wanted = [output for output in (csv_path, json_path, plot) if output]
-        refuse_overwrite(wanted, [path, *(name for name, kept in keeps.items() if kept)])
-        staged = {output: outputs.enter_context(atomic_path(output)) for output in wanted}
-        with progress("replaying", len(jobs)) as advance:
-            with_bound = sweeping.sweep(trace, jobs, threads=threads, scheduler=scheduler, advance=advance)
-        points = with_bound[:asked]
-        warnings = list(dict.fromkeys(warning for point in points for warning in point.result.warnings))
-        if csv_path:
-            _write_csv(staged[csv_path], points)
-        if json_path:
-            rows = [{"keep": point.keep, **point.result.summary()} for point in points]
-            document = {"format": RESULT_FORMAT, "results": rows, "warnings": [*trace.warnings, *warnings]}
-            staged[json_path].write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
-        if plot:
-            draw(staged[plot], plot.suffix, Path(path).name, with_bound)
+    with progress("replaying", len(jobs)) as advance:
+        with_bound = sweeping.sweep(trace, jobs, threads=threads, scheduler=scheduler, advance=advance)
+    points = with_bound[:asked]
+    warnings = list(dict.fromkeys(warning for point in points for warning in point.result.warnings))
+    if csv_path:
+        _write_csv(csv_path, points)
+    if json_path:
+        rows = [{"keep": point.keep, **point.result.summary()} for point in points]
+        document = {"format": RESULT_FORMAT, "results": rows, "warnings": [*trace.warnings, *warnings]}
+        write_text(json_path, json.dumps(document, indent=1) + "\n")
+    if plot:
+        plotting.plot(with_bound, Path(path).name, plot)
     if not (csv_path or json_path):
         _print_table(points, chosen)
     for warning in warnings:
@@ -134,7 +125,7 @@ def _even_steps(top_k: int, experts: int) -> list[int]:
 
 
 def _write_csv(path: Path, points: Sequence[Point]) -> None:
-    with path.open("w", encoding="utf-8", newline="") as stream:
+    with atomic_path(path) as staged, staged.open("w", encoding="utf-8", newline="") as stream:
         writer = csv.writer(stream, lineterminator="\n")
         writer.writerow(["keep", *points[0].result.summary()])
         for point in points:

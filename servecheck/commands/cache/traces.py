@@ -11,7 +11,7 @@ import typer
 from servecheck.commands.cache.replay import HELP, open_trace
 from servecheck.reference.cache.trace import MAX_DIMENSION
 from servecheck.reference.errors import InputError
-from servecheck.reference.files import atomic_path, read_text, refuse_overwrite
+from servecheck.reference.files import check_outputs, read_text
 from servecheck.reference.text import counted, printable
 from servecheck.spec.cache.constants import BASIC_TOP_M
 from servecheck.terminal import progress, warn
@@ -29,24 +29,22 @@ def record(
     device: Annotated[str, typer.Option(help="A PyTorch device.")] = "cpu",
 ) -> None:
     """Record a trace: a Hugging Face mixture-of-experts model reads a text."""
-    refuse_overwrite([output], [text])
+    check_outputs([output], [text])
     content = read_text(text).replace("\r\n", "\n")
     if not content.strip():
         raise InputError(f"{text}: holds no text")
-    # Opened first, so that an unwritable path does not cost the loading of a model.
-    with atomic_path(output) as staged:
-        from transformers.utils import logging
+    from transformers.utils import logging
 
-        from servecheck.reference.cache.recording import Recorder
+    from servecheck.reference.cache.recording import Recorder
 
-        if not sys.stderr.isatty():
-            logging.disable_progress_bar()  # type: ignore[no-untyped-call, unused-ignore]
-        recorder = Recorder(model, device)
-        tokens = recorder.tokenize(content)[:max_tokens]
-        if not tokens:
-            raise InputError(f"{text}: the tokenizer of {model} makes no tokens of it")
-        with progress("recording", len(tokens)) as advance:
-            shape = recorder.record(tokens, staged, top_m, context, advance)
+    if not sys.stderr.isatty():
+        logging.disable_progress_bar()  # type: ignore[no-untyped-call, unused-ignore]
+    recorder = Recorder(model, device)
+    tokens = recorder.tokenize(content)[:max_tokens]
+    if not tokens:
+        raise InputError(f"{text}: the tokenizer of {model} makes no tokens of it")
+    with progress("recording", len(tokens)) as advance:
+        shape = recorder.record(tokens, output, top_m, context, advance)
     _announce(output, shape, recorder.top_k)
 
 
@@ -59,7 +57,7 @@ def import_(
     """Make an ids-only trace from another tool's capture of picks."""
     from servecheck.reference.cache.importing import import_picks
 
-    refuse_overwrite([output], [source])
+    check_outputs([output], [source])
     shape = import_picks(source, output, experts, field)
     if experts is None:
         warn(f"taking {shape[2]} experts from the highest id; give --experts if the model has more")

@@ -1,17 +1,15 @@
 """The subcommands of `servecheck gate`, with their options."""
 
-import contextlib
-from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from servecheck.commands.common import command_line
+from servecheck.commands.common import command_line, file_option
 from servecheck.commands.gate import documents
 from servecheck.commands.gate.output import print_audit, print_findings
 from servecheck.reference.errors import UsageError
-from servecheck.reference.files import atomic_path, refuse_overwrite
+from servecheck.reference.files import check_outputs, filling_folder, write_text
 from servecheck.reference.gate import DEFAULT_PROFILE, check_bundle
 from servecheck.reference.gate.compare import Comparison, compare_audits
 from servecheck.terminal import complain, progress, warn
@@ -22,22 +20,12 @@ Profile = Annotated[str, typer.Option(metavar="NAME|FILE", help="The engine that
 Strict = Annotated[bool, typer.Option("--strict", help="A warning fails too.")]
 Model = Annotated[Path | None, typer.Option(metavar="FILE", help="Where the model lies now.")]
 Prompt = Annotated[Path | None, typer.Option(metavar="FILE", help="Where the prompt lies now.")]
-Json = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Write the findings and figures as JSON.")]
+Json = Annotated[Path | None, file_option("--json", "Write the findings and figures as JSON.")]
 
 
 @app.callback()
 def gate() -> None:
     """Check and compare benchmark gate bundles."""
-
-
-@contextlib.contextmanager
-def _output(path: Path | None) -> Iterator[Callable[[str], object]]:
-    """Opened before the check, so that an unwritable path does not cost the hashing of a model."""
-    if path is None:
-        yield lambda text: None
-        return
-    with atomic_path(path) as staged:
-        yield lambda text: staged.write_text(text, encoding="utf-8")
 
 
 @app.command()
@@ -49,19 +37,21 @@ def check(
     model: Model = None,
     prompt: Prompt = None,
     json: Json = None,
-    junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the findings as JUnit XML.")] = None,
+    junit: Annotated[Path | None, file_option("--junit", "Write the findings as JUnit XML.")] = None,
 ) -> None:
     """Check that a bundle's figures follow from its evidence.
 
     A pass prints the result as JSON. Exit code: 0 it passes, 1 it is refused, 2 bad usage.
     """
-    refuse_overwrite((json, junit), (binary, profile, model, prompt))
-    with _output(json) as write_json, _output(junit) as write_junit:
-        audit = check_bundle(
-            directory, binary, profile=profile, strict=strict, model=model, prompt=prompt, progress=progress
-        )
-        write_json(documents.json_text(documents.audit_document(audit, directory, strict)))
-        write_junit(documents.junit_text(audit, directory, strict))
+    check_outputs([json, junit], [binary, profile, model, prompt])
+    audit = check_bundle(
+        directory, binary, profile=profile, strict=strict, model=model, prompt=prompt, progress=progress
+    )
+    check_outputs([json, junit], audit.files)
+    if json:
+        write_text(json, documents.json_text(documents.audit_document(audit, directory, strict)))
+    if junit:
+        write_text(junit, documents.junit_text(audit, directory, strict))
     raise typer.Exit(print_audit(audit, directory))
 
 
@@ -83,18 +73,18 @@ def compare(
     """Check two bundles, then show how the latencies and the speed-up changed, beside the noise."""
     if not tolerance >= 0:
         raise UsageError(f"the tolerance must be 0 or more, not {tolerance}")
-    with _output(json) as write_json:
-        audits, reports = [], []
-        for directory, engine in ((old, old_profile or profile), (new, profile)):
-            audit = check_bundle(
-                directory, profile=engine, strict=strict, model=model, prompt=prompt, progress=progress
-            )
-            print_findings(audit, directory, prefix=f"{directory}: ")
-            audits.append(audit)
-            reports.append(documents.audit_document(audit, directory, strict))
-        comparison = compare_audits(*audits, tolerance_pct=tolerance) if all(each.passed for each in audits) else None
-        passed = comparison is not None and _print_comparison(comparison, fail_on_regression, strict)
-        write_json(documents.json_text(documents.comparison_document(reports[0], reports[1], comparison, passed)))
+    check_outputs([json], [profile, old_profile, model, prompt])
+    audits, reports = [], []
+    for directory, engine in ((old, old_profile or profile), (new, profile)):
+        audit = check_bundle(directory, profile=engine, strict=strict, model=model, prompt=prompt, progress=progress)
+        check_outputs([json], audit.files)
+        print_findings(audit, directory, prefix=f"{directory}: ")
+        audits.append(audit)
+        reports.append(documents.audit_document(audit, directory, strict))
+    comparison = compare_audits(*audits, tolerance_pct=tolerance) if all(each.passed for each in audits) else None
+    passed = comparison is not None and _print_comparison(comparison, fail_on_regression, strict)
+    if json:
+        write_text(json, documents.json_text(documents.comparison_document(reports[0], reports[1], comparison, passed)))
     raise typer.Exit(0 if passed else 1)
 
 
@@ -126,6 +116,6 @@ def unpack(
     from servecheck.vectors.gate.unpack import find_vector, unpack_vector
 
     found = find_vector(vector)
-    if directory.exists() and any(directory.iterdir()):
-        raise UsageError(f"{directory}: not empty")
-    print(shlex.join(map(str, unpack_vector(found.input, directory))))
+    with filling_folder(directory):
+        arguments = unpack_vector(found.input, directory)
+    print(shlex.join(map(str, arguments)))

@@ -1,17 +1,14 @@
 """A sweep's miss curves: a panel for each keep map and λ."""
 
-import warnings
 from collections import defaultdict
 from collections.abc import Sequence
-from importlib.util import find_spec
 from pathlib import Path
 
 from servecheck.reference.cache import Policy
 from servecheck.reference.cache.sweep import Point
-from servecheck.reference.errors import UsageError
+from servecheck.reference.plots import save_figure
 from servecheck.reference.text import printable
 
-FORMATS = (".png", ".svg", ".pdf")
 COLUMNS = 3
 # Okabe and Ito's palette, which colour-blind readers can tell apart. Dashes show curves that coincide.
 STYLES = {
@@ -24,14 +21,7 @@ STYLES = {
 }
 
 
-def check_format(path: Path) -> None:
-    if find_spec("matplotlib") is None:
-        raise UsageError("--plot needs matplotlib: install servecheck with its [plot] extra")
-    if path.suffix.lower() not in FORMATS:
-        raise UsageError(f"{path}: a plot's name must end in {', '.join(FORMATS)}")
-
-
-def draw(path: Path, suffix: str, title: str, points: Sequence[Point]) -> None:
+def plot(points: Sequence[Point], title: str, path: Path) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
@@ -70,5 +60,4 @@ def draw(path: Path, suffix: str, title: str, points: Sequence[Point]) -> None:
         axes.set_ylabel("misses per token, over all layers")
         axes.set_ylim(bottom=0)
     figure.suptitle(printable(title, 80), parse_math=False)
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # a file name's glyph that the font lacks
-        figure.savefig(path, format=suffix[1:].lower())
+    save_figure(figure, path)

@@ -1,0 +1,33 @@
+"""How `run`, `audit` and `tap` hand over their report."""
+
+from pathlib import Path
+from typing import Annotated, NoReturn
+
+import typer
+
+from servecheck.commands.common import file_option
+from servecheck.conformance.results import Report, Status
+from servecheck.reference.files import write_text
+from servecheck.reports.console import print_report
+from servecheck.reports.document import report_json
+from servecheck.reports.html import report_html
+from servecheck.terminal import complain
+
+JsonReport = Annotated[Path | None, file_option("--json", "Write the report as JSON.")]
+HtmlReport = Annotated[Path | None, file_option("--html", "Write the report as one HTML page.")]
+
+
+def conclude(report: Report, json: Path | None, html: Path | None) -> NoReturn:
+    """Write the report's files, show it, and exit with its code. A full disk does not hide the verdict."""
+    try:
+        for path, form in (json, report_json), (html, report_html):
+            if path:
+                write_text(path, form(report))
+    finally:
+        if report.complete or any(case.status not in (Status.NOT_RUN, Status.NOT_APPLICABLE) for case in report.cases):
+            print_report(report)
+        for error in dict.fromkeys(report.errors):
+            complain(error)
+    if report.interrupted:
+        raise KeyboardInterrupt
+    raise typer.Exit(report.exit_code)
