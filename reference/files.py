@@ -187,7 +187,10 @@ def json_lines(stream: IO[bytes], name: str, limit: int = MAX_LINE_BYTES) -> Ite
         if len(line) > limit:
             raise InputError(f"{place}: longer than the limit of {limit} bytes")
         if text := decode_text(line, place).strip():
-            row = parse_json(text, place)
+            try:
+                row = parse_json(text, place)
+            except InputError as error:
+                raise InputError(f"{error}; expected one JSON object on each line, ended by LF or CRLF") from None
             if not isinstance(row, dict):
                 raise InputError(f"{place}: expected one JSON object on each line")
             yield number, row

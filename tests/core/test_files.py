@@ -87,6 +87,12 @@ def test_json_lines_as_people_save_them():
             list(json_lines(io.BytesIO(data), "in", limit=10))
 
 
+@pytest.mark.parametrize("data", [b'[\n{"a": 1}\n]', b'{\n "a": 1\n}', b'{"a": 1}\r{"a": 2}'])
+def test_other_forms_of_json_are_told_what_json_lines_are(data):
+    with pytest.raises(InputError, match=r"line 1: .*one JSON object on each line, ended by LF"):
+        list(json_lines(io.BytesIO(data), "in"))
+
+
 def test_printable_escapes_controls_and_keeps_letters():
     assert printable("é漢\x1b\n\x9b\u202e\ud800") == r"é漢\x1b\n\x9b\u202e\ud800"
     assert printable("abcdef", 2) == "ab... (4 more characters)"
