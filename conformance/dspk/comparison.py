@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
 from servecheck.conformance.cases import fail
+from servecheck.conformance.dspk.script import History, play
 from servecheck.conformance.dspk.session import Draft, Session
 from servecheck.reference.dspk.profile import Profile
 
@@ -57,6 +58,26 @@ def require_agreement(session: Session, trial: Callable[[int], Pairs], between: 
                     differ(one, other, between + f" (in {len(flips)} of {number + 1} trials)" * (number > 0))
         if number == 0 and all(one.tokens == other.tokens[: len(one.tokens)] for one, other in pairs):
             return
+
+
+def require_no_effect(session: Session, history: History, window: int = 0) -> None:
+    """A history's dead data must not change its last draft in slot 0. `window` picks the live rows."""
+
+    def twins(number: int) -> Pairs:
+        one, other = (play(session, history, number, variant)[0][0] for variant in (0, 1))
+        # Whether a slot survives BAD_ENTRY is free, and may differ from one time to the next.
+        return [(one, other)] if len(one.window) == len(other.window) else []
+
+    def values(pairs: Pairs) -> list[object]:
+        return [draft.values for pair in pairs for draft in pair]
+
+    between = "from two histories that differ only in dead data"
+    first = twins(window)
+    if first and first[0][0].values != first[0][1].values:
+        # The shapes are equal, so even a tiny difference counts, provided that it follows the dead data.
+        if all(values(twins(window)) == values(first) for _ in range(3)):
+            differ(*first[0], between)
+        require_agreement(session, twins, between)
 
 
 def by_plain_route(session: Session, draft: Draft) -> Draft:

@@ -8,6 +8,7 @@ import pytest
 
 from servecheck.conformance.cases import CannotRun, Case, Violation, not_applicable
 from servecheck.conformance.command import Command
+from servecheck.conformance.dspk.controls import blame_a_leak
 from servecheck.conformance.dspk.discovery import Discovery, Facts
 from servecheck.conformance.dspk.link import Link
 from servecheck.conformance.dspk.session import Session
@@ -41,6 +42,12 @@ class Workers:
         if sampled and not self._facts[target].terms.sampled:
             not_applicable("the worker is in greedy mode")
         opened = Session(target, self._facts[target], case)
+
+        def conclude() -> None:
+            opened.conclude()
+            blame_a_leak(opened)
+
+        case.conclude = conclude
         opened.open()
         return opened
 

@@ -14,7 +14,7 @@ from servecheck.reference.dspk import codec
 from servecheck.reference.dspk.describe import describe
 from servecheck.reference.dspk.messages import Header
 from servecheck.reference.dspk.reply_form import read_reply
-from servecheck.reference.dspk.transport import Connection, OflRefusedError
+from servecheck.reference.dspk.transport import Connection, OflHello, OflRefusedError
 from servecheck.reference.dspk.worker_judge import WorkerJudge, place
 from servecheck.reference.findings import Finding, Message
 from servecheck.reference.wire import CodecError
@@ -46,20 +46,26 @@ class Link:
         self.target, self.case, self.judge = target, case, WorkerJudge()
         self.trusting_model = False
         """Whether a wrong status ends the case at once, under the rule that the model names."""
+        self.ofl_hello = OflHello()
+        """The handshake of the next ofl connection."""
         self.lost = False
         """Whether the worker has left a request unanswered."""
         self.transcript: deque[tuple[bytes, bytes | None] | str] = deque(maxlen=SHOWN_EXCHANGES)
         self._connection: Connection | None = None
         self._connections = 0
         self._last_echo: bytes | None = None
-        self._held_back: list[Finding] = []
+        self.held_back: Finding | None = None
+        self.wrong_status: Finding | None = None
+        """The first status that breaks a MUST, held back or not."""
+        self.form_faults: set[str] = set()
+        """The rules that a reply's form has broken. These are certain."""
         case.exchange, case.locate = self.evidence, self._locate
 
     @property
     def connection(self) -> Connection:
         if self._connection is None:
             with self.expecting("a connection"):
-                self._connection = self.target.connect()
+                self._connection = self.target.connect(self.ofl_hello)
             self._connections += 1
         return self._connection
 
@@ -140,6 +146,7 @@ class Link:
         self.transcript.append((frame, raw))
         form, state = self.judge.examine(self._connections, frame, raw)
         for finding in form:
+            self.form_faults.add(finding.rule)
             if finding.rule in _GARBLED:
                 self.lost = True  # what follows on this connection may be out of step
                 raise Violation(finding)
@@ -150,10 +157,12 @@ class Link:
                 raise Violation(replace(finding, rule="dspk.step.accept"))
             if not is_must(finding.rule):
                 self.case.note(finding)
-            elif self.trusting_model:
+                continue
+            shown = replace(finding, exchange=tuple(self.evidence()))
+            self.wrong_status = self.wrong_status or shown
+            if self.trusting_model:
                 raise Violation(finding)
-            elif not self._held_back:
-                self._held_back.append(replace(finding, exchange=tuple(self.evidence())))
+            self.held_back = self.held_back or shown
         header, body = read_reply(raw)
         return Reply(FrameStatus(header.status), header, body)
 
@@ -165,9 +174,9 @@ class Link:
         self.trusting_model = before
 
     def release_held_back(self) -> None:
-        if not any(finding.rule in self.case.rules and is_must(finding.rule) for finding in self.case.findings):
-            for finding in self._held_back:
-                self.case.note(finding)
+        explained = any(finding.rule in self.case.rules and is_must(finding.rule) for finding in self.case.findings)
+        if self.held_back and not explained:
+            self.case.note(self.held_back)
 
     def evidence(self) -> list[Message]:
         messages = []
@@ -189,7 +198,10 @@ class Link:
         last = self.transcript[-1] if self.transcript else ""
         if isinstance(last, str) or finding.where:
             return finding
-        field = finding.field or next((held.field for held in self._held_back), "")
+        field = finding.field or (self.held_back.field if self.held_back else "")
+        if self.held_back and finding.expected.isdigit() and self.held_back.exchange == tuple(self.evidence()):
+            # A plain assert on a count does not say what it counts. The model does.
+            finding = replace(finding, expected=self.held_back.expected, actual=self.held_back.actual)
         with contextlib.suppress(CodecError):
             return replace(finding, field=field, where=place(*codec.decode_frame(last[0]), field))
         return replace(finding, field=field)

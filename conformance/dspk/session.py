@@ -55,7 +55,6 @@ class Session(Link):
         """The drafts of the last STEP, by slot."""
         self._rows: dict[int, dict[int, Row]] = defaultdict(dict)
         self._open = False
-        case.conclude = self.conclude
 
     def _entries_per_reply(self) -> int:
         if self.target.address.scheme == "tcp":
@@ -169,6 +168,7 @@ class Session(Link):
         for index, ((wire, rows, _, _), result) in enumerate(zip(entries, reply.entries, strict=True)):
             if result.status not in APPLIED:
                 continue
+            self.target.has_applied = True
             self.ends[wire.slot], known = wire.anchor_pos, self._rows[wire.slot]
             known.update(enumerate(rows or (), wire.first_pos))
             if depth := wire.consumed(result.status, self.num_spec):

@@ -13,7 +13,7 @@ from servecheck.conformance.cases import CannotRun
 from servecheck.conformance.command import Command, stop
 from servecheck.reference.dspk.codec import encode_frame, encode_hello
 from servecheck.reference.dspk.messages import Hello
-from servecheck.reference.dspk.transport import Address, Connection, connect
+from servecheck.reference.dspk.transport import Address, Connection, OflHello, connect
 from servecheck.reference.errors import UsageError
 from servecheck.reference.text import printable
 from servecheck.reference.wire import CodecError
@@ -91,7 +91,7 @@ class WorkerTarget:
             source = self._process.address
         self.address = source
         self._timeout, self._hangs, self._slowest = timeout, 0, 0.0
-        self.has_answered = False
+        self.has_answered = self.has_applied = False
         self.gone = ""
         """Why no further case can run."""
 
@@ -106,12 +106,12 @@ class WorkerTarget:
     def hung(self) -> None:
         self._hangs += 1
 
-    def connect(self) -> Connection:
+    def connect(self, ofl_hello: OflHello | None = None) -> Connection:
         """An ofl worker may be at its limit of connections until it notices that our last one has closed."""
         deadline = time.monotonic() + GRACE_SECONDS
         while True:
             try:
-                connection = connect(self.address, self.timeout)
+                connection = connect(self.address, self.timeout, ofl_hello)
                 self.has_answered |= self.address.scheme == "ofl"  # its handshake is an answer
                 return connection
             except (ConnectionResetError, BrokenPipeError):

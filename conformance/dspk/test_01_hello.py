@@ -2,7 +2,8 @@ from collections.abc import Callable
 from typing import Any
 
 from servecheck.conformance.cases import not_applicable, require, rule
-from servecheck.conformance.dspk.entries import HELD, U32_MAX, entry
+from servecheck.conformance.dspk.controls import require_state_kept
+from servecheck.conformance.dspk.entries import U32_MAX, entry
 from servecheck.conformance.dspk.session import Session
 from servecheck.conformance.dspk.variants import each
 from servecheck.reference.dspk.codec import HELLO, HELLO_REPLY, decode_hello_reply
@@ -56,7 +57,9 @@ def test_unused_tap_ids_are_ignored(session: Session) -> None:
 @rule("dspk.hello.reply", "dspk.hello.name", "dspk.hello.capabilities")
 def test_worker_describes_itself(session: Session) -> None:
     """The judge checks each field of the body."""
-    assert len(session.hello().body) == HELLO_REPLY.size
+    with session.setting_up():
+        body = session.hello().body
+    assert len(body) == HELLO_REPLY.size
 
 
 @rule("dspk.hello.length")
@@ -166,8 +169,7 @@ def test_refused_hello_changes_nothing(session: Session, changes: Changes, curre
     session_id, low = session.id if current else session.other_id(), {"max_model_len": 1, "max_rows_per_step": 1}
     if session.hello(session=session_id, seq=session.seq + 99, **low | changes).status == FrameStatus.OK:
         not_applicable("the worker accepted this HELLO")
-    assert session.reset(seq=session.seq).status == FrameStatus.STALE_SEQ
-    assert session.window_rows() == HELD
+    require_state_kept(session, session.seq)
 
 
 @rule("dspk.hello.refusal-changes-nothing")
@@ -185,8 +187,7 @@ def test_unfit_hello_frame_changes_nothing(session: Session, frame: Callable[[Se
     if session.exchange(frame(session)).status == FrameStatus.OK:
         session.restart()
         not_applicable("the worker accepted this HELLO")
-    assert session.reset(seq=last).status == FrameStatus.STALE_SEQ
-    assert session.window_rows() == HELD
+    require_state_kept(session, last)
 
 
 @rule("dspk.hello.zero-session")

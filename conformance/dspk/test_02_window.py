@@ -106,9 +106,10 @@ def test_rollback_ignores_first_pos(session: Session) -> None:
 
 @rule("dspk.window.rollback")
 def test_rolled_back_rows_leave_a_gap(session: Session) -> None:
-    session.fill()
-    session.step(entry(rows=0, anchor_pos=HELD - 1))
-    assert session.step(entry(first_pos=HELD)).entries[0].window_rows == 1
+    for draft in (True, False):
+        session.fill()
+        session.step(entry(rows=0, anchor_pos=HELD - 1, draft=draft))
+        assert session.step(entry(first_pos=HELD)).entries[0].window_rows == 1
 
 
 @rule("dspk.window.rollback")
@@ -139,7 +140,8 @@ def test_rollback_of_an_empty_window(session: Session, draft: bool) -> None:
 @rule("dspk.window.bad-rollback")
 @each("generation,new_gen", {"new-gen": (5, True), "newer": (6, False)})
 def test_rollback_of_a_window_just_emptied(session: Session, generation: int, new_gen: bool) -> None:
-    session.fill(generation=5)
+    session.fill(1, generation=5 if new_gen else 4)
+    session.fill(first_pos=1, generation=5, new_gen=new_gen)  # shows that an entry with rows empties it
     reply = session.step(entry(generation=generation, new_gen=new_gen, rows=0, anchor_pos=HELD))
     assert reply.entries[0].status == BAD_ENTRY
 

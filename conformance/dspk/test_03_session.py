@@ -2,6 +2,7 @@ from collections.abc import Callable
 from typing import Any
 
 from servecheck.conformance.cases import require, rule
+from servecheck.conformance.dspk.controls import require_state_kept
 from servecheck.conformance.dspk.entries import GENERATION, HELD, U32_MAX, U64_MAX, entry, wrecker
 from servecheck.conformance.dspk.link import Reply
 from servecheck.conformance.dspk.session import Session
@@ -63,15 +64,16 @@ def test_same_session_keeps_its_state(session: Session, changes: dict[str, Any])
     session.fill()
     last = session.seq
     assert session.hello(**changes).status == FrameStatus.OK
-    assert session.reset(seq=last).status == FrameStatus.STALE_SEQ
-    assert session.step(entry(generation=GENERATION - 1)).entries[0].status == EntryStatus.STALE_GENERATION
-    assert session.window_rows() == HELD
+    require_state_kept(session, last)
 
 
 @rule("dspk.session.same-id")
 def test_same_session_keeps_the_generation_of_an_empty_slot(session: Session) -> None:
     session.fill()
-    session.step(entry(rows=0, anchor_pos=0))
+    with session.setting_up():
+        session.step(entry(rows=0, anchor_pos=0))
+        for _ in range(2):
+            session.step(entry(generation=GENERATION - 1))
     session.hello()
     assert session.step(entry(generation=GENERATION - 1)).entries[0].status == EntryStatus.STALE_GENERATION
 
@@ -170,15 +172,15 @@ def test_session_outlives_its_connection(session: Session, reset: bool) -> None:
     session.fill()
     last = session.seq
     session.reconnect(reset=reset)
-    assert session.reset(seq=last).status == FrameStatus.STALE_SEQ
-    assert session.step(entry(generation=GENERATION - 1)).entries[0].status == EntryStatus.STALE_GENERATION
-    assert session.window_rows() == HELD
+    require_state_kept(session, last)
 
 
 @rule("dspk.session.outlives-connection")
 def test_last_seq_outlives_the_connection(session: Session) -> None:
     """Without a second HELLO, which would hide a forgotten seq by setting it anew."""
     session.fill()
+    with session.setting_up():
+        session.reset(seq=session.seq)
     session.disconnect()
     assert session.reset(seq=session.seq).status in (FrameStatus.STALE_SEQ, FrameStatus.NO_SESSION)
 
@@ -204,7 +206,8 @@ def test_ping_changes_nothing(session: Session, current: bool) -> None:
     session.fill()
     session_id = session.id if current else session.other_id()
     session.request(Op.PING, session=session_id, seq=0)
-    assert session.reset(seq=session.seq).status == FrameStatus.STALE_SEQ
+    require_state_kept(session, session.seq)
+    session.fill(new_gen=True)
     session.request(Op.PING, session=session_id, seq=session.seq + 99)
     assert session.window_rows() == HELD
 
@@ -253,14 +256,13 @@ def test_reset_empties_the_masked_slots(session: Session, mask: int) -> None:
     ]
     for slot in slots:
         session.fill(slot=slot)
+    last = session.seq
     assert session.reset(mask).status == FrameStatus.OK
     for slot in slots:
-        if not mask >> slot & 1:
-            assert (
-                session.step(entry(slot=slot, generation=GENERATION - 1)).entries[0].status
-                == EntryStatus.STALE_GENERATION
-            )
-        assert session.window_rows(slot) == (0 if mask >> slot & 1 else HELD)
+        if mask >> slot & 1:
+            assert session.window_rows(slot) == 0
+        else:
+            require_state_kept(session, last, slot)
 
 
 @rule("dspk.reset.length")

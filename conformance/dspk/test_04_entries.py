@@ -1,7 +1,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from servecheck.conformance.cases import not_applicable, rule
+from servecheck.conformance.cases import not_applicable, require, rule
 from servecheck.conformance.dspk.entries import GENERATION, HELD, I64_MAX, I64_MIN, U32_MAX, Planned, entry
 from servecheck.conformance.dspk.session import Session
 from servecheck.conformance.dspk.variants import each, each_with_rule
@@ -72,7 +72,9 @@ def test_newer_generation_starts_afresh(session: Session, ahead: int, draft: boo
 def test_first_generation_may_be_any(session: Session, generation: int) -> None:
     session.needs(window=2)
     assert session.step(entry(generation=generation)).entries[0].status == OK
-    assert session.step(entry(generation=generation - 1 & U32_MAX)).entries[0].status == STALE_GENERATION
+    older = EntryStatus(session.step(entry(generation=generation - 1 & U32_MAX)).entries[0].status)
+    blamed = "dspk.generation.serial" if generation in (0, HALF) else ""
+    require(older == STALE_GENERATION, "STALE_GENERATION", older.name, rule=blamed)
     assert session.window_rows(generation=generation) == 1
 
 

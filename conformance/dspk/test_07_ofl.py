@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, cast
 
 from servecheck.conformance.cases import require, rule
-from servecheck.conformance.dspk.entries import HELD, U64_MAX
+from servecheck.conformance.dspk.entries import HELD, U64_MAX, entry
 from servecheck.conformance.dspk.session import Session
 from servecheck.conformance.dspk.stream_checks import (
     CUTS,
@@ -100,6 +100,18 @@ def test_ofl_response_echoes_in_full(ofl_session: Session) -> None:
     """The connection checks each echo. The count of requests goes past one byte."""
     for seq in (0, 1 << 32, 1 << 63, U64_MAX, *range(260)):
         assert ofl_session.request(Op.PING, seq=seq).status == FrameStatus.OK
+
+
+@rule("dspk.ofl.response")
+def test_ofl_request_as_large_as_agreed(ofl_session: Session) -> None:
+    session = ofl_session
+    with session.setting_up():
+        session.step(entry(), extra_padding=1 << 20)
+    frame = session.step_frame(session.build(entry(), extra_padding=1 << 20), seq=session.seq + 2)
+    session.ofl_hello = OflHello(max_req=len(frame))
+    session.reconnect()
+    session.transcript.append(f"(this connection's max_req is {len(frame)}, the size of the next frame)")
+    assert session.exchange(frame).status == FrameStatus.OK
 
 
 @rule("dspk.ofl.echo")

@@ -3,7 +3,14 @@
 from collections.abc import Callable
 
 from servecheck.conformance.cases import fail, not_applicable, require, rule, undecided
-from servecheck.conformance.dspk.comparison import Pairs, by_plain_route, differ, difference, require_agreement
+from servecheck.conformance.dspk.comparison import (
+    Pairs,
+    by_plain_route,
+    differ,
+    difference,
+    require_agreement,
+    require_no_effect,
+)
 from servecheck.conformance.dspk.dead_data import DEAD_DATA
 from servecheck.conformance.dspk.entries import ROW_IDS, Row, entry, row_data
 from servecheck.conformance.dspk.routes import LIVE_DATA, ROUTES
@@ -61,21 +68,7 @@ def require_a_drafter_that_reads_rows(session: Session) -> None:
 @rule("dspk.draft.dead-data")
 @each("history", DEAD_DATA)
 def test_dead_data_has_no_effect(session: Session, history: History) -> None:
-    def twins(number: int) -> Pairs:
-        one, other = (play(session, history, number, variant)[0][0] for variant in (0, 1))
-        # Whether a slot survives BAD_ENTRY is free, and may differ from one time to the next.
-        return [(one, other)] if len(one.window) == len(other.window) else []
-
-    def values(pairs: Pairs) -> list[object]:
-        return [draft.values for pair in pairs for draft in pair]
-
-    between = "from two histories that differ only in dead data"
-    first = twins(0)
-    if first and first[0][0].values != first[0][1].values:
-        # The shapes are equal, so even a tiny difference counts, provided that it follows the dead data.
-        if all(values(twins(0)) == values(first) for _ in range(3)):
-            differ(*first[0], between)
-        require_agreement(session, twins, between)
+    require_no_effect(session, history)
 
 
 @rule("dspk.draft.live-data")

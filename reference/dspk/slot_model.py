@@ -14,6 +14,7 @@ from servecheck.reference.dspk.messages import (
     generation_distance,
 )
 from servecheck.reference.findings import Finding
+from servecheck.reference.text import counted
 from servecheck.spec.dspk.layouts import EntryStatus
 from servecheck.spec.rules import Level, find_rule
 
@@ -46,7 +47,11 @@ class Outcome(NamedTuple):
         return result.status == self.status and (self.status not in APPLIED or result.window_rows == held)
 
     def __str__(self) -> str:
-        return self.status.name + (f" with {self.after.end - self.after.lo} rows" if self.status in APPLIED else "")
+        return _in_words(self.status, self.after.end - self.after.lo)
+
+
+def _in_words(status: int, rows: int) -> str:
+    return EntryStatus(status).name + f" with {counted(rows, 'row')}" * (status in APPLIED)
 
 
 def shape_fault(entry: Entry, window: int) -> str:
@@ -183,9 +188,10 @@ class SlotModel:
         if not rule:
             return None
         expected = " or ".join(dict.fromkeys(map(str, proper)))
-        actual = EntryStatus(result.status).name + f" with {result.window_rows} rows" * (result.status in APPLIED)
-        rows_only = any(outcome.status == result.status for outcome in proper)
-        return Finding(rule, expected, actual, field="window_rows" if rows_only else "status")
+        rows = {outcome.after.end - outcome.after.lo for outcome in proper if outcome.status in APPLIED}
+        wrong_rows = result.status in APPLIED and rows and result.window_rows not in rows
+        field = "window_rows" if wrong_rows else "status"
+        return Finding(rule, expected, _in_words(result.status, result.window_rows), field=field)
 
     def _blame(self, proper: list[Outcome], result: EntryResult) -> str:
         """The MUST that most likely explains a result that is not permitted."""

@@ -213,7 +213,7 @@ def open_stream(address: Address, timeout: float) -> Stream:
     return Stream(socket.create_connection((address.host, address.port), timeout), timeout)
 
 
-def connect(address: Address, timeout: float = 10.0) -> Connection:
+def connect(address: Address, timeout: float = 10.0, ofl_hello: OflHello | None = None) -> Connection:
     """A connection that is ready for frames."""
     stream = open_stream(address, timeout)
     if address.scheme == "tcp":
@@ -221,7 +221,7 @@ def connect(address: Address, timeout: float = 10.0) -> Connection:
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(stream.close)
         connection = OflConnection(stream)
-        if (answer := connection.handshake(OflHello())).status:
+        if (answer := connection.handshake(ofl_hello or OflHello())).status:
             reason = answer.text.partition(b"\0")[0].decode("ascii", "backslashreplace")
             raise CodecError("dspk.ofl.handshake", "ofl.status", 0, f"{answer.status} ({printable(reason)})")
         on_failure.pop_all()

@@ -8,7 +8,7 @@ from rich.text import Text
 from servecheck.conformance.explain import explain, repeat_command
 from servecheck.conformance.results import Report, RuleResult, Status
 from servecheck.reference.text import counted, printable
-from servecheck.reports.summary import by_section, evidence, reason, tally
+from servecheck.reports.summary import broken, by_section, evidence, reason, tally
 
 STYLES = {
     Status.FAILED: "bold red",
@@ -24,9 +24,8 @@ MAX_LISTED_CASES = 5
 
 def print_report(report: Report) -> None:
     console, rules = Console(soft_wrap=True, highlight=False), report.rules()
-    for result in rules:
-        if result.status in (Status.FAILED, Status.WARNED):
-            console.print(Text("\n").join(_failure(report, result)), end="\n\n")
+    for result in broken(report, rules, (Status.FAILED, Status.WARNED)):
+        console.print(Text("\n").join(_failure(report, result)), end="\n\n")
     console.print(Text("\n").join(_summary(rules)), end="\n\n")
     for suite, target in report.targets.items():
         console.print(Text(f"Tested   {suite}: {printable(target)}"))

@@ -31,12 +31,7 @@ def report_html(report: Report) -> str:
     return environment.get_template("report.html").render(
         report=report,
         rules=rules,
-        broken=[
-            result
-            for status in (Status.FAILED, Status.WARNED, Status.KNOWN)
-            for result in rules
-            if result.status is status
-        ],
+        broken=summary.broken(report, rules, (Status.FAILED, Status.WARNED, Status.KNOWN)),
         version=__version__,
         spec_versions={contract: spec.version(contract) for contract in spec.CONTRACTS if contract in tested},
         max_findings=MAX_FINDINGS_OF_A_RULE,

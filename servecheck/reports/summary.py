@@ -1,9 +1,9 @@
 """How the reports that people read group and count results."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from servecheck.conformance.results import CaseResult, RuleResult, Status
+from servecheck.conformance.results import CaseResult, Report, RuleResult, Status
 from servecheck.reference.findings import Finding
 
 
@@ -22,6 +22,13 @@ def by_section(rules: Iterable[RuleResult]) -> dict[str, list[RuleResult]]:
     for result in rules:
         sections[result.rule.section].append(result)
     return dict(sections)
+
+
+def broken(report: Report, rules: Iterable[RuleResult], statuses: Sequence[Status]) -> list[RuleResult]:
+    """By status, and then in the order found: cases run from the basic rules up, so the likeliest cause is first."""
+    places = {case.id: place for place, case in enumerate(report.cases)}
+    chosen = (result for result in rules if result.status in statuses)
+    return sorted(chosen, key=lambda result: (statuses.index(result.status), places[evidence(result)[0][0].id]))
 
 
 def evidence(result: RuleResult) -> list[tuple[CaseResult, Finding]]:

@@ -1,11 +1,12 @@
 """PP3Q's three parts: the trailer, dyadic-24 proposals, and the keyed draw."""
 
 import math
+import random
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from servecheck.conformance.codec import generate
@@ -81,7 +82,8 @@ def test_proposals_worked_by_hand():
 
 
 @given(st.lists(st.floats(-30, 30, width=32) | st.sampled_from([0.0, 1.0]), min_size=SUPPORT, max_size=80), generators)
-def test_a_proposal_equals_exact_arithmetic_in_any_order_of_ids(logits, rng):
+@example([28.0, 28.0] + [0.0] * 30, random.Random(0))
+def test_a_proposal_equals_decimal_arithmetic_in_any_order_of_ids(logits, rng):
     expected, order = list(proposal(logits).items()), rng.sample(range(len(logits)), len(logits))
     assert tickets_by_id(logits) == expected
     assert tickets_by_id([logits[token] for token in order], order) == expected

@@ -22,7 +22,8 @@ def proposal(logits: Sequence[float]) -> dict[int, int]:
     best = sorted(range(len(logits)), key=lambda token: (-logits[token], token))[:SUPPORT]
     scaled = [_f32(_f32(logits[token] - logits[best[0]]) / _f32(TEMPERATURE)) for token in best]
     weights = [Fraction(_f32(float(_DIGITS.exp(decimal.Decimal(value))))) for value in scaled]
-    counts = [math.floor(weight * MASS / sum(weights)) for weight in weights]
+    total = Fraction(float(sum(weights)))  # the sum and each share are rounded to f64
+    counts = [math.floor(float(weight / total) * MASS) for weight in weights]
     counts[0] += MASS - sum(counts)
     return dict(sorted(zip(best, counts, strict=True)))
 

@@ -82,6 +82,12 @@ DRAFTS = {
         ),
     ),
     "pieces-out-of-order-sampled": variant("dspk.draft.any-route", slot("(kept + fresh)", "(fresh + kept)"), **SAMPLED),
+    "mask-0-samples-in-a-mixed-batch": variant(
+        "dspk.draft.dead-data",
+        worker(" if meta.mask else []", " if any(each.mask for each in step.metas) else []"),
+        on_table("table.mask *= [meta.mask for meta in step.metas]; table.q[table.mask == 0] = 0"),
+        **SAMPLED,
+    ),
     "n-out-changes-draft": variant(
         "dspk.draft.prefix", on_context("context = context._replace(anchor_pos=context.anchor_pos + 5 - depth)")
     ),

@@ -58,6 +58,7 @@ TRANSPORT = {
     "ofl-short-req-id": variant(
         "dspk.ofl.response", server("req_id=request.req_id", "req_id=request.req_id % 256"), **OFL
     ),
+    "ofl-max-req-excluded": variant("dspk.ofl.response", server("<= hello.max_req", "< hello.max_req"), **OFL),
     "ofl-echo-handled": variant("dspk.ofl.echo", server("payload if request.op == OFL_ECHO_OP else ", ""), **OFL),
     "ofl-echo-applied": variant(
         "dspk.ofl.echo", server("reply = payload if", "reply = (self._handle(stream, payload), payload)[1] if"), **OFL
