@@ -62,11 +62,10 @@ class Referee:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        for item in session.items:
-            if CASE in item.stash:
-                self.report.cases.append(item.stash[RESULT])
-                suite = item.stash[CASE].suite
-                self.report.targets.setdefault(suite, self.report.settings.target(suite) or "the reference")
+        ours = [item for item in session.items if CASE in item.stash]
+        self.report.cases += [item.stash[RESULT] for item in ours]
+        for suite in sorted({item.stash[CASE].suite for item in ours}, key=SUITES.index):
+            self.report.targets[suite] = self.report.settings.target(suite) or "the reference"
 
     def pytest_report_collectionfinish(self) -> list[str]:
         return [f"servecheck: {suite} tests {printable(target)}" for suite, target in self.report.targets.items()]

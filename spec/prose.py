@@ -10,9 +10,11 @@ from collections.abc import Iterable, Sequence
 from importlib import import_module
 from pathlib import Path
 
+from servecheck.spec import version
 from servecheck.spec.layout import Field, fields, type_name
 from servecheck.spec.rules import rules_of
 
+_TITLE = re.compile(r"\A(# .*, version )\d+")
 _BLOCK = re.compile(r"(<!-- (rules|layout|enum|constants): ([\w. -]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
@@ -21,11 +23,9 @@ def prose_path(contract: str) -> Path:
 
 
 def refreshed_prose(contract: str) -> str:
-    """The contract's prose with every derived table brought up to date."""
-    return _BLOCK.sub(
-        lambda block: block[1] + _derived_table(contract, block[2], block[3]) + block[4],
-        prose_path(contract).read_text(encoding="utf-8"),
-    )
+    """The contract's prose with the version in its title and every derived table brought up to date."""
+    prose = _TITLE.sub(rf"\g<1>{version(contract)}", prose_path(contract).read_text(encoding="utf-8"))
+    return _BLOCK.sub(lambda block: block[1] + _derived_table(contract, block[2], block[3]) + block[4], prose)
 
 
 def _derived_table(contract: str, kind: str, name: str) -> str:

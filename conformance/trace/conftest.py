@@ -5,8 +5,21 @@ import pytest
 
 from servecheck.conformance.cases import Case
 from servecheck.conformance.command import Command, side_by_side
+from servecheck.conformance.referee import CASE, REFEREE
 from servecheck.conformance.settings import Settings
 from servecheck.conformance.trace.running import TIMEOUT_FACTOR, Bench, Run, Trial
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    """The first case starts every run of the preparer. Those can use the cores that the DSPK suite leaves idle.
+
+    A user's implementation gets the machine to itself.
+    """
+    if not config.stash[REFEREE].report.settings.targeted_suites:
+        ours = [item for item in items if CASE in item.stash]
+        if first := next((item for item in ours if item.stash[CASE].suite == "trace"), None):
+            items.insert(items.index(ours[0]), items.pop(items.index(first)))
 
 
 @pytest.fixture(scope="session")

@@ -161,6 +161,7 @@ def test_a_draft_of_a_bump_may_change_but_does_not_pass(released):
     assert "gate v2 is not released" in problems(released)
     released.edit(*NEW_RESULT)
     assert regenerate(released).stdout.startswith("gate v2: written, released")
+    assert (released.package / "spec/gate/spec.md").read_text().startswith("# A toy contract, version 2\n")
 
 
 def test_a_read_only_package_says_so(released):
