@@ -6,6 +6,7 @@ import os
 import re
 import selectors
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -97,7 +98,10 @@ class Command:
                 process = subprocess.Popen([*self.argv, *arguments], start_new_session=True, **streams)
                 _unstopped.add(process)
         except OSError as error:
-            raise CannotRun(f"cannot start {self.argv[0]}: {error.strerror}") from None
+            cause = error.strerror
+            if isinstance(error, FileNotFoundError) and shutil.which(self.argv[0]):
+                cause = "the interpreter in its #! line is missing, or that line ends in CRLF"
+            raise CannotRun(f"cannot start {self.argv[0]}: {cause}") from None
         return process
 
     def run(

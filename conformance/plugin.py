@@ -48,5 +48,9 @@ def servecheck_settings(pytestconfig: pytest.Config) -> Settings:
 
 @pytest.fixture
 def servecheck_case(request: pytest.FixtureRequest) -> Case:
+    if CASE not in request.node.stash:
+        pytest.fail(
+            'a test that uses servecheck\'s fixtures needs a mark such as @rule("dspk.window.gap")', pytrace=False
+        )
     case: Case = request.node.stash[CASE]
     return case

@@ -22,9 +22,14 @@ REFEREE = pytest.StashKey["Referee"]()
 _OUR_SUITES = "servecheck.conformance."
 
 
+def _is_ours(item: pytest.Item) -> bool:
+    """`servecheck run` knows nothing of a user's own cases."""
+    return isinstance(item, pytest.Function) and item.function.__module__.startswith(_OUR_SUITES)
+
+
 def _suite_of(item: pytest.Function, first_rule: str) -> str:
     module: str = item.function.__module__
-    if module.startswith(_OUR_SUITES):
+    if _is_ours(item):
         return module.removeprefix(_OUR_SUITES).partition(".")[0]
     contract = find_rule(first_rule).contract
     return contract if contract in SUITES else "dspk"
@@ -89,7 +94,7 @@ class Referee:
             result.seconds += call.duration
             result.findings = tuple(case.findings)
             result.known = self._known.excused(result)
-            self._restate(report, result)
+            self._restate(report, result, _is_ours(item))
         return report
 
     def _record(self, item: pytest.Item, case: Case, result: CaseResult, error: BaseException | None) -> None:
@@ -119,11 +124,12 @@ class Referee:
             return Finding("", " or ".join(map(_shown, expected)), _shown(actual))
         return Finding("", _shown(expected) if op == "==" else f"{op} {_shown(expected)}", _shown(actual))
 
-    def _restate(self, report: pytest.TestReport, result: CaseResult) -> None:
+    def _restate(self, report: pytest.TestReport, result: CaseResult, ours: bool) -> None:
         status = result.status
         if result.findings:
             lines = [line for each in result.findings for line in explain(each, result.status_of(each.rule))]
-            report.longrepr = "\n".join([*lines, f"  repeat: {repeat_command(self.report.settings, result.id)}"])
+            repeat = [f"  repeat: {repeat_command(self.report.settings, result.id)}"] * ours
+            report.longrepr = "\n".join(lines + repeat)
             if self.report.fails(status):
                 report.outcome = "failed"
             else:

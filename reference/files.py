@@ -4,6 +4,8 @@ import contextlib
 import errno
 import json
 import os
+import re
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
@@ -18,8 +20,12 @@ MAX_LINE_BYTES = 256 << 20
 def atomic_path(path: Path, permissions: int = 0o666) -> Iterator[Path]:
     """An empty file beside `path` that takes its place if the block succeeds, and vanishes if not.
 
-    A device or a pipe, such as /dev/stdout, cannot be replaced and is handed over itself.
+    A device or a pipe cannot be replaced and is handed over itself. Nor is a log that /dev/stdout leads to replaced.
     """
+    if (descriptor := inherited_descriptor(path)) is not None:
+        with blaming_for_space(path), _appending(descriptor) as waiting:
+            yield waiting
+        return
     staged = _stage(path, permissions)
     try:
         with blaming_for_space(path):
@@ -32,6 +38,25 @@ def atomic_path(path: Path, permissions: int = 0o666) -> Iterator[Path]:
             staged.unlink(missing_ok=True)
 
 
+def inherited_descriptor(path: Path) -> int | None:
+    """The number behind a name such as /dev/stdout, if it is redirected to a file."""
+    named = re.fullmatch(r"/dev/(stdout|stderr)|/(?:dev|proc/self)/fd/([0-9]+)", str(path))
+    return int({"stdout": 1, "stderr": 2}.get(named[1]) or named[2]) if named and path.is_file() else None
+
+
+@contextlib.contextmanager
+def _appending(descriptor: int) -> Iterator[Path]:
+    """Opening the file again by its name would cut off what it holds."""
+    import shutil
+    import tempfile
+
+    with tempfile.NamedTemporaryFile() as waiting:
+        yield Path(waiting.name)
+        sys.stdout.flush()
+        with open(descriptor, "wb", closefd=False) as stream:
+            shutil.copyfileobj(waiting, stream)
+
+
 def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | str | None] = ()) -> None:
     """Refuse, before the work, an output that cannot be written or that would replace an input or another output.
 
@@ -40,7 +65,7 @@ def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | str | 
     read = {os.path.realpath(name) for name in inputs if name and Path(name).is_file()}
     written = set()
     for path in filter(None, outputs):
-        if staged := _stage(path, 0o666):
+        if inherited_descriptor(path) is None and (staged := _stage(path, 0o666)):
             staged.unlink()
             if (real := os.path.realpath(path)) in read:
                 raise UsageError(f"{path} is an input, and would be lost; name another file for the output")

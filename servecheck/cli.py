@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from importlib import import_module
+from itertools import pairwise
 
 from servecheck import __version__
 from servecheck.reference.errors import InputError, ServecheckError, UsageError
@@ -33,6 +34,9 @@ def main(arguments: list[str] | None = None) -> int:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
+    for name, mode in ("stdin", "r"), ("stdout", "w"), ("stderr", "w"):
+        if getattr(sys, name) is None:  # closed by the caller
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115, PTH123
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -74,6 +78,7 @@ def _dispatch(arguments: list[str]) -> int:
         return 0
     if name not in COMMANDS:
         raise UsageError(f"no command {name!r}; the commands are {', '.join(COMMANDS)}")
+    _refuse_empty(arguments)
     command = import_module(f"servecheck.commands.{name}")
     try:
         if hasattr(command, "main"):
@@ -82,6 +87,17 @@ def _dispatch(arguments: list[str]) -> int:
     except SystemExit as stop:  # how typer always ends
         return int(stop.code or 0)
     return 0
+
+
+def _refuse_empty(arguments: list[str]) -> None:
+    """An unset variable in a script must not stand for the working folder, or switch an option off."""
+    for before, word in pairwise(arguments):
+        if word.startswith("--") and word.partition("=")[1:] == ("=", ""):
+            before, word = word[:-1], ""
+        # The shell checker takes an empty BINARY for none, and its result says so.
+        no_binary = arguments[:2] == ["gate", "check"] and not before.startswith("-")
+        if not (word or no_binary or before in ("-k", "--served-model-name")):
+            raise UsageError(f"the argument after {before} is empty")
 
 
 def _usage() -> str:

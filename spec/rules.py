@@ -60,6 +60,6 @@ def all_rules() -> dict[str, Rule]:
 def find_rule(rule_id: str) -> Rule:
     """The rule with this id. Raises KeyError if there is none."""
     contract = rule_id.partition(".")[0]
-    if contract not in CONTRACTS:
-        raise KeyError(rule_id)
+    if contract not in CONTRACTS or rule_id not in rules_of(contract):
+        raise KeyError(f"no rule {rule_id}; `servecheck spec list` prints them")
     return rules_of(contract)[rule_id]

@@ -11,13 +11,14 @@ from servecheck.conformance.dspk.entries import GENERATION, HELD, entry
 from servecheck.conformance.dspk.link import is_must
 from servecheck.conformance.dspk.session import Session
 from servecheck.reference.dspk.messages import EntryResult
+from servecheck.reference.findings import Finding
 from servecheck.spec.dspk.layouts import EntryStatus, FrameStatus
 
 NEW_ID = "dspk.session.new-id"
 
 
-def require_state_kept(session: Session, last_seq: int, slot: int = 0) -> None:
-    """A filled slot's generation and rows, and the session's last seq, have outlasted the case's stimulus."""
+def require_state_kept(session: Session, last_seq: int | None, slot: int = 0) -> None:
+    """A filled slot's generation and rows, and any `last_seq` given, have outlasted the case's stimulus."""
     try:
         _probe(session, last_seq, slot)
     except Violation as violation:
@@ -29,13 +30,14 @@ def require_state_kept(session: Session, last_seq: int, slot: int = 0) -> None:
         with session.setting_up():
             session.restart()
             session.fill(slot=slot)
-            _probe(session, session.seq, slot)
+            _probe(session, None if last_seq is None else session.seq, slot)
         raise Violation(finding) from None
 
 
-def _probe(session: Session, last_seq: int, slot: int) -> None:
-    status = session.reset(seq=last_seq).status
-    require(status == FrameStatus.STALE_SEQ, "STALE_SEQ", status.name, field="status")
+def _probe(session: Session, last_seq: int | None, slot: int) -> None:
+    if last_seq is not None:
+        status = session.reset(seq=last_seq).status
+        require(status == FrameStatus.STALE_SEQ, "STALE_SEQ", status.name, field="status")
     older = EntryStatus(session.step(entry(slot=slot, generation=GENERATION - 1)).entries[0].status)
     require(older == EntryStatus.STALE_GENERATION, "STALE_GENERATION", older.name, field="entries[0].status")
     rows = session.window_rows(slot)
@@ -49,17 +51,17 @@ def blame_a_leak(session: Session) -> None:
         return
     control = Session(session.target, session.facts, Case(case.id, case.suite, case.rules, case.seed + 1))
     with contextlib.suppress(Violation):
-        if _leaks(control, wrong.actual):
+        if _leaks(control, wrong):
             case.findings = [
                 each for each in case.findings if each.rule in session.form_faults or not is_must(each.rule)
             ]
-            case.note(replace(wrong, rule=NEW_ID, where=f"{wrong.where}; a new session keeps state of the one before"))
+            case.note(replace(wrong, rule=NEW_ID, where=f"{wrong.where}; an earlier case's session left this behind"))
     control.disconnect()
 
 
-def _leaks(control: Session, symptom: str) -> bool:
+def _leaks(control: Session, wrong: Finding) -> bool:
     """Whether one session leaves to the next the state that would explain this wrong status."""
-    if symptom == "STALE_SEQ":
+    if wrong.actual == "STALE_SEQ":
         control.restart()
         if control.send(entry()).status != FrameStatus.STALE_SEQ:
             return False
@@ -68,13 +70,15 @@ def _leaks(control: Session, symptom: str) -> bool:
             control.step(entry())
             control.step(entry())
         return True
+    if not wrong.field.startswith("entries["):
+        return False
 
     def in_a_new_session(first_pos: int, generation: int = GENERATION) -> EntryResult:
         control.restart()
         return control.step(entry(generation=generation, first_pos=first_pos)).entries[0]
 
     in_a_new_session(10)
-    if symptom == "STALE_GENERATION":
+    if wrong.actual == "STALE_GENERATION":
         return in_a_new_session(0, GENERATION - 1).status == EntryStatus.STALE_GENERATION and control.target.has_applied
     after_its_neighbour = in_a_new_session(11)
     in_a_new_session(50)

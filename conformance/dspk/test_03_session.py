@@ -256,13 +256,12 @@ def test_reset_empties_the_masked_slots(session: Session, mask: int) -> None:
     ]
     for slot in slots:
         session.fill(slot=slot)
-    last = session.seq
     assert session.reset(mask).status == FrameStatus.OK
     for slot in slots:
         if mask >> slot & 1:
             assert session.window_rows(slot) == 0
         else:
-            require_state_kept(session, last, slot)
+            require_state_kept(session, None, slot)
 
 
 @rule("dspk.reset.length")

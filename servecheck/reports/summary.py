@@ -28,14 +28,19 @@ def broken(report: Report, rules: Iterable[RuleResult], statuses: Sequence[Statu
     """By status, and then in the order found: cases run from the basic rules up, so the likeliest cause is first."""
     places = {case.id: place for place, case in enumerate(report.cases)}
     chosen = (result for result in rules if result.status in statuses)
-    return sorted(chosen, key=lambda result: (statuses.index(result.status), places[evidence(result)[0][0].id]))
+    return sorted(
+        chosen, key=lambda result: (statuses.index(result.status), min(places[case.id] for case, _ in evidence(result)))
+    )
 
 
 def evidence(result: RuleResult) -> list[tuple[CaseResult, Finding]]:
-    """The findings that give a rule its status. An excused one counts only where all are excused."""
+    """The findings that give a rule its status. An excused one counts only where all are excused.
+
+    The rule's own cases come first: they show it most plainly, and fail when they are run alone.
+    """
     return [
         (case, finding)
-        for case in result.cases
+        for case in sorted(result.cases, key=lambda case: result.rule.id not in case.rules)
         for finding in case.findings
         if finding.rule == result.rule.id and case.status_of(finding.rule) is result.status
     ]

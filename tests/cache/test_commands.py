@@ -76,7 +76,7 @@ def test_replay_reads_a_pipe(cache, tmp_path):
         ("sweep t.q4rt --capacities 20-12", 2, "'20-12' is not a capacity"),
         ("sweep t.q4rt --capacities 4,12", 2, "capacity 4 is below"),
         ("sweep t.q4rt --csv gone/out.csv", 2, "gone/out.csv: No such file"),
-        ("sweep t.q4rt --csv t.q4rt", 2, "is named twice"),
+        ("sweep t.q4rt --csv t.q4rt", 2, "is an input"),
         ("sweep t.q4rt --plot out.bmp", 2, "must end in"),
         ("import t.q4rt out.q4rt", 1, "line 1"),
         ("import picks.jsonl out.q4rt --field picks", 1, "one of: layers"),
@@ -134,7 +134,7 @@ def test_sweep_on_a_dask_cluster(cache, tmp_path):
 
 def test_ctrl_c_ends_a_sweep_and_leaves_no_output(cache, tmp_path):
     (tmp_path / "long.q4rt").write_bytes(
-        expanded(trace_bytes(random_tokens(Random(1), 1, 99, 12, 99), 99, tokens=0), [[0, 99, 5000]])
+        expanded(trace_bytes(random_tokens(Random(1), 1, 99, 12, 99), 99, tokens=0, version=2), [[0, 99, 5000]])
     )
     before = set(tmp_path.iterdir())
     command = [
@@ -142,8 +142,7 @@ def test_ctrl_c_ends_a_sweep_and_leaves_no_output(cache, tmp_path):
         *["cache", "sweep", "long.q4rt", "--capacities", "all", "--lambdas", "1,2,3", "--csv", "out.csv"],
     ]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        while set(tmp_path.iterdir()) == before and process.poll() is None:
-            time.sleep(0.02)
+        assert "version 2" in process.stderr.readline()  # the sweep starts right after this warning
         time.sleep(0.2)
         process.send_signal(signal.SIGINT)
         assert process.communicate(timeout=20)[1] == "servecheck: error: interrupted\n"

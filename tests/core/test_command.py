@@ -2,6 +2,7 @@ import sys
 
 import pytest
 
+from servecheck.conformance.cases import CannotRun
 from servecheck.conformance.command import Command
 
 
@@ -29,6 +30,13 @@ def test_a_crash_is_told_from_a_refusal(script, crash):
 @pytest.mark.parametrize("script", ["sleep 30", "exec >&- 2>&-; sleep 30"])
 def test_a_hang_is_ended(script):
     assert Command(("sh", "-c", script), timeout=0.2).run().crash == "a hang (no exit within 0.2 s)"
+
+
+def test_a_script_that_was_saved_with_crlf_is_not_called_missing(tmp_path):
+    (script := tmp_path / "script").write_bytes(b"#!/bin/sh\r\n")
+    script.chmod(0o755)
+    with pytest.raises(CannotRun, match="CRLF"):
+        Command((str(script),), timeout=20).run()
 
 
 def test_a_run_does_not_read_the_environment_that_pytest_is_changing(monkeypatch):

@@ -121,6 +121,26 @@ def test_a_missing_or_wrong_input_is_named(home, line, word, other):
     assert state(home).keys() - before.keys() <= ({"r.json", "r.xml", "r.html"} if name(line) in REPORTING else set())
 
 
+@each_file(("<", ">"), LINES + UNFINISHED)
+def test_an_empty_argument_is_bad_usage(home, line, word):
+    before = state(home)
+    done = attempt(home, [*SERVECHECK, *words(line, word, "")])
+    assert (done.returncode, state(home) == before, "is empty" in done.stderr) == (2, True, True)
+
+
+@pytest.mark.parametrize(("line", "code"), [(f"gate check {GATE} ''", 0), ("decode -", 1), ("audit -", 2)])
+def test_closed_streams_change_no_exit_code(home, line, code):
+    assert attempt(home, ["sh", "-c", '"$@" <&- >&-', "sh", *SERVECHECK, *words(line)]).returncode == code
+
+
+def test_an_output_on_stdout_joins_the_log_that_stdout_goes_to(home):
+    script = 'echo earlier > log; ("$@"; echo later) >> log'
+    attempt(home, ["sh", "-c", script, "sh", *SERVECHECK, "audit", "dspk/capture.jsonl", "--json", "/dev/stdout"])
+    log = (home / "log").read_text()
+    assert log.startswith('earlier\n{\n "format": 1')
+    assert log.endswith("Verdict  PASSED\nlater\n")
+
+
 @each_file(">", LINES + UNFINISHED)
 @pytest.mark.parametrize("other", ["locked/out.png", "noise/out.png"])
 def test_an_unwritable_output_is_named(home, line, word, other):

@@ -35,3 +35,23 @@ def test_plain_pytest_gives_the_same_verdict(lab, tmp_path, cases, arguments, co
     (tmp_path / "known.txt").write_text("gate:breaks_must\n")
     done = plain_pytest(lab, tmp_path, cases, *arguments)
     assert (done.returncode, message in done.stdout + done.stderr) == (code, True), done.stdout + done.stderr
+
+
+OWN_CASES = """
+from servecheck.conformance.cases import rule
+
+@rule("gate.toy.must")
+def test_marked(servecheck_case):
+    assert 1 == 2
+
+def test_unmarked(servecheck_case):
+    pass
+"""
+
+
+def test_a_users_own_cases_get_advice_that_fits_them(lab, tmp_path):
+    (tmp_path / "test_own.py").write_text(OWN_CASES)
+    output = plain_pytest(lab, tmp_path, "passes").stdout
+    assert "FAILED  gate.toy.must" in output
+    assert "needs a mark such as @rule" in output
+    assert "repeat:" not in output

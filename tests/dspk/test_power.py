@@ -5,6 +5,7 @@ import pytest
 
 from servecheck import runner
 from servecheck.conformance.settings import Settings
+from servecheck.reports.summary import evidence
 from tests.dspk.faulty import FAULTS
 from tests.dspk.variant import command
 from tests.support import ROOT
@@ -30,3 +31,12 @@ def test_a_fault_in_what_other_cases_lean_on_is_not_put_down_to_their_rules(name
     settings = Settings(worker_cmd=command(name), profile="tiny")
     report = runner.run(["dspk"], settings, keyword=f"({keyword}) and not random and not every_kind")
     assert {result.rule.id for result in report.rules() if result.status == "failed"} == {FAULTS[name].rule}
+
+
+def test_a_leak_is_shown_first_by_a_case_that_fails_alone():
+    settings = Settings(worker_cmd=command("new-session-keeps-windows"), profile="tiny")
+    report = runner.run(["dspk"], settings, keyword="dspk.window.gap or rows_start or dspk.session.new-id")
+    (leak,) = (result for result in report.rules() if result.status == "failed")
+    cases = [case for case, _ in evidence(leak)]
+    assert leak.rule.id not in cases[-1].rules
+    assert runner.run(["dspk"], settings, keyword=cases[0].id).exit_code == 1

@@ -151,7 +151,7 @@ def test_the_command_s_mistakes(tmp_path, script):
     for arguments, code, message in (
         ([tmp_path / "none"], 2, "No such file"),
         ([ROOT / "LICENSE", "--json", report], 1, "not JSON"),
-        ([capture, "--json", capture], 2, "is named twice"),
+        ([capture, "--json", capture], 2, "is an input"),
     ):
         done = servecheck("audit", *arguments)
         assert (done.returncode, done.stdout) == (code, "")

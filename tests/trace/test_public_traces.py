@@ -109,7 +109,7 @@ def test_mooncake_comes_back_as_it_went_in(imported, tmp_path):
 
 
 def test_an_export_never_overwrites_its_bundle(bundle):
-    with pytest.raises(UsageError, match="part of the bundle"):
+    with pytest.raises(UsageError, match="is an input"):
         export_frontier(bundle, bundle / "public/u0p5/frontier.csv")
 
 

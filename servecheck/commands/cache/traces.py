@@ -11,7 +11,7 @@ import typer
 from servecheck.commands.cache.replay import HELP, open_trace
 from servecheck.reference.cache.trace import MAX_DIMENSION
 from servecheck.reference.errors import InputError
-from servecheck.reference.files import check_outputs, read_text
+from servecheck.reference.files import check_outputs, inherited_descriptor, read_text
 from servecheck.reference.text import counted, printable
 from servecheck.spec.cache.constants import BASIC_TOP_M
 from servecheck.terminal import progress, warn
@@ -67,7 +67,8 @@ def import_(
 def _announce(output: Path, shape: tuple[int, ...], top_k: int | None) -> None:
     advice = f"; replay it with --top-k {top_k}" if top_k else ""
     # The trace itself may be going to stdout.
-    print(f"{printable(str(output))}: {_shape(*shape)}{advice}", file=sys.stdout if output.is_file() else sys.stderr)
+    stream = sys.stdout if output.is_file() and inherited_descriptor(output) is None else sys.stderr
+    print(f"{printable(str(output))}: {_shape(*shape)}{advice}", file=stream)
 
 
 def _shape(*sizes: int) -> str:
