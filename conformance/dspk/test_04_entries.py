@@ -1,7 +1,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from servecheck.conformance.cases import not_applicable, require, rule
+from servecheck.conformance.cases import not_applicable, rule
 from servecheck.conformance.dspk.entries import GENERATION, HELD, I64_MAX, I64_MIN, U32_MAX, Planned, entry
 from servecheck.conformance.dspk.session import Session
 from servecheck.conformance.dspk.variants import each, each_with_rule
@@ -71,10 +71,13 @@ def test_newer_generation_starts_afresh(session: Session, ahead: int, draft: boo
 @each("generation", {"0": 0, "1": 1, "half": HALF, "above-half": HALF + 1, "top": U32_MAX})
 def test_first_generation_may_be_any(session: Session, generation: int) -> None:
     session.needs(window=2)
+    older = entry(generation=generation - 1 & U32_MAX)
+    with session.setting_up():  # shows that the worker can compare across this value at all
+        session.step(entry(generation=generation + 1 & U32_MAX))
+        session.step(older)
+        session.restart()
     assert session.step(entry(generation=generation)).entries[0].status == OK
-    older = EntryStatus(session.step(entry(generation=generation - 1 & U32_MAX)).entries[0].status)
-    blamed = "dspk.generation.serial" if generation in (0, HALF) else ""
-    require(older == STALE_GENERATION, "STALE_GENERATION", older.name, rule=blamed)
+    assert session.step(older).entries[0].status == STALE_GENERATION
     assert session.window_rows(generation=generation) == 1
 
 
