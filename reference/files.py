@@ -25,16 +25,16 @@ def atomic_path(path: Path, permissions: int = 0o666) -> Iterator[Path]:
     if (descriptor := inherited_descriptor(path)) is not None:
         with blaming_for_space(path), _appending(descriptor) as waiting:
             yield waiting
-        return
-    staged = _stage(path, permissions)
-    try:
+    elif (staged := _stage(path, permissions)) is None:
         with blaming_for_space(path):
-            yield staged or path
-        if staged:
+            yield path
+    else:
+        try:
+            with blaming_for_space(path):
+                yield staged
             with _blaming(path):
                 staged.replace(os.path.realpath(path))
-    finally:
-        if staged:
+        finally:
             staged.unlink(missing_ok=True)
 
 

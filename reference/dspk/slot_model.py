@@ -30,6 +30,10 @@ class SlotState(NamedTuple):
     lo: int = 0
     end: int = 0
 
+    @property
+    def rows(self) -> int:
+        return self.end - self.lo
+
     def emptied(self) -> "SlotState":
         return SlotState(self.generation)
 
@@ -43,11 +47,10 @@ class Outcome(NamedTuple):
     """The SHOULD that a worker breaks by going this way."""
 
     def fits(self, result: EntryResult) -> bool:
-        held = self.after.end - self.after.lo
-        return result.status == self.status and (self.status not in APPLIED or result.window_rows == held)
+        return result.status == self.status and (self.status not in APPLIED or result.window_rows == self.after.rows)
 
     def __str__(self) -> str:
-        return _in_words(self.status, self.after.end - self.after.lo)
+        return _in_words(self.status, self.after.rows)
 
 
 def _in_words(status: int, rows: int) -> str:
@@ -188,7 +191,7 @@ class SlotModel:
         if not rule:
             return None
         expected = " or ".join(dict.fromkeys(map(str, proper)))
-        rows = {outcome.after.end - outcome.after.lo for outcome in proper if outcome.status in APPLIED}
+        rows = {outcome.after.rows for outcome in proper if outcome.status in APPLIED}
         wrong_rows = result.status in APPLIED and rows and result.window_rows not in rows
         field = "window_rows" if wrong_rows else "status"
         return Finding(rule, expected, _in_words(result.status, result.window_rows), field=field)

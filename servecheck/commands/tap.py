@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from servecheck.commands.common import command_line
+from servecheck.commands.common import command_line, file_option
 from servecheck.commands.reporting import HtmlReport, JsonReport, conclude
 from servecheck.commands.traffic import Judge, Strict, audit_report
 from servecheck.reference.dspk.audit import Audit, Side
@@ -72,7 +72,7 @@ def tap(
     listen: Annotated[
         str | None, typer.Option(metavar="URL", help="Where clients connect. Default: a free port on loopback.")
     ] = None,
-    capture: Annotated[Path | None, typer.Option(metavar="FILE", help="Record the traffic, for `audit`.")] = None,
+    capture: Annotated[Path | None, file_option("--capture", "Record the traffic, for `audit`.")] = None,
     judge: Judge = Side.BOTH,
     strict: Strict = False,
     json: JsonReport = None,

@@ -18,8 +18,8 @@ app = command_line()
 
 Profile = Annotated[str, typer.Option(metavar="NAME|FILE", help="The engine that the bundle claims to be.")]
 Strict = Annotated[bool, typer.Option("--strict", help="A warning fails too.")]
-Model = Annotated[Path | None, typer.Option(metavar="FILE", help="Where the model lies now.")]
-Prompt = Annotated[Path | None, typer.Option(metavar="FILE", help="Where the prompt lies now.")]
+Model = Annotated[Path | None, file_option("--model", "Where the model lies now.")]
+Prompt = Annotated[Path | None, file_option("--prompt", "Where the prompt lies now.")]
 Json = Annotated[Path | None, file_option("--json", "Write the findings and figures as JSON.")]
 
 
