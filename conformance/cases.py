@@ -80,6 +80,8 @@ class Case:
     """Adds the place and the field to the finding that ends the case."""
     conclude: Callable[[], None] = lambda: None
     """Last checks, run once the test has ended in any way. They note what they find, and do not raise."""
+    figures: dict[str, dict[str, float | str]] = field(default_factory=dict)
+    """What the case has measured, by name, for the report. People are shown a figure's `summary`, a sentence."""
 
     def random(self) -> random.Random:
         """A generator that depends on the run's seed and this case alone."""

@@ -91,6 +91,7 @@ class Referee:
             self._record(item, case, result, call.excinfo.value if call.excinfo else None)
             if call.when != "teardown":
                 case.conclude()
+            self.report.figures |= case.figures
             result.seconds += call.duration
             result.findings = tuple(case.findings)
             result.known = self._known.excused(result)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Any
 
 from servecheck.conformance.settings import Settings
 from servecheck.reference.findings import Finding
@@ -72,6 +73,8 @@ class Report:
     errors: list[str] = field(default_factory=list)
     """Why the run could not start or finish."""
     interrupted: bool = False
+    figures: dict[str, Any] = field(default_factory=dict)
+    """What was measured, by name, as JSON values."""
 
     def rules(self) -> list[RuleResult]:
         by_rule = defaultdict(list)

@@ -8,7 +8,7 @@ from rich.text import Text
 from servecheck.conformance.explain import explain, repeat_command
 from servecheck.conformance.results import Report, RuleResult, Status
 from servecheck.reference.text import counted, printable
-from servecheck.reports.summary import broken, by_section, evidence, reason, tally
+from servecheck.reports.summary import broken, by_section, evidence, measured, reason, tally
 
 STYLES = {
     Status.FAILED: "bold red",
@@ -31,6 +31,8 @@ def print_report(report: Report) -> None:
         console.print(Text(f"Tested   {suite}: {printable(target)}"))
     console.print(Text(f"Rules    {tally(result.status for result in rules)}"))
     console.print(Text(f"Cases    {tally(case.status for case in report.cases)}"))
+    for sentence in measured(report):
+        console.print(Text(f"Measured {printable(sentence, 2000)}"))
     for complaint in report.stale:
         console.print(Text(f"Stale    {printable(complaint)}", STYLES[Status.FAILED]))
     console.print(Text.assemble("Verdict  ", (report.verdict.upper(), STYLES[report.verdict])))

@@ -26,6 +26,7 @@ def report_document(report: Report) -> dict[str, Any]:
             for each in report.rules()
         ],
         "cases": [_case(case) for case in report.cases],
+        **({"figures": report.figures} if report.figures else {}),
     }
 
 

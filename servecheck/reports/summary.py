@@ -17,6 +17,11 @@ def tally(statuses: Iterable[Status]) -> str:
     return ", ".join(f"{count} {status}" for status, count in counts(statuses).items())
 
 
+def measured(report: Report) -> list[str]:
+    """The sentence of each figure that has one."""
+    return [str(each["summary"]) for each in report.figures.values() if isinstance(each, dict) and each.get("summary")]
+
+
 def by_section(rules: Iterable[RuleResult]) -> dict[str, list[RuleResult]]:
     sections = defaultdict(list)
     for result in rules:

@@ -87,6 +87,13 @@ def test_json_follows_its_schema_and_loses_nothing(outputs):
     assert report["cases"][1]["findings"][0]["actual"].endswith("\x1b[31m\x9b\x00\x07\r\n\u202e\ud800[bold]{{ 7 * 7 }}")
 
 
+def test_figures_are_whole_in_json_and_a_sentence_elsewhere(outputs):
+    figures = json.loads(outputs["json"])["figures"]
+    assert (figures["noise"]["mean"], figures["quiet"]) == (0.25, {"count": 3})
+    assert outputs["stdout"].splitlines()[-2].startswith("Measured It hums. <script>")
+    assert "MeasuredIt hums. <script>" in Page(outputs["html"]).text
+
+
 def test_junit_has_each_case_with_its_id_and_outcome(outputs):
     cases = ElementTree.fromstring(outputs["xml"]).iter("testcase")
     found = {

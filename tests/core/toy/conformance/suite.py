@@ -77,6 +77,8 @@ def deprecated():
 @rule("gate.toy.must")
 def hostile(servecheck_case):
     evidence = (Message(HOSTILE, ((HOSTILE, HOSTILE), ("long", "x" * 100_000))),)
+    servecheck_case.figures["noise"] = {"mean": 0.25, "summary": f"It hums. {HOSTILE}"}
+    servecheck_case.figures["quiet"] = {"count": 3}
     for rule_id in ("gate.toy.must", "gate.toy.should"):
         servecheck_case.note(Finding(rule_id, HOSTILE, HOSTILE, HOSTILE, HOSTILE, evidence))
 
