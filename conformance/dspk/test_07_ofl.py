@@ -3,7 +3,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any, cast
 
-from servecheck.conformance.cases import require, rule
+from servecheck.conformance.cases import Violation, require, rule
 from servecheck.conformance.dspk.entries import HELD, U64_MAX, entry
 from servecheck.conformance.dspk.session import Session
 from servecheck.conformance.dspk.stream_checks import (
@@ -26,7 +26,11 @@ from servecheck.reference.dspk.transport import (
     OflHello,
     open_stream,
 )
+from servecheck.reference.findings import Finding
 from servecheck.spec.dspk.layouts import MAX_FRAME, OFL_ECHO_OP, OFL_MAX_RESPONSE, OFL_REFUSED, FrameStatus, OflKind, Op
+
+DEEP_HANDSHAKES = OflHello(max_inflight=2), OflHello(max_inflight=256)
+"""A worker may refuse these, or lower their max_inflight."""
 
 
 @rule("dspk.ofl.any-split")
@@ -71,6 +75,16 @@ def test_ofl_handshake(ofl_session: Session, changes: dict[str, Any]) -> None:
     assert handshake(ofl_session, OflHello(**changes)).status == 0
 
 
+@rule("dspk.ofl.granted-limits")
+def test_ofl_grants_what_is_asked(ofl_session: Session) -> None:
+    for hello in (OflHello(), OflHello(max_req=(1 << 20) + 1, max_resp=4097), *DEEP_HANDSHAKES):
+        answer = handshake(ofl_session, hello)
+        if answer.status and hello not in DEEP_HANDSHAKES:
+            raise Violation(Finding("dspk.ofl.handshake", "status 0 in the HELLO_ANSWER", str(answer.status)))
+        if not answer.status and (fault := next(hello.grant_faults(answer), None)):
+            raise Violation(fault)
+
+
 @rule("dspk.ofl.any-split")
 def test_ofl_handshake_in_pieces(ofl_session: Session) -> None:
     assert handshake(ofl_session, OflHello(), (3, OFL_HEADER.size, OFL_HEADER.size + 100)).status == 0
@@ -90,7 +104,10 @@ def test_ofl_handshake_in_pieces(ofl_session: Session) -> None:
     },
 )
 def test_ofl_handshake_is_refused(ofl_session: Session, changes: dict[str, Any]) -> None:
+    """A max_inflight that is too high may be lowered instead."""
     answer = handshake(ofl_session, OflHello(**changes))
+    if "max_inflight" in changes and answer.status == 0:
+        return
     assert answer.status == OFL_REFUSED
     require(answer.text.strip(b"\0"), "a reason in text", "none")
 

@@ -11,11 +11,14 @@ from servecheck.reference.dspk.codec import decode_frame
 from servecheck.reference.dspk.describe import describe
 from servecheck.reference.dspk.worker_judge import WorkerJudge
 from servecheck.reference.findings import Finding, Message
+from servecheck.reference.text import counted
 from servecheck.reference.wire import Buffer, CodecError
+from servecheck.spec.dspk.layouts import FrameStatus
 from servecheck.spec.rules import Rule, find_rule, rules_of
 
 KEPT_FINDINGS = 6
 ONE_REPLY = "dspk.frame.one-reply"
+OVER_RDMA = "RDMA traffic never crosses the socket and cannot be judged; give the client an o1tcp:// URL instead"
 
 
 class Side(StrEnum):
@@ -37,6 +40,7 @@ class Audit:
         self.counts: Counter[str] = Counter()
         self.unanswered = 0
         """Requests that were due a reply, and for which none was seen."""
+        self.rdma_connections = 0
         self._client, self._worker = ClientJudge(), WorkerJudge()
         self._exercised: set[str] = set()
         self._saw_session = False
@@ -54,6 +58,8 @@ class Audit:
     @property
     def shortfall(self) -> str:
         """Why the traffic is too little for a pass, if it is."""
+        if self.rdma_connections:
+            return f"{counted(self.rdma_connections, 'connection')} used RDMA. {OVER_RDMA}"
         if not self.exchanges:
             return "there is no request to judge"
         if self.side.covers(Side.WORKER) and not self._saw_session:
@@ -75,10 +81,12 @@ class Audit:
     def _judge(self, exchange: Exchange) -> Iterator[Finding]:
         yield from exchange.faults
         connection, request, reply = exchange.connection, exchange.request, exchange.reply
+        self.rdma_connections += exchange.rdma
+        unseen = request is None and (exchange.missing is Missing.UNSEEN or exchange.rdma)
+        if unseen or (self.rdma_connections and _is_evicted(reply)):  # what the worker did meanwhile is not known
+            self._exercised |= self._worker.exercised
+            self._worker = WorkerJudge()
         if request is None:
-            if exchange.missing is Missing.UNSEEN:  # what the worker did meanwhile is not known
-                self._exercised |= self._worker.exercised
-                self._worker = WorkerJudge()
             return
         self.exchanges += 1
         if self.side.covers(Side.CLIENT):
@@ -112,6 +120,10 @@ def _readable(frame: Buffer) -> bool:
     except CodecError:
         return False
     return True
+
+
+def _is_evicted(reply: Buffer | None) -> bool:
+    return reply is not None and _readable(reply) and decode_frame(reply)[0].status == FrameStatus.NO_SESSION
 
 
 def _shown(exchange: Exchange) -> tuple[Message, ...]:

@@ -39,13 +39,15 @@ class Exchange:
 
     connection: int
     request: Buffer | None
-    """None only beside `faults` that belong to no frame."""
+    """None only beside `rdma`, or `faults` that belong to no frame."""
     reply: Buffer | None = None
     pipelined: bool = False
     """The request started before the one before it was answered."""
     missing: Missing = Missing.LOST
     faults: tuple[Finding, ...] = ()
     """Rules that were broken in the transport."""
+    rdma: bool = False
+    """The connection has agreed on RDMA here, so its frames will not be seen."""
 
     def to_json(self) -> dict[str, Any]:
         row: dict[str, Any] = {"connection": self.connection}
@@ -53,6 +55,8 @@ class Exchange:
             row |= {"request": self.request.hex(), "reply": None if self.reply is None else self.reply.hex()}
         if self.pipelined:
             row["pipelined"] = True
+        if self.rdma:
+            row["rdma"] = True
         if self.missing is not Missing.LOST:
             row["missing"] = self.missing.value
         if self.faults:
@@ -66,13 +70,14 @@ class Exchange:
             raise _wrong(place, "format", f"{FORMAT}, the only one that this servecheck reads", row)
         if type(row.get("connection")) not in (int, float) or row["connection"] % 1:
             raise _wrong(place, "connection", "a whole number", row)
-        if not isinstance(row.get("pipelined", False), bool):
-            raise _wrong(place, "pipelined", "true or false", row)
+        for flag in ("pipelined", "rdma"):
+            if not isinstance(row.get(flag, False), bool):
+                raise _wrong(place, flag, "true or false", row)
         if row.get("missing", Missing.LOST) not in list(Missing):
             raise _wrong(place, "missing", " or ".join(Missing), row)
         faults, missing = _faults(row, place), Missing(row.get("missing", Missing.LOST))
-        if faults and "request" not in row:
-            return cls(int(row["connection"]), None, missing=missing, faults=faults)
+        if (faults or row.get("rdma")) and "request" not in row:
+            return cls(int(row["connection"]), None, missing=missing, faults=faults, rdma=row.get("rdma", False))
         request = _frame(row, "request", place)
         reply = None if row.get("reply", "") is None else _frame(row, "reply", place)
         return cls(int(row["connection"]), request, reply, row.get("pipelined", False), missing, faults)

@@ -11,6 +11,7 @@ from servecheck.reference.wire import Buffer
 from servecheck.spec.dspk.layouts import (
     MAX_FRAME,
     OFL_BACKEND,
+    OFL_BACKEND_RDMA,
     OFL_ECHO_OP,
     OFL_MAX_RESPONSE,
     OFL_REFUSED,
@@ -28,6 +29,8 @@ class OflJudge:
     def __init__(self, exercised: set[str]) -> None:
         self._exercised = exercised
         self._hello: OflHello | None = None
+        self.over_rdma = False
+        """The worker has accepted a handshake for RDMA, so no frame will cross this connection."""
 
     def request_faults(self, envelope: OflHeader, payload: Buffer) -> Iterator[Finding]:
         if envelope.nseg or envelope.status or envelope.reserved or any(envelope.unused):
@@ -42,9 +45,10 @@ class OflJudge:
         else:
             self._hello = OFL_HELLO.unpack(payload)
             yield from _grounds_for_refusal(self._hello)
-            if self._hello.max_inflight != 1:
-                yield Finding(WELL_FORMED, "ofl max_inflight 1", str(self._hello.max_inflight))
-            if self._hello.qpn or self._hello.psn or self._hello.mtu or any(self._hello.gid):
+            if not self._hello.max_inflight:
+                yield Finding(WELL_FORMED, "an ofl max_inflight of at least 1", "0")
+            queue_pair = self._hello.qpn or self._hello.psn or self._hello.mtu or any(self._hello.gid)
+            if queue_pair and self._hello.backend != OFL_BACKEND_RDMA:
                 yield Finding(RESERVED_ZERO, "zeros in the ofl HELLO's qpn, psn, gid and mtu", "other values")
 
     def response_faults(
@@ -71,17 +75,25 @@ class OflJudge:
 
     def _answer_faults(self, hello: OflHello, envelope: OflHeader, payload: Buffer) -> Iterator[Finding]:
         refuse = any(_grounds_for_refusal(hello))
-        if not refuse and not (hello.max_inflight == 1 and hello.max_req and hello.max_resp):
+        readable = envelope.kind == OflKind.HELLO_ANSWER and len(payload) == OFL_HELLO.size
+        answer = OFL_HELLO.unpack(payload) if readable else None
+        self.over_rdma = hello.backend == OFL_BACKEND_RDMA and answer is not None and not answer.status
+        if not refuse and not (hello.max_inflight and hello.max_req and hello.max_resp):
             return  # neither surely valid nor surely to be refused
+        if answer and answer.status and (hello.backend == OFL_BACKEND_RDMA or hello.max_inflight > 1):
+            refuse = True  # the worker's choice
         rule, verdict = ("dspk.ofl.refusal", OFL_REFUSED) if refuse else ("dspk.ofl.handshake", 0)
         self._exercised.add(rule)
-        if envelope.kind != OflKind.HELLO_ANSWER or len(payload) != OFL_HELLO.size:
+        if not answer:
             actual = f"ofl kind {name_of(OflKind, envelope.kind)} with {len(payload)} bytes"
             yield Finding(rule, f"a HELLO_ANSWER of {OFL_HELLO.size} bytes", actual)
-        elif (answer := OFL_HELLO.unpack(payload)).status != verdict:
+        elif answer.status != verdict:
             yield Finding(rule, f"status {verdict} in the HELLO_ANSWER", f"{answer.status} {_text(answer.text)!r}")
         elif refuse and not _text(answer.text):
             yield Finding(rule, "a reason in the HELLO_ANSWER", "none")
+        elif not refuse:
+            self._exercised.add("dspk.ofl.granted-limits")
+            yield from hello.grant_faults(answer)
 
 
 def _text(padded: bytes) -> bytes:
@@ -89,8 +101,8 @@ def _text(padded: bytes) -> bytes:
 
 
 def _grounds_for_refusal(hello: OflHello) -> Iterator[Finding]:
-    if hello.backend != OFL_BACKEND:
-        yield Finding(WELL_FORMED, f"ofl backend {OFL_BACKEND}", str(hello.backend))
+    if hello.backend not in (OFL_BACKEND, OFL_BACKEND_RDMA):
+        yield Finding(WELL_FORMED, f"ofl backend {OFL_BACKEND} or {OFL_BACKEND_RDMA}", str(hello.backend))
     if _text(hello.service) != OFL_SERVICE:
         yield Finding(WELL_FORMED, f"ofl service {OFL_SERVICE!r}", repr(_text(hello.service)))
     for name, limit in (("max_req", MAX_FRAME), ("max_resp", OFL_MAX_RESPONSE)):

@@ -92,7 +92,7 @@ class Server:
             return
         hello = OFL_HELLO.unpack(stream.read(OFL_HELLO.size))
         objection = hello.objection()
-        answer = hello._replace(status=OFL_REFUSED if objection else 0, text=objection.encode())
+        answer = hello._replace(max_inflight=1, status=OFL_REFUSED if objection else 0, text=objection.encode())
         _write_message(stream, OflHeader(kind=OflKind.HELLO_ANSWER), OFL_HELLO.pack(answer))
         stream.timeout = None
         while not objection and (request := _next_header(stream, OflKind.REQUEST)).payload_len <= hello.max_req:

@@ -94,7 +94,9 @@ class Tap:
             # Over tcp the newest connection wins, so the worker must get them in the clients' order.
             async with self._in_order, asyncio.timeout(CONNECT_SECONDS):
                 await relay.client.connected.wait()
-                await loop.create_connection(lambda: relay.worker, self.worker.host, self.worker.port)
+                await loop.create_connection(
+                    lambda: relay.worker, self.worker.host, self.worker.port, local_addr=self.worker.source
+                )
         except OSError as error:
             if not self._unreachable:
                 reason = os.strerror(error.errno) if error.errno and error.errno > 0 else str(error) or "timed out"

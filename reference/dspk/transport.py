@@ -5,14 +5,17 @@ breaks the transport's rules.
 """
 
 import contextlib
+import ipaddress
 import socket
 import struct
 import time
+from collections.abc import Iterator
 from typing import NamedTuple, Self
 from urllib.parse import urlsplit
 
 from servecheck.reference.dspk.codec import HEADER
 from servecheck.reference.errors import UsageError
+from servecheck.reference.findings import Finding
 from servecheck.reference.text import printable
 from servecheck.reference.wire import Buffer, CodecError, Packer
 from servecheck.spec.dspk import layouts
@@ -26,23 +29,42 @@ class Address(NamedTuple):
     scheme: str
     host: str
     port: int
+    bind: str = ""
+    """The local IP address that a client connects from; any, if empty."""
 
     @classmethod
     def parse(cls, url: str) -> Self:
-        """`tcp://HOST:PORT` or `ofl://HOST[:PORT]`. Without a host it is loopback."""
-        refusal = UsageError(f"{printable(url, 200)!r} is not tcp://HOST:PORT or ofl://HOST:PORT")
+        """`tcp://HOST:PORT` or `ofl://HOST[:PORT][?bind=ADDRESS]`, also spelt `o1tcp://`. No host means loopback."""
+        shown = repr(printable(url, 200))
+        refusal = UsageError(f"{shown} is not tcp://HOST:PORT or ofl://HOST:PORT (also o1tcp://HOST:PORT?bind=ADDRESS)")
         try:
             parts = urlsplit(url.strip())
-            port = layouts.OFL_PORT if parts.port is None and parts.scheme == "ofl" else parts.port
+            scheme = "ofl" if parts.scheme == "o1tcp" else parts.scheme
+            port = layouts.OFL_PORT if parts.port is None and scheme == "ofl" else parts.port
             host = (parts.hostname or "127.0.0.1").encode("idna").decode()
         except ValueError:
             raise refusal from None
-        if parts.scheme not in SCHEMES or port is None or parts.path.strip("/") or parts.query or parts.username:
+        if scheme == "o1rdma":
+            raise UsageError(f"{shown}: servecheck cannot speak RDMA; write o1tcp:// to use the same worker over TCP")
+        if scheme not in SCHEMES or port is None or parts.path.strip("/") or parts.username:
             raise refusal
-        return cls(parts.scheme, host, port)
+        if not parts.query:
+            return cls(scheme, host, port)
+        if scheme != "ofl" or not parts.query.startswith("bind="):
+            raise refusal
+        try:
+            return cls(scheme, host, port, str(ipaddress.ip_address(parts.query.removeprefix("bind=").strip("[]"))))
+        except ValueError:
+            raise UsageError(f"{shown}: bind takes one IP address of this machine, and is the only option") from None
+
+    @property
+    def source(self) -> tuple[str, int] | None:
+        """What a client's socket binds to."""
+        return (self.bind, 0) if self.bind else None
 
     def __str__(self) -> str:
-        return f"{self.scheme}://{f'[{self.host}]' if ':' in self.host else self.host}:{self.port}"
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"{self.scheme}://{host}:{self.port}{f'?bind={self.bind}' if self.bind else ''}"
 
 
 class TcpPrefix(NamedTuple):
@@ -79,14 +101,25 @@ class OflHello(NamedTuple):
     text: bytes = b""
 
     def objection(self) -> str:
-        """Why a worker refuses this handshake; empty if it does not."""
-        if self.service.rstrip(b"\0") != layouts.OFL_SERVICE:
-            return "unknown service"
+        """Why a worker without RDMA refuses this handshake; empty if it does not."""
+        if (service := self.service.rstrip(b"\0")) != layouts.OFL_SERVICE:
+            return f"unknown service: theirs {repr(service)[1:][:70]}, ours {layouts.OFL_SERVICE.decode()!r}"
         if self.backend != layouts.OFL_BACKEND:
-            return "unknown backend"
-        if self.max_req > MAX_FRAME or self.max_resp > OFL_MAX_RESPONSE or self.max_inflight != 1:
-            return "unsupported limits"
-        return ""
+            rdma = " (RDMA)" * (self.backend == layouts.OFL_BACKEND_RDMA)
+            return f"unknown backend: theirs {self.backend}{rdma}, ours {layouts.OFL_BACKEND} (TCP)"
+        for name, limit in (("max_req", MAX_FRAME), ("max_resp", OFL_MAX_RESPONSE)):
+            if getattr(self, name) > limit:
+                return f"unsupported limits: {name} theirs {getattr(self, name)}, ours at most {limit}"
+        return "" if self.max_inflight else "unsupported limits: max_inflight theirs 0, ours 1"
+
+    def grant_faults(self, answer: "OflHello") -> Iterator[Finding]:
+        """What makes a client give up on an answer that accepts this handshake."""
+        rule = "dspk.ofl.granted-limits"
+        for name in ("max_req", "max_resp"):
+            if getattr(answer, name) < getattr(self, name):
+                yield Finding(rule, f"a {name} of at least the {getattr(self, name)} asked", str(getattr(answer, name)))
+        if not 1 <= answer.max_inflight <= self.max_inflight:
+            yield Finding(rule, f"a max_inflight from 1 to the {self.max_inflight} asked", str(answer.max_inflight))
 
 
 TCP_PREFIX = Packer(layouts.TCP_PREFIX, TcpPrefix)
@@ -210,11 +243,11 @@ class OflConnection(Connection):
 
 
 def open_stream(address: Address, timeout: float) -> Stream:
-    return Stream(socket.create_connection((address.host, address.port), timeout), timeout)
+    return Stream(socket.create_connection((address.host, address.port), timeout, address.source), timeout)
 
 
 def connect(address: Address, timeout: float = 10.0, ofl_hello: OflHello | None = None) -> Connection:
-    """A connection that is ready for frames."""
+    """A connection that is ready for frames. It does not check which limits an ofl worker grants."""
     stream = open_stream(address, timeout)
     if address.scheme == "tcp":
         return Connection(stream)

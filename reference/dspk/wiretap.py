@@ -35,6 +35,7 @@ class _Turn:
     """No reply is awaited any more."""
     early_reply: Piece | None = None
     queued: bool = False
+    rdma: bool = False
 
     @property
     def envelope(self) -> OflHeader | None:
@@ -88,7 +89,7 @@ class Wiretap:
 
     def from_client(self, connection: int, data: Buffer) -> None:
         link, rest = self._links[connection], memoryview(data)
-        while rest and not link.requests.broken:
+        while rest and not (link.requests.broken or link.ofl.over_rdma):
             turn = link.arriving or self._begin(link)
             piece, rest = link.requests.take(rest)
             if piece:
@@ -137,10 +138,11 @@ class Wiretap:
             if turn.frame is not None:
                 missing = turn.missing if turn.settled else Missing.UNSEEN
                 yield Exchange(turn.connection, turn.frame, turn.reply, turn.pipelined, missing, tuple(turn.faults))
-            elif turn.faults:
+            elif turn.faults or turn.rdma:
                 missing = Missing.UNSEEN if turn.request and turn.request.problem else Missing.LOST
-                yield Exchange(turn.connection, None, missing=missing, faults=tuple(turn.faults))
-            if turn.request:
+                yield Exchange(turn.connection, None, missing=missing, faults=tuple(turn.faults), rdma=turn.rdma)
+            turn.faults = []
+            if turn.request and not turn.is_handshake:
                 turn.request = Piece(turn.envelope, None)
 
     def _out_of_patience(self, now: float) -> bool:
@@ -189,6 +191,8 @@ class Wiretap:
             link.awaiting.popleft().settled = True
         turn = link.awaiting.popleft()
         turn.settled = True
+        if turn.is_handshake:
+            self._enqueue(turn)  # however late its answer is, it says whether the frames will be seen
         if not turn.queued:
             return
         if piece.envelope and turn.envelope and turn.request:
@@ -198,6 +202,9 @@ class Wiretap:
             turn.missing = Missing.REFUSED
         else:
             turn.reply = piece.payload
+        if link.ofl.over_rdma:
+            turn.rdma = True
+            self._stop_pairing(link, Missing.UNSEEN)
 
     def _blame_worker(self, link: _Link, fault: Finding, missing: Missing = Missing.UNSEEN) -> None:
         if link.awaiting and link.awaiting[0].queued:

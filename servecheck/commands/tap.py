@@ -11,7 +11,7 @@ import typer
 from servecheck.commands.common import command_line, file_option
 from servecheck.commands.reporting import HtmlReport, JsonReport, conclude
 from servecheck.commands.traffic import Judge, Strict, audit_report
-from servecheck.reference.dspk.audit import Audit, Side
+from servecheck.reference.dspk.audit import OVER_RDMA, Audit, Side
 from servecheck.reference.dspk.capture import Exchange, append_exchange
 from servecheck.reference.dspk.tap import Tap
 from servecheck.reference.dspk.transport import Address
@@ -42,6 +42,8 @@ class _Recorder:
                 self.errors.append(f"{self.capture.name}: {error.strerror}; it stops before line {self._lines}")
                 self.capture = None
                 _warn(self.errors[-1])
+        if exchange.rdma and not self.audit.rdma_connections:
+            _warn(f"connection {exchange.connection} uses RDMA. {OVER_RDMA}")
         counts = self.audit.counts.copy()
         for finding in self.audit.add(exchange, self._lines if self.capture else None):
             counts[finding.rule] += 1
@@ -68,7 +70,7 @@ def _stop_on_signal(relay: Tap) -> None:
 
 @app.command()
 def tap(
-    worker: Annotated[str, typer.Option(metavar="URL", help="The worker: tcp://HOST:PORT or ofl://HOST:PORT.")],
+    worker: Annotated[str, typer.Option(metavar="URL", help="The worker's tcp://, ofl:// or o1tcp:// URL.")],
     listen: Annotated[
         str | None, typer.Option(metavar="URL", help="Where clients connect. Default: a free port on loopback.")
     ] = None,

@@ -36,6 +36,7 @@ MAX_FRAME = 16 << 20
 OFL_MAGIC = 0x314C464F
 OFL_VERSION = 1
 OFL_BACKEND = 1
+OFL_BACKEND_RDMA = 2
 OFL_SERVICE = b"dspark-v1"
 OFL_MAX_RESPONSE = 65536
 OFL_REFUSED = -11
@@ -250,14 +251,14 @@ OFL_HEADER = Struct(
 )
 
 OFL_HELLO = Struct(
-    "backend" / Int32ul * "1, for TCP.",
+    "backend" / Int32ul * "1 for TCP, 2 for RDMA.",
     "max_req" / Int32ul * "The largest request payload.",
     "max_resp" / Int32ul * "The largest response payload.",
-    "max_inflight" / Int32ul * "1.",
-    "qpn" / Default(Int32ul, 0) * "Zero.",
-    "psn" / Default(Int32ul, 0) * "Zero.",
-    "gid" / Default(Bytes(16), bytes(16)) * "Zero.",
-    "mtu" / Default(Int32ul, 0) * "Zero.",
+    "max_inflight" / Int32ul * "The requests that may await a response together; at least 1.",
+    "qpn" / Default(Int32ul, 0) * "RDMA: the number of the queue pair. TCP: zero.",
+    "psn" / Default(Int32ul, 0) * "RDMA: the first packet sequence number. TCP: zero.",
+    "gid" / Default(Bytes(16), bytes(16)) * "RDMA: the address of the port. TCP: zero.",
+    "mtu" / Default(Int32ul, 0) * "RDMA: the MTU of the path. TCP: zero.",
     "status" / Int32sl * "In the answer, the verdict.",
     "service" / Bytes(64) * "ASCII, padded with NUL.",
     "text" / Bytes(128) * "In a refusal, the reason.",

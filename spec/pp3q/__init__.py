@@ -1,3 +1,3 @@
 """PP3Q: the sampled proposals of a DSPK worker."""
 
-VERSION = 1
+VERSION = 2

@@ -1,6 +1,6 @@
 """Workers that keep every MUST and SHOULD, and use a freedom differently from the reference. Each must pass."""
 
-from tests.dspk.faults.edits import OFL, SAMPLED, SEND
+from tests.dspk.faults.edits import OFL, SAMPLED, SEND, granting
 from tests.dspk.variant import before, decoding, on_frame, on_table, server, slot, variant, worker
 
 BAD = "if _is_bad(entry, terms):"
@@ -29,6 +29,10 @@ LEGAL = {
         server("if len(reply) > min(", f"if request.op and (lambda r: {UNREADABLE})(reply) or len(reply) > min("), **OFL
     ),
     "ofl-one-connection": legal(server("OFL_CONNECTIONS = 4", "OFL_CONNECTIONS = 1"), **OFL),
+    "ofl-refuses-depth": legal(
+        server("hello.objection()", "hello.objection() or 'too deep' * (hello.max_inflight > 1)"), **OFL
+    ),
+    "ofl-grants-more": granting("max_req=1 << 24, max_resp=1 << 16, max_inflight=min(hello.max_inflight, 8)", rule=""),
     "ofl-newest-wins": legal(server('if self.address.scheme == "tcp":', "if True:"), **OFL),
     "refusal-leaves-seq": legal(
         before(worker, "header = Header()", "seq = self._last_seq"),

@@ -77,13 +77,20 @@ def _ofl() -> Iterator[Vector]:
     echoed = {"op": int(Op.PING), "req_id": "1", "generation": samples.FRAME["seq"]}
     hello = _message(OflKind.HELLO, _HANDSHAKE)
     refusal = {**_HANDSHAKE, "status": layouts.OFL_REFUSED, "text": "unknown service"}
+    deep, granted = (
+        _message(OflKind.HELLO, {**_HANDSHAKE, "max_inflight": 8}),
+        _message(OflKind.HELLO_ANSWER, _HANDSHAKE),
+    )
+    rdma = _message(OflKind.HELLO, {**_HANDSHAKE, "backend": layouts.OFL_BACKEND_RDMA})
     request = _message(OflKind.REQUEST, _PING, **echoed, resp_max=OFL_MAX_RESPONSE)
     response = _message(OflKind.RESPONSE, _PING, **echoed, t_server_ns="1250")
     echo = {**request, "op": layouts.OFL_ECHO_OP, "payload": b"any bytes".hex()}
     ends = {**response, "op": 0xFFFF, "req_id": str(U64), "generation": str(U64 - 1), "t_server_ns": str(U64 - 2)}
     for name, rule, catches, messages in (
         ("hello", "handshake", "Handshake fields in the wrong order.", [hello]),
-        ("answer", "handshake", "An answer of the wrong kind.", [_message(OflKind.HELLO_ANSWER, _HANDSHAKE)]),
+        ("answer", "handshake", "An answer of the wrong kind.", [granted]),
+        ("clamped", "granted-limits", "Taking the limits that were asked for as granted.", [deep, granted]),
+        ("rdma", "handshake", "A reader that knows only backend 1.", [rdma]),
         ("refusal", "refusal", "Reading the verdict from the header.", [_message(OflKind.HELLO_ANSWER, refusal)]),
         ("request", "response", "Header fields in the wrong order.", [request]),
         ("response", "response", "A response that does not echo.", [response]),

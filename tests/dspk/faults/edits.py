@@ -5,6 +5,7 @@ from tests.dspk.variant import (
     decoding,
     drafting,
     on_context,
+    server,
     variant,
     worker,
 )
@@ -22,6 +23,10 @@ SEQ_CHECK = 'if header.seq <= self._last_seq:\n            return FrameStatus.ST
 CONFIG = "hello.shape != own.shape"
 PICK = "pick(self.q[at], tickets[position])"
 SAMPLED, OFL = {"sampled": True}, {"scheme": "ofl"}
+
+
+def granting(limits, rule="dspk.ofl.granted-limits"):
+    return variant(rule, server("max_inflight=1", limits), **OFL)
 
 
 def seq_check(condition):

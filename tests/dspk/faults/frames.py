@@ -1,6 +1,6 @@
 """Faults in the transports and in frames."""
 
-from tests.dspk.faults.edits import DECODE, OFL, RECEIVE, SEND, WIPE
+from tests.dspk.faults.edits import DECODE, OFL, RECEIVE, SEND, WIPE, granting
 from tests.dspk.variant import (
     before,
     on_frame,
@@ -50,6 +50,14 @@ TRANSPORT = {
     ),
     "ofl-serves-after-refusal": variant(
         "dspk.ofl.handshake-first", server("while not objection and ", "while "), **OFL
+    ),
+    "ofl-grants-nothing": granting("max_req=0, max_resp=0, max_inflight=0"),
+    "ofl-grants-a-short-request": granting("max_req=hello.max_req & ~63, max_inflight=1"),
+    "ofl-grants-a-short-response": granting("max_resp=min(hello.max_resp, 65535), max_inflight=1"),
+    "ofl-grants-its-own-depth": granting("max_inflight=4"),
+    "ofl-clamps-to-nothing": granting("max_inflight=int(hello.max_inflight == 1)"),
+    "ofl-clamps-max-req": variant(
+        "dspk.ofl.refusal", server("hello.objection()", "hello._replace(max_req=1).objection()"), **OFL
     ),
     "ofl-no-reason": variant("dspk.ofl.refusal", server("text=objection.encode()", "text=b''"), **OFL),
     "ofl-short-generation": variant(
