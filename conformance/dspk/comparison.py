@@ -1,89 +1,72 @@
-"""When two drafts count as different, given that rounding follows the shape of a batch."""
+"""Drafts that must be equal up to rounding, because their windows are."""
 
-from collections import defaultdict
-from collections.abc import Callable
-from typing import NamedTuple, NoReturn
+from collections.abc import Callable, Container
+from typing import NoReturn
 
 from servecheck.conformance.cases import fail
-from servecheck.conformance.dspk.script import History, play
+from servecheck.conformance.dspk.distance import Value, in_words, shown, whereabouts, widest
+from servecheck.conformance.dspk.evidence import Bet
+from servecheck.conformance.dspk.noise import Noise, Pair, noise_of
+from servecheck.conformance.dspk.script import History, Place, Script, by_plain_route, play
 from servecheck.conformance.dspk.session import Draft, Session
-from servecheck.reference.dspk.profile import Profile
 
-TRIALS = 8
-"""Flipped tokens count only if they recur: one flip may be rounding, even at a fair margin."""
-F32_ROUNDING = 1e-6
-Pairs = list[tuple[Draft, Draft]]
+ANY_ROUTE_RULE = "dspk.draft.any-route"
+_MOST_SUSPECTS = 6
+_SETTINGS = {Value.CONFIDENCE: "confidence_tolerance", Value.MARGIN: "margin_tolerance", Value.Q: "margin_tolerance"}
 
-
-class Difference(NamedTuple):
-    position: int
-    trials_needed: int
-    """In how many trials it must show. 1 if rounding cannot explain it."""
+Trial = Callable[[int, Container[Place] | None], dict[Place, Pair]]
+"""From the number of a window, and the places that matter if not all do, to pairs of drafts."""
 
 
-def difference(one: Draft, other: Draft, profile: Profile) -> Difference | None:
-    """The first difference that is not plainly rounding. After a flipped token, the rest may differ freely."""
-    for at, (token, other_token) in enumerate(zip(one.tokens, other.tokens, strict=False)):
-        apart = abs(one.confidence[at] - other.confidence[at]) > profile.confidence_tolerance + F32_ROUNDING
-        if token == other_token:
-            if apart:
-                return Difference(at, 1)
-            continue
-        wide = [draft.margin[at] > profile.margin_tolerance for draft in (one, other) if draft.margin]
-        if any(wide):
-            return Difference(at, 1 if apart and wide == [True, True] else TRIALS // 2)
-        return Difference(at, TRIALS - 1) if apart or not wide else None
-    return None
+def excess(noise: Noise, one: Draft, other: Draft) -> dict[Value, float]:
+    """Each difference, as a multiple of what is allowed."""
+    allowed = noise.allowed(one)
+    return {value: gap / allowed[value] for value, gap in widest(one, other).items() if value in allowed}
 
 
-def differ(one: Draft, other: Draft, between: str, rule: str = "") -> NoReturn:
-    def shown(draft: Draft) -> str:
-        return f"tokens {list(draft.tokens)} with confidence {[round(value, 6) for value in draft.confidence]}"
-
-    field = "draft_ids" if one.tokens != other.tokens[: len(one.tokens)] else "confidence"
-    fail(f"the same draft {between}: {shown(one)}", shown(other), rule=rule, field=f"entries[0].{field}")
+def is_certain(noise: Noise, one: Draft, other: Draft) -> Value | None:
+    """A value that differs although the worker does not round at all. One such pair is proof."""
+    found = excess(noise, one, other) if noise.is_exact else {}
+    return next((value for value in (Value.CONFIDENCE, Value.Q) if found.get(value, 0) > 1), None)
 
 
-def require_agreement(session: Session, trial: Callable[[int], Pairs], between: str) -> None:
-    """`trial` gives pairs of drafts that should be equal up to rounding, from other rows for each number."""
-    seen: dict[tuple[int, int], dict[object, int]] = defaultdict(dict)
-    for number in range(TRIALS):
-        pairs = trial(number)
-        for index, (one, other) in enumerate(pairs):
-            if found := difference(one, other, session.facts.profile):
-                # By tokens, so that one tie of a constant drafter does not count once for each trial.
-                flips = seen[index, found.position]
-                flips[one.tokens, other.tokens] = found.trials_needed
-                if any(sum(needed <= count for needed in flips.values()) >= count for count in flips.values()):
-                    differ(one, other, between + f" (in {len(flips)} of {number + 1} trials)" * (number > 0))
-        if number == 0 and all(one.tokens == other.tokens[: len(one.tokens)] for one, other in pairs):
-            return
+def differ(noise: Noise, pair: Pair, value: Value, expected: str, *, times: str = "", rule: str = "") -> NoReturn:
+    allowed = in_words({value: noise.allowed(pair[0])[value]}) if value in _SETTINGS else "a late token"
+    setting = f"; a profile's {_SETTINGS[value]} sets another limit" if value in _SETTINGS else ""
+    actual = (
+        f"a difference of {in_words(widest(*pair))}: {shown(pair[0])} against {shown(pair[1])}. Rounding explains "
+        f"{allowed}{times}. With this worker {noise.near(pair[0])}{setting}"
+    )
+    fail(expected, actual, rule=rule, field=f"entries[0].{value}")
 
 
-def require_no_effect(session: Session, history: History, window: int = 0) -> None:
-    """A history's dead data must not change its last draft in slot 0. `window` picks the live rows."""
+def require_agreement(session: Session, trial: Trial, like: str, *, windows: int = 1, rule: str = "") -> None:
+    """Rounding has outliers. So a difference in the first windows only raises a suspicion, and must then recur."""
+    noise, suspects = noise_of(session), dict[tuple[Place, Value], float]()
+    for number in range(windows):
+        for place, pair in trial(number, None).items():
+            if value := is_certain(noise, *pair):
+                differ(noise, pair, value, f"{whereabouts(place, pair[0])} to be the same {like}", rule=rule)
+            suspects |= {(place, value): size for value, size in excess(noise, *pair).items() if size > 1}
+    bets = {suspect: Bet() for suspect in sorted(suspects, key=suspects.__getitem__)[-_MOST_SUSPECTS:]}
+    number = windows
+    while bets := {suspect: bet for suspect, bet in bets.items() if bet.is_open}:
+        pairs, number = trial(number, {place for place, _ in bets}), number + 1
+        for (place, value), bet in bets.items():
+            bet.add(place in pairs and excess(noise, *pairs[place]).get(value, 0) > 1)
+            if bet.won:
+                expected = f"{whereabouts(place, pairs[place][0])} to be the same {like}"
+                differ(noise, pairs[place], value, expected, times=f", which {bet} windows exceeded", rule=rule)
 
-    def twins(number: int) -> Pairs:
-        one, other = (play(session, history, number, variant)[0][0] for variant in (0, 1))
-        # Whether a slot survives BAD_ENTRY is free, and may differ from one time to the next.
-        return [(one, other)] if len(one.window) == len(other.window) else []
 
-    def values(pairs: Pairs) -> list[object]:
-        return [draft.values for pair in pairs for draft in pair]
+def require_any_route(
+    session: Session, history: History, mask: int = 0, *, first: Script | None = None, rule: str = ""
+) -> None:
+    """`first` is a play of window 0 that has been made already."""
 
-    between = "from two histories that differ only in dead data"
-    first = twins(window)
-    if first and first[0][0].values != first[0][1].values:
-        # The shapes are equal, so even a tiny difference counts, provided that it follows the dead data.
-        if all(values(twins(window)) == values(first) for _ in range(3)):
-            differ(*first[0], between)
-        require_agreement(session, twins, between)
+    def trial(number: int, places: Container[Place] | None) -> dict[Place, Pair]:
+        script = first if first and not number else play(session, history, number, mask=mask)
+        wanted = ((place, draft) for place, draft in script.drafts.items() if places is None or place in places)
+        return {place: (draft, by_plain_route(session, draft)) for place, draft in wanted}
 
-
-def by_plain_route(session: Session, draft: Draft) -> Draft:
-    """The full draft for the same window and anchor, sent in one piece into slot 0 of a new session."""
-    session.restart()
-    first_pos, token = draft.entry.anchor_pos - len(draft.window), draft.entry.anchor_token
-    with session.setting_up():
-        session.load(draft.window, first_pos, anchor_token=token, margin=session.has_margin)
-    return session.drafts[0]
+    require_agreement(session, trial, "as for its window sent in one piece", rule=rule)

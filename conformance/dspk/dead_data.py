@@ -1,4 +1,4 @@
-"""Histories that send rows on which the last draft must not depend."""
+"""Histories that leave dead data behind: rows and tokens on which the last draft of slot 0 must not depend."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,65 +11,65 @@ from servecheck.spec.dspk.layouts import ROWS_ALIGNMENT, FrameStatus
 
 
 def _rolled_back(s: Script) -> None:
-    s.send(s.live(2) + s.dead(2))
-    s.send([], 2)
+    s.send(4)
+    s.send(0, 2)
 
 
 def _rolled_back_then_extended(s: Script) -> None:
-    s.send(s.live(1) + s.dead(3), BASE)
-    s.send([], BASE + 1, draft=False)
-    s.send(s.live(1), BASE + 1)
+    s.send(4, BASE)
+    s.send(0, BASE + 1, draft=False)
+    s.send(1, BASE + 1)
 
 
 def _replaced(s: Script) -> None:
-    s.send(s.live(1) + s.dead(3))
-    s.send(s.live(2), 1)
+    s.send(4)
+    s.send(2, 1)
 
 
 def _replaced_in_place(s: Script) -> None:
-    s.send(s.live(1) + s.dead(1))
-    s.send(s.live(1), 1)
+    s.send(2)
+    s.send(1, 1)
 
 
 def _replaced_undrafted(s: Script) -> None:
-    s.send(s.live(1) + s.dead(3))
-    s.send(s.live(2), 1, draft=False)
-    s.send([], 3)
+    s.send(4)
+    s.send(2, 1, draft=False)
+    s.send(0, 3)
 
 
 def _replaced_from_below(s: Script) -> None:
-    s.send(s.dead(3), 10)
-    s.send(s.live(3), 9)
+    s.send(3, 10)
+    s.send(3, 9)
 
 
 def _replaced_in_a_full_window(s: Script) -> None:
-    s.send(s.live(s.window - 2) + s.dead(2), BASE)
-    s.send(s.live(2), BASE + s.window - 2)
+    s.send(s.window, BASE)
+    s.send(2, BASE + s.window - 2)
 
 
 def _expired(s: Script) -> None:
-    s.send(s.dead(2) + s.live(s.window - 2), BASE)
-    s.send(s.live(2), BASE + s.window)
+    s.send(s.window, BASE)
+    s.send(2, BASE + s.window)
 
 
 def _expired_then_rolled_back(s: Script) -> None:
-    s.send(s.dead(2) + s.live(s.window - 2))
-    s.send(s.dead(2), s.window)
-    s.send([], s.window)
+    s.send(s.window)
+    s.send(2, s.window)
+    s.send(0, s.window)
 
 
 def _expired_then_replaced(s: Script) -> None:
-    s.send(s.dead(2) + s.live(s.window - 3) + s.dead(1))
-    s.send(s.dead(2), s.window)
-    s.send(s.live(1), s.window - 1)
+    s.send(s.window)
+    s.send(2, s.window)
+    s.send(1, s.window - 1)
 
 
 def _after_dead_window(between: Callable[[Script], dict[str, Any] | None], first_pos: int = 2) -> History:
     """Every cell of a ring holds a dead row, and the new window lies among them."""
 
     def history(s: Script) -> None:
-        s.send(s.dead(s.window))
-        s.send(s.live(2), first_pos, **between(s) or {})
+        s.send(s.window)
+        s.send(2, first_pos, **between(s) or {})
 
     return history
 
@@ -79,25 +79,25 @@ def _reset(s: Script) -> None:
 
 
 def _gap(s: Script) -> None:
-    s.send(s.dead(2))
-    s.send(s.live(1), 3)
+    s.send(2)
+    s.send(1, 3)
 
 
 def _refused_entry(rows: Callable[[Script], int], first_pos: int, **fields: Any) -> History:
     def history(s: Script) -> None:
-        s.send(s.live(3))
+        s.send(3)
         changes = fields | ({"generation": s.generation - 1} if "generation" in fields else {})
-        s.step(s.entry(s.dead(rows(s)), first_pos, **changes))
-        s.send(s.live(1), 3)
+        s.step(s.entry(rows(s), first_pos, **changes))
+        s.send(1, 3)
 
     return history
 
 
 def _refused_frame(send: Callable[[Session, Planned], Any]) -> History:
     def history(s: Script) -> None:
-        s.send(s.live(3))
-        send(s.session, s.entry(s.dead(3)))
-        s.send(s.live(1), 3)
+        s.send(3)
+        send(s.session, s.entry(3))
+        s.send(1, 3)
 
     return history
 
@@ -106,23 +106,23 @@ def _beside_other_slots(s: Script) -> None:
     s.session.needs(slots=2)
     others = range(1, min(s.session.batch, 4))
     for first_pos, place in ((0, 0), (1, len(others)), (2, 1)):
-        batch = [s.entry(s.dead(1), first_pos, slot=slot, anchor_token=s.dead_token()) for slot in others]
-        s.step(*batch[:place], s.entry(s.live(1), first_pos), *batch[place:])
+        batch = [s.entry(1, first_pos, slot=slot, anchor_token=s.dead_token()) for slot in others]
+        s.step(*batch[:place], s.entry(1, first_pos), *batch[place:])
 
 
 def _between_other_slots(s: Script) -> None:
     s.session.needs(slots=2)
-    s.send(s.live(3), BASE)
+    s.send(3, BASE)
     for slot in sorted({1, s.session.slots // 2, s.session.slots - 1}):
-        s.send(s.dead(s.window if slot == 1 else 3), BASE, slot=slot, anchor_token=s.dead_token())
-    s.send([], BASE + 3)
+        s.send(s.window if slot == 1 else 3, BASE, slot=slot, anchor_token=s.dead_token())
+    s.send(0, BASE + 3)
 
 
 def _behind_a_refused_entry(**fields: Any) -> History:
     def history(s: Script) -> None:
         s.session.needs(slots=2)
-        s.send(s.dead(1), slot=1, generation=GENERATION)
-        s.step(s.entry(s.dead(2), slot=1, **fields), s.entry(s.live(1)))
+        s.send(1, slot=1, generation=GENERATION)
+        s.step(s.entry(2, slot=1, **fields), s.entry(1))
 
     return history
 
@@ -133,20 +133,20 @@ def _padding(s: Script) -> None:
     if s.session.send(probe._replace(padding=b"\x3f" * len(probe.padding))).status != FrameStatus.OK:
         not_applicable("the worker refuses padding that is not zero")
     s.session.trusting_model = True
-    s.step(s.entry(s.live(2)), extra_padding=ROWS_ALIGNMENT, padding_byte=0x3C + s.generation % 3)
+    s.step(s.entry(2), extra_padding=ROWS_ALIGNMENT, padding_byte=0x3C + s.dead_token() % 4)
 
 
 def _earlier_drafts(held: Callable[[Script], int], then: int) -> History:
     def history(s: Script) -> None:
-        s.send(s.live(held(s)), BASE, anchor_token=s.dead_token())
-        s.send([], BASE + held(s), anchor_token=s.dead_token())
-        s.send(s.live(then), BASE + held(s))
+        s.send(held(s), BASE, anchor_token=s.dead_token())
+        s.send(0, BASE + held(s), anchor_token=s.dead_token())
+        s.send(then, BASE + held(s))
 
     return history
 
 
 DEAD_DATA: dict[str, History] = {
-    "nothing": lambda s: s.send(s.live(2)),
+    "nothing": lambda s: s.send(2),
     "rolled-back": _rolled_back,
     "rolled-back-then-extended": _rolled_back_then_extended,
     "replaced": _replaced,

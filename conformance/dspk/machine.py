@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule
 
 from servecheck.conformance.cases import Violation
-from servecheck.conformance.dspk.comparison import differ, difference
+from servecheck.conformance.dspk.comparison import ANY_ROUTE_RULE, differ, is_certain
 from servecheck.conformance.dspk.entries import U32_MAX, Planned, entry
 from servecheck.conformance.dspk.events import EVENTS
+from servecheck.conformance.dspk.noise import Noise, noise_of
 from servecheck.conformance.dspk.session import Session
 from servecheck.reference.dspk.messages import APPLIED
 from servecheck.reference.findings import Finding
@@ -66,6 +67,12 @@ class Search:
     shortest: list[Action] = field(default_factory=list)
     deadline: float = float("inf")
     actions_since_failure: int = 0
+    exact: Noise | None = None
+    """Set if one draft can be held against another. A worker that rounds needs the many windows of other cases."""
+
+    def __post_init__(self) -> None:
+        if self.session.window >= 4 and (noise := noise_of(self.session)).is_exact:
+            self.exact = noise
 
     @property
     def is_over(self) -> bool:
@@ -136,17 +143,17 @@ class Conversation(RuleBasedStateMachine):
             if result.status in APPLIED:
                 self.generations[each.wire.slot] = each.wire.generation
         for slot, draft in list(session.drafts.items()) if redraft else ():
-            if draft.window and not (session.sampled and batch[slot].mask):
+            if draft.window and (noise := self.search.exact):
                 wire = draft.entry
                 fields: dict[str, Any] = {
                     "slot": slot,
                     "generation": wire.generation,
                     "anchor_token": wire.anchor_token,
+                    "mask": batch[slot].mask,
                 }
                 session.load(draft.window, wire.anchor_pos - len(draft.window), new_gen=True, margin=margin, **fields)
-                found = difference(draft, session.drafts[slot], session.facts.profile)
-                if found and found.trials_needed == 1:
-                    differ(draft, session.drafts[slot], "when the window is sent again", "dspk.draft.any-route")
+                if value := is_certain(noise, *(pair := (draft, session.drafts[slot]))):
+                    differ(noise, pair, value, "the same draft when the window is sent again", rule=ANY_ROUTE_RULE)
 
     @rule(
         moves=st.lists(MOVES, min_size=1, max_size=4),

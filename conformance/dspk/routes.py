@@ -12,89 +12,97 @@ def _in_pieces(sizes: Callable[[Script], list[int]], first_pos: int, **earlier: 
     def history(s: Script) -> None:
         position, (*before, last) = first_pos, sizes(s)
         for size in before:
-            s.send(s.live(size), position, **earlier)
+            s.send(size, position, **earlier)
             position += size
-        s.send(s.live(last), position)
+        s.send(last, position)
 
     return history
 
 
 def _slid(s: Script) -> None:
-    s.send(s.dead(3) + s.live(s.window - 3), BASE)
+    s.send(s.window, BASE)
     for step in range(3):
-        s.send(s.live(1), BASE + s.window + step)
+        s.send(1, BASE + s.window + step)
 
 
 def _in_the_last_slot(s: Script) -> None:
-    s.send(s.live(s.window), BASE, slot=s.session.slots - 1)
+    s.send(s.window, BASE, slot=s.session.slots - 1)
 
 
 def _with_any_first_pos(s: Script) -> None:
-    s.send(s.live(3))
-    s.step(s.entry([], -77, anchor_pos=2))
+    s.send(3)
+    s.step(s.entry(0, -77, anchor_pos=2))
 
 
 def _with_hints(s: Script) -> None:
-    s.send(s.live(2))
-    s.send(s.live(1), 2, flags=EntryFlag.RESYNC, k_window=1)
+    s.send(2)
+    s.send(1, 2, flags=EntryFlag.RESYNC, k_window=1)
 
 
 def _after_reconnecting(s: Script) -> None:
-    s.send(s.live(2))
+    s.send(2)
     s.session.reconnect()
-    s.send(s.live(1), 2)
+    s.send(1, 2)
 
 
 def _after_other_requests(s: Script) -> None:
-    s.send(s.live(2))
+    s.send(2)
     s.session.reset(2)
     s.session.hello(session=s.session.other_id(), proto_min=2, proto_max=2)
-    s.send(s.live(1), 2)
+    s.send(1, 2)
 
 
 def _in_a_batch(s: Script) -> None:
     s.session.needs(slots=2)
-    slots = s.random.sample(range(s.session.slots), min(s.session.batch, s.session.step_rows // 2, 4))
-    tokens = [s.random.randrange(s.session.terms.vocab_size) for _ in slots]
-    s.step(*(s.entry(s.live(1 + at % 2), 10 * at, slot=slot, draft=at > 0) for at, slot in enumerate(slots)))
-    batch = [
-        s.entry(s.live(2 - at % 3), s.session.ends[slot], slot=slot, anchor_token=token)
-        for at, (slot, token) in enumerate(zip(slots, tokens, strict=True))
-    ]
+    path = s.session.case.random()
+    slots = path.sample(range(s.session.slots), min(s.session.batch, s.session.step_rows // 2, 4))
+    s.step(*(s.entry(1 + at % 2, 10 * at, slot=slot, draft=at > 0) for at, slot in enumerate(slots)))
+    batch = [s.entry(2 - at % 3, s.session.ends[slot], slot=slot) for at, slot in enumerate(slots)]
     s.step(*batch[::-1])
 
 
 def _behind_an_undrafted_entry(s: Script) -> None:
     s.session.needs(slots=2)
-    s.step(s.entry(s.dead(2), slot=1, draft=False), s.entry(s.live(1)))
+    s.step(s.entry(2, slot=1, draft=False), s.entry(1))
 
 
 def _in_a_full_batch(s: Script) -> None:
     slots = range(max(1, min(s.session.batch, s.session.step_rows // s.window, 4)))
-    s.step(*(s.entry(s.live(s.window), BASE + slot, slot=slot) for slot in slots))
+    s.step(*(s.entry(s.window, BASE + slot, slot=slot) for slot in slots))
+
+
+def _in_short_appends(s: Script) -> None:
+    """A position fault that moves one row of a full window by less than rounding moves all of these."""
+    session, path, longest = s.session, s.session.case.random(), s.session.terms.max_model_len - 2 * s.window
+    starts = [longest, *sorted(path.sample(range(longest), 2)), 0][: max(1, min(session.batch, session.step_rows // 6))]
+    session.ends.update(enumerate(starts))
+    while session.ends[0] < longest + s.window:
+        most, slots = min(6, s.window, session.step_rows), range(len(starts))
+        s.step(*(s.entry(path.randint(1, most), session.ends[slot], slot=slot) for slot in slots))
 
 
 LIVE_DATA: dict[str, History] = {
-    "one-row": lambda s: s.send(s.live(1)),
-    "partial": lambda s: s.send(s.live(3), BASE),
+    "one-row": lambda s: s.send(1),
+    "partial": lambda s: s.send(3, BASE),
     "row-by-row": _in_pieces(lambda s: [1, 1, 1, 1], 0),
     "undrafted": _in_pieces(lambda s: [2, 1, 1], 0, draft=False),
     "undrafted-then-no-rows": _in_pieces(lambda s: [3, 0], 0, draft=False),
     "undrafted-full": _in_pieces(lambda s: [s.window - 1, 1], BASE, draft=False),
     "drafted-again": _in_pieces(lambda s: [s.window, 0], BASE),
-    "full-from-0": lambda s: s.send(s.live(s.window)),
-    "full-and-aligned": lambda s: s.send(s.live(s.window), 2 * s.window),
+    "full-from-0": lambda s: s.send(s.window),
+    "full-and-aligned": lambda s: s.send(s.window, 2 * s.window),
     "slid": _slid,
     "last-slot": _in_the_last_slot,
+    "at-the-end": lambda s: s.send(s.window, s.session.terms.max_model_len - s.window),
     "rolled-back": DEAD_DATA["rolled-back-then-extended"],
     "replaced": DEAD_DATA["replaced"],
 }
-"""Every live row of these is in the window of the last draft."""
 
 ROUTES: dict[str, History] = {
     **{name: history for name, history in DEAD_DATA.items() if name not in ("nothing", "padding")},
     **{name: history for name, history in LIVE_DATA.items() if name not in DEAD_DATA},
     "twice-round-the-ring": _in_pieces(lambda s: [s.window - 1, 3, s.window - 1, 2], 0),
+    "short-appends": _in_short_appends,
     "long-haul": _in_pieces(lambda s: [1, 2, 3] * 90, 0),
     "rollback-with-any-first-pos": _with_any_first_pos,
     "reconnected": _after_reconnecting,
@@ -102,9 +110,9 @@ ROUTES: dict[str, History] = {
     "in-a-batch": _in_a_batch,
     "behind-an-undrafted-entry": _behind_an_undrafted_entry,
     "in-a-full-batch": _in_a_full_batch,
-    "larger-offset": lambda s: s.step(s.entry(s.live(2)), extra_padding=2 * ROWS_ALIGNMENT),
-    "offset-above-16-bits": lambda s: s.step(s.entry(s.live(2)), extra_padding=1 << 16),
-    "without-margins": lambda s: s.step(s.entry(s.live(2)), margin=False),
+    "larger-offset": lambda s: s.step(s.entry(2), extra_padding=2 * ROWS_ALIGNMENT),
+    "offset-above-16-bits": lambda s: s.step(s.entry(2), extra_padding=1 << 16),
+    "without-margins": lambda s: s.step(s.entry(2), margin=False),
     "with-hints": _with_hints,
-    "with-new-gen": lambda s: s.send(s.live(2), new_gen=True),
+    "with-new-gen": lambda s: s.send(2, new_gen=True),
 }

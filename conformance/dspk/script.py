@@ -1,73 +1,138 @@
-"""A history is a way to arrive at a window. It ends with a STEP that drafts.
+"""A history is a way to arrive at some drafts. It says only where rows go, and a Script fills them in.
 
-A history takes its rows from a Script. Two runs with the same number get the same live rows in the same shapes, and
-differ in the dead ones alone.
+Plays with the same number get the same data. A Change then replaces some of it, and leaves every shape as it was.
 """
 
 import random
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Container
+from typing import Any, NamedTuple
 
+from servecheck.conformance.cases import undecided
 from servecheck.conformance.dspk.entries import GENERATION, ROW_IDS, Planned, Row, entry
 from servecheck.conformance.dspk.session import Draft, Session
+from servecheck.reference.dspk.messages import StepReply
 
 BASE = 499
 """A position whose window wraps around a ring of any usual size."""
+_ROW_STRIDE = 7919
+"""Odd, so that the rows of a play are all different."""
+_FAR_AHEAD = 1 << 24
+"""A generation that no history reaches."""
+
+Place = tuple[int, int]
+"""A STEP's number in its history, and a slot."""
+
+
+def other_row(row: int) -> Row:
+    return (row + ROW_IDS // 2) % ROW_IDS
+
+
+class Change(NamedTuple):
+    rows: Container[int] = ()
+    """Counted in the order in which the history sends them."""
+    edit: Callable[[int], Row] = other_row
+    anchors: Container[int] = ()
+    """The slots that get another anchor token."""
+    dead: bool = False
+    """Whether all else that no draft may depend on changes too."""
+
+
+UNCHANGED = Change()
+EVERY_ROW = range(1 << 30)
 
 
 class Script:
-    def __init__(
-        self, session: Session, number: int, dead_variant: int, edit: Callable[[int, Row], Row] | None
-    ) -> None:
-        self.session, self.window = session, session.window
-        self.random = random.Random(f"{session.case.seed}:{session.case.id}:{number}")
-        self.live_rows = 0
-        self._dead = random.Random(f"{session.case.seed}:{number}:{dead_variant}")
-        self._edit = edit or (lambda index, row: row)
-        self.token = self.random.randrange(session.terms.vocab_size)
-        self.generation = GENERATION + 2 * dead_variant
-
-    def live(self, count: int) -> list[Row]:
-        first, self.live_rows = self.live_rows, self.live_rows + count
-        return [self._edit(index, self.random.randrange(ROW_IDS)) for index in range(first, self.live_rows)]
-
-    def dead(self, count: int) -> list[Row]:
-        return [self._dead.randrange(ROW_IDS) for _ in range(count)]
+    def __init__(self, session: Session, number: int, change: Change, mask: int) -> None:
+        self.session, self.window, self.mask = session, session.window, mask
+        self.drafts: dict[Place, Draft] = {}
+        """Those of the last STEP; or of every STEP since `watching` was set."""
+        self.watching = False
+        self.sent: dict[Row, int] = {}
+        """The index of each row."""
+        self.edges: set[int] = set()
+        """The first and the last row of each entry."""
+        self.generation = GENERATION + 2 * (change.dead and not mask)  # it is part of a draw's key
+        self._change, self._steps = change, 0
+        data = random.Random(f"{session.case.seed}:{session.case.id}:{number}")
+        self._first_row, self._token, self.key = data.randrange(ROW_IDS), data.getrandbits(62), data.getrandbits(30) + 1
+        self._dead = random.Random(data.random() + change.dead)
 
     def dead_token(self) -> int:
         return self._dead.randrange(self.session.terms.vocab_size)
 
-    def entry(self, rows: list[Row], first_pos: int = 0, **fields: Any) -> Planned:
+    def anchor(self, slot: int) -> int:
+        return (self._token + 7919 * slot + 17 * (slot in self._change.anchors)) % self.session.terms.vocab_size
+
+    def rows(self, count: int) -> list[Row]:
+        rows, indices = list[Row](), range(len(self.sent), len(self.sent) + count)
+        for index in indices:
+            row = (self._first_row + _ROW_STRIDE * index) % ROW_IDS
+            self.sent[row] = index
+            rows.append(self._change.edit(row) if index in self._change.rows else row)
+        self.edges.update(indices[:1], indices[-1:])
+        return rows
+
+    def entry(self, rows: int, first_pos: int = 0, *, slot: int = 0, **fields: Any) -> Planned:
         """With no rows, a rollback to `first_pos`."""
-        return entry(rows=rows, first_pos=first_pos, **self._with_defaults(fields))
+        usual = {"generation": self.generation, "anchor_token": self.anchor(slot), "mask": self.mask, "seed": self.key}
+        return entry(rows=self.rows(rows), first_pos=first_pos, slot=slot, **usual | fields)
 
-    def step(self, *entries: Planned, **options: Any) -> None:
-        self.session.step(*entries, **{"margin": self.session.has_margin} | options)
+    def step(self, *entries: Planned, **options: Any) -> StepReply:
+        self._steps += 1
+        reply = self.session.step(*entries, **{"margin": self.session.has_margin, "step_id": self._steps} | options)
+        made = {(self._steps, slot): draft for slot, draft in self.session.drafts.items() if draft.window}
+        self.drafts = self.drafts | made if self.watching else made
+        return reply
 
-    def send(self, rows: list[Row], first_pos: int = 0, **fields: Any) -> None:
-        if rows:
-            self.session.load(rows, first_pos, margin=self.session.has_margin, **self._with_defaults(fields))
-        else:
-            self.step(self.entry(rows, first_pos, **fields))
+    def send(self, rows: int, first_pos: int = 0, **fields: Any) -> None:
+        """Any number of rows into one slot, in as few STEPs as the limits allow."""
+        most = min(self.window, self.session.step_rows)
+        for start in range(0, max(rows, 1), most):
+            self.step(self.entry(min(most, rows - start), first_pos + start, **fields))
+            fields["new_gen"] = False
 
-    def _with_defaults(self, fields: dict[str, Any]) -> dict[str, Any]:
-        return {"generation": self.generation, "anchor_token": self.token} | fields
+    def last_place(self) -> Place:
+        """That of the last draft in the lowest slot."""
+        if not self.drafts:
+            undecided("the worker has emptied the window that this case is about")
+        return max(self.drafts, key=lambda place: (place[0], -place[1]))
+
+    def last_draft(self) -> Draft:
+        return self.drafts[self.last_place()]
+
+    def held(self, place: Place) -> list[int]:
+        """The indices of the rows in a draft's window, oldest first. Only for a play without a change."""
+        return [self.sent[row] for row in self.drafts[place].window if row in self.sent]
 
 
 History = Callable[[Script], object]
 
 
-def play(
-    session: Session,
-    history: History,
-    number: int,
-    dead_variant: int = 0,
-    edit: Callable[[int, Row], Row] | None = None,
-) -> tuple[dict[int, Draft], Script]:
-    """Run a history in a new session. Gives its last drafts by slot."""
+def play(session: Session, history: History, number: int, change: Change = UNCHANGED, mask: int = 0) -> Script:
+    """Run a history in a new session. `mask` is that of its entries, unless they have their own."""
     session.needs(window=4)
-    script = Script(session, number, dead_variant, edit)
+    script = Script(session, number, change, mask)
     with session.setting_up():
         session.restart()
+        if mask:  # with the same key, the keyed draw gives the same tokens, and q can be compared at every position
+            session.restart(script.key)
         history(script)
-    return session.drafts, script
+    return script
+
+
+def masks(session: Session) -> tuple[int, ...]:
+    """The kinds of entry that a worker drafts."""
+    return (0, 1) if session.sampled else (0,)
+
+
+def in_one_piece(rows: int, first_pos: int = BASE) -> History:
+    return lambda s: s.send(rows, first_pos)
+
+
+def by_plain_route(session: Session, draft: Draft) -> Draft:
+    """The full draft for the same window and anchor, sent in one piece into another slot."""
+    slot, first_pos = int(draft.entry.slot == 0 < session.slots - 1), draft.entry.anchor_pos - len(draft.window)
+    same = {"anchor_token": draft.entry.anchor_token, "mask": int(draft.q is not None), "margin": session.has_margin}
+    with session.setting_up():
+        session.load(draft.window, first_pos, slot=slot, generation=_FAR_AHEAD, new_gen=True, **same)
+    return session.drafts[slot]

@@ -6,6 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from servecheck.conformance.cases import Case, Violation, not_applicable, require, undecided
 from servecheck.conformance.dspk.discovery import Facts
 from servecheck.conformance.dspk.entries import GENERATION, HELD, ROW_IDS, U32_MAX, Planned, Row, entry, row_data
@@ -30,6 +33,8 @@ class Draft(NamedTuple):
     tokens: tuple[int, ...]
     confidence: tuple[float, ...]
     margin: tuple[float, ...]
+    q: tuple[NDArray[np.int32], NDArray[np.float32]] | None = None
+    """The ids and their probabilities, if the entry was sampled."""
 
     @property
     def values(self) -> tuple[tuple[float, ...], ...]:
@@ -53,7 +58,7 @@ class Session(Link):
         """For each slot, the anchor of the last entry that was applied."""
         self.drafts: dict[int, Draft] = {}
         """The drafts of the last STEP, by slot."""
-        self._rows: dict[int, dict[int, Row]] = defaultdict(dict)
+        self._rows: dict[int, dict[int, Row]] = defaultdict(lambda: defaultdict(int))
         self._open = False
 
     def _entries_per_reply(self) -> int:
@@ -165,17 +170,18 @@ class Session(Link):
 
     def _track(self, entries: Sequence[Planned], reply: StepReply) -> None:
         self.drafts = {}
-        for index, ((wire, rows, _, _), result) in enumerate(zip(entries, reply.entries, strict=True)):
+        for index, ((wire, rows, mask, _), result) in enumerate(zip(entries, reply.entries, strict=True)):
             if result.status not in APPLIED:
                 continue
             self.target.has_applied = True
             self.ends[wire.slot], known = wire.anchor_pos, self._rows[wire.slot]
             known.update(enumerate(rows or (), wire.first_pos))
             if depth := wire.consumed(result.status, self.num_spec):
-                window = tuple(known.get(at, 0) for at in range(wire.anchor_pos - result.window_rows, wire.anchor_pos))
-                arrays = reply.draft_ids, reply.confidence, reply.margin
-                values = (() if each is None else tuple(each[index, :depth].tolist()) for each in arrays)
-                self.drafts[wire.slot] = Draft(wire, window, *values)
+                window = tuple(map(known.__getitem__, range(wire.anchor_pos - result.window_rows, wire.anchor_pos)))
+                arrays, trailer = (reply.draft_ids, reply.confidence, reply.margin), reply.trailer
+                tokens, confidence, margin = (() if a is None else tuple(a[index, :depth].tolist()) for a in arrays)
+                q = (trailer.ids[index], trailer.q[index]) if mask and trailer else None
+                self.drafts[wire.slot] = Draft(wire, window, tokens, confidence, margin, q)
 
     def load(self, rows: int | Sequence[Row], first_pos: int = 0, *, margin: bool = False, **fields: Any) -> StepReply:
         """Any number of rows into one slot, in as few STEPs as the limits allow."""

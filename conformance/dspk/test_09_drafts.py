@@ -1,137 +1,96 @@
-"""Greedy drafts as a black box: what they may depend on, and what they must."""
+"""Drafts as a black box: what they may depend on, and what they must. In sampled mode, q counts as a draft."""
 
+import random
 from collections.abc import Callable
+from functools import partial
 
-from servecheck.conformance.cases import fail, not_applicable, require, rule, undecided
-from servecheck.conformance.dspk.comparison import (
-    Pairs,
-    by_plain_route,
-    differ,
-    difference,
-    require_agreement,
-    require_no_effect,
-)
+from servecheck.conformance.cases import not_applicable, require, rule, undecided
+from servecheck.conformance.dspk.comparison import ANY_ROUTE_RULE, require_any_route
 from servecheck.conformance.dspk.dead_data import DEAD_DATA
-from servecheck.conformance.dspk.entries import ROW_IDS, Row, entry, row_data
+from servecheck.conformance.dspk.entries import Row, entry, row_data
+from servecheck.conformance.dspk.live_rows import (
+    LIVE_DATA_RULE,
+    reads_rows,
+    require_a_drafter_that_reads_rows,
+    require_rows,
+)
+from servecheck.conformance.dspk.noise import noise_of
 from servecheck.conformance.dspk.routes import LIVE_DATA, ROUTES
-from servecheck.conformance.dspk.script import BASE, History, Script, play
-from servecheck.conformance.dspk.session import Draft, Session
+from servecheck.conformance.dspk.script import (
+    BASE,
+    EVERY_ROW,
+    Change,
+    History,
+    Place,
+    Script,
+    in_one_piece,
+    masks,
+    other_row,
+    play,
+)
+from servecheck.conformance.dspk.session import Session
+from servecheck.conformance.dspk.twins import DEAD_DATA_RULE, Twins
 from servecheck.conformance.dspk.variants import each
-from servecheck.conformance.dspk.walk import Place, Walk
+from servecheck.conformance.dspk.walk import Walk
 from servecheck.conformance.settings import Settings
 from servecheck.reference.dspk.messages import APPLIED
 
-TRIES = 24
-"""A real drafter may round one row's effect away in one window, or in several."""
 MOST_ROWS = 128
-WALKS = 14
-Edit = Callable[[int, Row], Row]
+WALKS, WALKS_IF_EXACT = 48, 12
+"""In each of the three cases. Where nothing is rounded, one comparison sees all that the slower probes do."""
 
 
-def other_row(row: Row) -> Row:
-    return (int(row) + ROW_IDS // 2) % ROW_IDS
-
-
-class Probe:
-    """Tells whether a change to a history's live rows ever changes its draft. The shapes stay the same."""
-
-    def __init__(self, session: Session, history: History) -> None:
-        self._session, self._history = session, history
-        self.live_rows = play(session, history, 0)[1].live_rows
-        self._unchanged = {0: self._values()}
-
-    def notices(self, edit: Edit, tries: int = TRIES) -> bool:
-        for number in range(tries):
-            if number not in self._unchanged:
-                play(self._session, self._history, number)
-                self._unchanged[number] = self._values()
-            play(self._session, self._history, number, edit=edit)
-            if self._values() != self._unchanged[number]:
-                return True
-        return False
-
-    def require_row(self, index: int) -> None:
-        if not self.notices(lambda at, row: other_row(row) if at == index else row):
-            expected = f"row {index} of the window's {self.live_rows}, counted from the oldest, to affect the draft"
-            fail(expected, f"the same draft with another row there, in {TRIES} windows", field="entries[0].draft_ids")
-
-    def _values(self) -> list[object]:
-        return [draft.values for draft in self._session.drafts.values()]
-
-
-def require_a_drafter_that_reads_rows(session: Session) -> None:
-    histories = (LIVE_DATA[name] for name in ("one-row", "row-by-row", "slid"))
-    if not any(Probe(session, history).notices(lambda at, row: other_row(row), tries=2) for history in histories):
-        undecided("the drafter ignores its rows, as a test double may")
-
-
-@rule("dspk.draft.dead-data")
+@rule(DEAD_DATA_RULE)
 @each("history", DEAD_DATA)
 def test_dead_data_has_no_effect(session: Session, history: History) -> None:
-    require_no_effect(session, history)
+    for mask in masks(session):
+        Twins(session, history, mask).require_no_effect(windows=1 if noise_of(session).is_hash else 2)
 
 
-@rule("dspk.draft.live-data")
-def test_every_row_of_a_full_window_counts(session: Session) -> None:
+def _require_rows(session: Session, history: History, mask: int, ages: Callable[[int], list[int]]) -> None:
+    """`ages` picks rows from a window of some size, newest first."""
     require_a_drafter_that_reads_rows(session)
-    probe = Probe(session, lambda s: s.send(s.live(s.window), BASE))
-    inner = session.random.sample(range(1, session.window - 1), min(session.window, MOST_ROWS) - 2)
-    for index in (0, session.window - 1, *sorted(inner)):
-        probe.require_row(index)
+    twins = Twins(session, history, mask)
+    held = twins.first.held(place := twins.first.last_place())[::-1]
+    if lost := [probe for age in ages(len(held)) for probe in require_rows(twins, {place[1]: held[age]})]:
+        undecided(f"in a window of {len(held)} rows, the effect of {lost[0]} is lost in the worker's rounding")
 
 
-@rule("dspk.draft.live-data")
+def _both_ends(rows: int) -> list[int]:
+    return [age for age in range(rows) if age < 2 or age >= rows - 2]
+
+
+@rule(LIVE_DATA_RULE)
+def test_every_row_of_a_full_window_counts(session: Session) -> None:
+    def ages(rows: int) -> list[int]:
+        return [0, *sorted(session.random.sample(range(1, rows - 1), min(rows, MOST_ROWS) - 2)), rows - 1]
+
+    _require_rows(session, in_one_piece(session.window), 0, ages)
+
+
+@rule(LIVE_DATA_RULE)
 @each("history", LIVE_DATA)
 def test_live_rows_count(session: Session, history: History) -> None:
-    require_a_drafter_that_reads_rows(session)
-    probe = Probe(session, history)
-    for index in range(probe.live_rows):
-        if index < 2 or index >= probe.live_rows - 2:
-            probe.require_row(index)
+    for mask in reversed(masks(session)):
+        _require_rows(session, history, mask, _both_ends)
 
 
-@rule("dspk.draft.any-route")
+@rule(ANY_ROUTE_RULE)
 @each("history", ROUTES)
 def test_route_does_not_matter(session: Session, history: History) -> None:
-    def trial(number: int) -> Pairs:
-        drafts = play(session, history, number)[0]
-        return [(draft, by_plain_route(session, draft)) for draft in drafts.values()]
-
-    require_agreement(session, trial, "by this route as with the window sent in one piece")
-
-
-@rule("dspk.draft.any-route")
-@each("walk", {"short-windows": Walk(120, full_windows=False), "full-windows": Walk(12, full_windows=True)})
-def test_drafts_along_a_random_walk(session: Session, walk: Walk, servecheck_settings: Settings) -> None:
-    """Among hundreds of drafts some will flip by rounding, so a flip counts only if it recurs in every walk."""
-    session.needs(window=4)
-    walk = walk._replace(steps=walk.steps * servecheck_settings.effort)
-    suspects: dict[Place, int] | None = None
-    for number in range(1, WALKS + 1):
-        still = {}
-        for at, (one, other) in walk.pairs(session, None if suspects is None else set(suspects)).items():
-            found = difference(one, other, session.facts.profile)
-            if found and (suspects is None or suspects[at] == found.position or found.trials_needed == 1):
-                still[at] = found.position
-                if found.trials_needed == 1 or number == WALKS:
-                    window = f"{len(one.window)} rows before position {one.entry.anchor_pos}"
-                    differ(one, other, f"for slot {at[1]} in STEP {at[0]} of the walk as for its {window} in one piece")
-        if not (suspects := still):
-            return
+    for mask in masks(session):
+        require_any_route(session, history, mask)
 
 
 def _with_n_out(session: Session, n_outs: list[int]) -> None:
     """One STEP with an entry for each n_out, against the full draft of each window."""
 
     def history(s: Script) -> None:
-        s.step(*(s.entry(s.live(1), slot=slot, n_out=n_out) for slot, n_out in enumerate(n_outs)))
+        s.step(*(s.entry(1, slot=slot, n_out=n_out) for slot, n_out in enumerate(n_outs)))
 
-    def trial(number: int) -> Pairs:
-        drafts = play(session, history, number)[0]
-        require(len(drafts) == len(n_outs), "a draft for each entry", "an entry that was refused")
-        return [(draft, by_plain_route(session, draft)) for draft in drafts.values()]
-
-    require_agreement(session, trial, f"with n_out {', '.join(map(str, n_outs))} as with n_out 0")
+    first = play(session, history, 0)
+    require(len(first.drafts) == len(n_outs), "a draft for each entry", "an entry that was refused")
+    require_any_route(session, history, first=first)
 
 
 @rule("dspk.draft.prefix")
@@ -160,39 +119,67 @@ def test_n_out_above_n(session: Session) -> None:
 
 @rule("dspk.draft.partial-window")
 def test_partial_window_is_drafted(session: Session) -> None:
-    def is_blank(draft: Draft) -> bool:
-        return not any(any(values) for values in draft.values)
-
     def always_blank(first_pos: int) -> bool:
-        return all(is_blank(play(session, lambda s: s.send(s.live(2), first_pos), n)[0][0]) for n in range(4))
+        drafts = (play(session, in_one_piece(2, first_pos), number).last_draft() for number in range(4))
+        return not any(any(values) for draft in drafts for values in draft.values)
 
     if always_blank(0):
         undecided("the drafter gives only zeros, even for a complete window")
     require(not always_blank(BASE), "a draft", "only zeros", field="entries[0].draft_ids")
 
 
+def _require_effect(session: Session, change: Change, what: str) -> None:
+    twins = Twins(session, in_one_piece(2, 0))
+    shows = any(not twins.silent(change, twins.first.drafts, start) for start in (0, 12, 24))
+    noise = twins.noise.near(twins.first.last_draft())
+    require(shows, f"{what} to affect the draft", f"no effect beyond a repeat's. With this worker {noise}")
+
+
 @rule("dspk.draft.whole-input")
 def test_each_tap_counts(session: Session) -> None:
     require_a_drafter_that_reads_rows(session)
     size, taps = session.terms.limits.row_bytes, session.facts.hello.n_taps
-    probe = Probe(session, lambda s: s.send(s.live(2)))
+
+    def with_other_tap(tap: int, row: int) -> Row:
+        old, new = row_data(row, size), row_data(other_row(row), size)
+        start, end = tap * size // taps, (tap + 1) * size // taps
+        return b"".join((old[:start], new[start:end], old[end:]))
+
     for tap in range(taps):
-
-        def edit(_: int, row: Row, start: int = tap * size // taps, end: int = (tap + 1) * size // taps) -> Row:
-            old, new = row_data(row, size), row_data(other_row(row), size)
-            return b"".join((old[:start], new[start:end], old[end:]))
-
-        require(probe.notices(edit), f"tap {tap} to affect the draft", f"the same draft in {TRIES} windows")
+        _require_effect(session, Change(EVERY_ROW, partial(with_other_tap, tap)), f"tap {tap}")
 
 
 @rule("dspk.draft.whole-input")
 def test_anchor_token_counts(session: Session) -> None:
     require_a_drafter_that_reads_rows(session)
-    rows, seen = session.any_rows(2), set()
-    for token in session.random.sample(range(session.terms.vocab_size), TRIES):
-        with session.setting_up():
-            session.step(entry(rows=rows, anchor_token=token, new_gen=True), margin=session.has_margin)
-        seen.add(session.drafts[0].values)
-        if len(seen) > 1:
-            return
-    fail("the anchor token to affect the draft", f"the same draft for {TRIES} tokens")
+    _require_effect(session, Change(anchors=(0,)), "the anchor token")
+
+
+def _likely_victim(script: Script, place: Place, kind: int, path: random.Random) -> int:
+    """The oldest row, the newest, one at an end of an entry, or one in the first or last cell of a ring."""
+    held, end = script.held(place), script.drafts[place].entry.anchor_pos
+    at_the_wrap = [row for at, row in enumerate(held, end - len(held)) if (at + 1) % script.window < 2]
+    return path.choice((held[:1], held[-1:], sorted(script.edges.intersection(held)), at_the_wrap)[kind] or held)
+
+
+@rule(DEAD_DATA_RULE, LIVE_DATA_RULE, ANY_ROUTE_RULE)
+@each("full_windows", {"short-windows": 0.0, "all-sizes": 0.5, "full-windows": 1.0})
+def test_random_histories(session: Session, full_windows: float, servecheck_settings: Settings) -> None:
+    """Short walks over all positions and batches. In each, dead data is changed, live rows are, and the route is."""
+    exact, path, reads = noise_of(session).is_exact, session.case.random(), reads_rows(session)
+    for number in range((WALKS_IF_EXACT if exact else WALKS) * servecheck_settings.effort):
+        walk = Walk(1 + number % 3, full_windows, number, anywhere=True, used_rings=not exact and number % 4 > 0)
+        twins = Twins(session, walk, masks(session)[-1])
+        slots = sorted({slot for _, slot in twins.first.drafts})
+        if not exact:
+            twins.require_no_effect(path.sample(slots, len(slots) - (number % 2 and len(slots) > 1)))
+        for kind in ([number % 2] if exact else range(4)) if reads else ():
+            places = {place[1]: place for place in path.sample(sorted(twins.first.drafts), len(twins.first.drafts))}
+            require_rows(twins, {slot: _likely_victim(twins.first, place, kind, path) for slot, place in places.items()})
+        require_any_route(session, walk, masks(session)[-1], first=twins.first, rule=ANY_ROUTE_RULE)
+
+
+@rule(ANY_ROUTE_RULE)
+@each("walk", {"short-windows": Walk(120, full_windows=0), "full-windows": Walk(12, full_windows=1)})
+def test_drafts_along_a_random_walk(session: Session, walk: Walk, servecheck_settings: Settings) -> None:
+    require_any_route(session, walk._replace(steps=walk.steps * servecheck_settings.effort))

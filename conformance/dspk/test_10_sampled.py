@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from servecheck.conformance.cases import not_applicable, require, rule, undecided
-from servecheck.conformance.dspk.comparison import require_no_effect
 from servecheck.conformance.dspk.entries import (
     GENERATION,
     HELD,
@@ -23,6 +22,7 @@ from servecheck.conformance.dspk.mixed import send_mixed_batches
 from servecheck.conformance.dspk.sampling import draw
 from servecheck.conformance.dspk.script import History, Script
 from servecheck.conformance.dspk.session import Session
+from servecheck.conformance.dspk.twins import Twins
 from servecheck.conformance.dspk.variants import each
 from servecheck.conformance.settings import Settings
 from servecheck.reference.dspk.codec import encode_step
@@ -105,22 +105,30 @@ def test_trailers_of_mixed_batches(sampled_session: Session) -> None:
 def _beside_sampled_entries(s: Script) -> None:
     s.session.needs(slots=2)
     s.session.restart(1 + s.dead_token())
-    others = [s.entry(s.dead(1), slot=slot, mask=1, seed=s.dead_token()) for slot in range(1, min(s.session.batch, 3))]
-    s.step(*others[:1], s.entry(s.live(1), seed=s.dead_token()), *others[1:], step_id=s.dead_token())
+    others = [s.entry(1, slot=slot, mask=1, seed=s.dead_token()) for slot in range(1, min(s.session.batch, 3))]
+    s.step(*others[:1], s.entry(1, seed=s.dead_token()), *others[1:], step_id=s.dead_token())
 
 
 def _after_a_sampled_entry(s: Script) -> None:
     s.session.restart(1 + s.dead_token())
     for mask in (1, 0):
-        s.step(s.entry(s.live(1), 1 - mask, mask=mask, seed=s.dead_token()), step_id=s.dead_token())
+        s.step(s.entry(1, 1 - mask, mask=mask, seed=s.dead_token()), step_id=s.dead_token())
 
 
 @rule("dspk.draft.dead-data")
 @each("history", {"beside-sampled": _beside_sampled_entries, "after-sampled": _after_a_sampled_entry})
 def test_entry_with_mask_0_drafts_greedily(sampled_session: Session, history: History) -> None:
     """All that a draw is keyed by is dead data here, so a greedy draft that was drawn shows at once."""
-    for number in range(4):  # two draws may well give the same tokens
-        require_no_effect(sampled_session, history, number)
+    Twins(sampled_session, history).require_no_effect(windows=4)  # two draws may well give the same tokens
+
+
+@rule("dspk.draft.dead-data")
+def test_q_does_not_depend_on_the_key(sampled_session: Session) -> None:
+    def history(s: Script) -> None:
+        s.session.restart(1 + s.dead_token())
+        s.step(s.entry(2, generation=s.dead_token(), seed=s.dead_token()), step_id=s.dead_token())
+
+    Twins(sampled_session, history, mask=1).require_no_effect(windows=2)
 
 
 @rule("pp3q.q.ascending", "pp3q.q.dyadic", "pp3q.q.sum", "pp3q.q.token")

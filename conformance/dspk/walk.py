@@ -1,75 +1,136 @@
-"""A random walk of entries over a few positions where a ring wraps, so that rows meet in every combination."""
+"""Random traffic as a history. Each slot stays near one position, where its rows meet in every combination."""
 
 import random
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from servecheck.conformance.dspk.comparison import by_plain_route
-from servecheck.conformance.dspk.entries import Planned, entry
+from servecheck.conformance.dspk.entries import Planned
 from servecheck.conformance.dspk.events import EVENTS
-from servecheck.conformance.dspk.session import Draft, Session
+from servecheck.conformance.dspk.script import Script
 from servecheck.reference.dspk.messages import APPLIED
 from servecheck.spec.dspk.layouts import ROWS_ALIGNMENT, EntryFlag
 
 REACH = 6
-"""How far from the wrap an entry may start."""
-Place = tuple[int, int]
-"""A STEP's number and a slot."""
+"""How far from its slot's position an entry may start afresh."""
+MOST_SLOTS = 16
 
 
 class Walk(NamedTuple):
     steps: int
-    full_windows: bool
-    """Whether the slots start with full windows and mostly keep them. Those take longer to check."""
+    full_windows: float
+    """The share of slots that start with a full window, or nearly, and mostly keep it."""
+    number: int = 0
+    """Picks the path."""
+    anywhere: bool = False
+    """Whether the slots lie all over the range of positions, or all where a ring wraps for the second time."""
+    used_rings: bool = False
+    """Whether an earlier request has filled every cell of the slots."""
 
-    def drafts(self, session: Session) -> dict[Place, Draft]:
-        """Each call takes the same path with other rows."""
-        path = random.Random(f"{session.case.seed}:{session.case.id}")
-        slots = list(range(max(1, min(session.batch, 4, session.step_rows // 4))))
-        generations, drafts = dict.fromkeys(slots, 10), dict[Place, Draft]()
-        session.restart()
-        for slot in slots:
-            rows = session.window if self.full_windows else 1
-            session.load(rows, 2 * session.window - rows - slot, slot=slot, generation=generations[slot])
-        for number in range(self.steps):
-            path.shuffle(slots)
-            if path.random() < 0.2:
-                EVENTS[path.choice(list(EVENTS))](session, self._entry(session, path, slots[0], generations[slots[0]]))
-            batch = [self._entry(session, path, slot, generations[slot]) for slot in slots]
-            padding = ROWS_ALIGNMENT * path.choice((0, 0, 1))
-            reply = session.step(*batch, margin=session.has_margin, extra_padding=padding)
-            for each, result in zip(batch, reply.entries, strict=True):
-                if result.status in APPLIED:
-                    generations[each.wire.slot] = each.wire.generation
-            drafts |= {(number, slot): draft for slot, draft in session.drafts.items() if draft.window}
-        return drafts
+    def __call__(self, s: Script) -> None:
+        walker = _Walker(self, s, random.Random(f"{s.session.case.seed}:{s.session.case.id}:path {self.number}"))
+        walker.start()
+        for _ in range(self.steps):
+            walker.step()
+        walker.finish()
 
-    def _entry(self, session: Session, path: random.Random, slot: int, generation: int) -> Planned:
-        wrap, end = 2 * session.window, session.ends[slot]
-        anywhere = max(0, wrap + path.randint(-REACH, REACH))
-        near_the_end = max(0, end - path.choice((0, 0, 0, 1, 2, 3)))
-        afresh = path.random() < (0 if self.full_windows else 0.25) or (end > wrap + REACH and not self.full_windows)
-        first_pos = anywhere if afresh else near_the_end
-        rows = min(path.choice((0, 1, 1, 2, 3, 4)), session.step_rows)
-        fate = path.choices(("plain", "stale", "bad", "newer"), (16, 3, 1, 1 - self.full_windows))[0]
-        new_gen = path.random() < (0.5 if fate == "stale" else 0.25 * afresh)
-        return entry(
-            slot=slot,
-            generation=generation + {"stale": -1, "newer": 1}.get(fate, 0),
-            first_pos=first_pos,
-            rows=rows,
-            anchor_pos=first_pos + rows + 9 * (fate == "bad" and not self.full_windows),
-            anchor_token=path.randrange(session.terms.vocab_size),
-            draft=path.random() < (0.5 if fate == "stale" else 0.8),
-            new_gen=new_gen,
+
+@dataclass
+class _Request:
+    slot: int
+    position: int
+    full: bool
+    generation: int
+    mask: int
+
+
+class _Walker:
+    def __init__(self, walk: Walk, s: Script, path: random.Random) -> None:
+        self.walk, self.s, self.path, self.session = walk, s, path, s.session
+        most = max(1, min(self.session.batch, self.session.step_rows // 4, MOST_SLOTS if path.random() < 0.3 else 4))
+        slots = path.sample(range(self.session.slots if path.random() < 0.5 else most), most)
+        masks = path.choice(((1,), (1, 1, 0), (1, 0))) if self.session.sampled else (0,)
+        self.requests = [
+            _Request(slot, self._position(), path.random() < walk.full_windows, s.generation + 1, path.choice(masks))
+            for slot in slots
+        ]
+
+    def _position(self) -> int:
+        """Where a ring wraps, where a narrow type runs out, or anywhere."""
+        path, window, longest = self.path, self.s.window, self.session.terms.max_model_len
+        if not self.walk.anywhere:
+            return 2 * window
+        power, anywhere = 1 << path.randint(7, longest.bit_length() - 1), path.randrange(longest)
+        edges = 0, window, window * path.randint(2, 9), power, power, anywhere - anywhere % window, anywhere, longest
+        return min(path.choice(edges) + path.choice((0, 0, 0, path.randrange(window))), longest)
+
+    def start(self) -> None:
+        path, s, window = self.path, self.s, self.s.window
+        if self.walk.used_rings:
+            starts = {r.slot: max(0, r.position - path.choice((1, 2)) * window) for r in self.requests}
+            self._load([(r, window, starts[r.slot]) for r in self.requests], draft=False, generation=s.generation)
+        s.watching, loads = True, []
+        for request in self.requests:
+            some = 1, 2, 3, 5, min(window, path.choice((8, 16, 17, 32, 33, 64, 65))), path.randint(1, window)
+            rows = max(1, window - path.choice((0, 0, 0, 1, 3))) if request.full else min(path.choice(some), window)
+            end = min(request.position + path.randint(-REACH, REACH), self.session.terms.max_model_len)
+            loads.append((request, rows, max(0, end - rows)))
+        while loads:
+            together = path.choice((1, 2, 3, len(loads), len(loads)))
+            self._load(loads[:together], draft=path.random() < 0.5, new_gen=path.random() < 0.5)
+            del loads[:together]
+
+    def _load(self, loads: list[tuple[_Request, int, int]], **fields: int) -> None:
+        each = [(rows, at, {"slot": r.slot, "generation": r.generation, "mask": r.mask} | fields) for r, rows, at in loads]
+        if sum(rows for rows, _, _ in each) <= self.session.step_rows:
+            self.s.step(*(self.s.entry(rows, at, **own) for rows, at, own in each))
+        else:
+            for rows, at, own in each:
+                self.s.send(rows, at, **own)
+
+    def step(self) -> None:
+        path, count = self.path, len(self.requests)
+        if path.random() < 0.15:
+            EVENTS[path.choice(list(EVENTS))](self.session, self._entry(path.choice(self.requests), 1))
+        chosen = path.sample(self.requests, path.choice((count, path.randint(1, count), path.randint(1, count))))
+        self._send(chosen, [self._entry(request, self.session.step_rows // len(chosen)) for request in chosen])
+
+    def finish(self) -> None:
+        """Every slot drafts, which shows what the STEPs that left it out have done to it."""
+        path, ends, longest = self.path, self.session.ends, self.session.terms.max_model_len
+        chosen, batch = path.sample(self.requests, len(self.requests)), []
+        for r in chosen:
+            rows = min(path.choice((0, 1, 1, 2)), longest - ends[r.slot])
+            batch.append(self.s.entry(rows, ends[r.slot], slot=r.slot, generation=r.generation, mask=r.mask))
+        self._send(chosen, batch)
+
+    def _send(self, chosen: list[_Request], batch: list[Planned]) -> None:
+        margin = self.session.has_margin and self.path.random() < 0.85
+        reply = self.s.step(*batch, margin=margin, extra_padding=ROWS_ALIGNMENT * self.path.choice((0, 0, 0, 1)))
+        for request, planned, result in zip(chosen, batch, reply.entries, strict=True):
+            if result.status in APPLIED:
+                request.generation = planned.wire.generation
+
+    def _entry(self, request: _Request, most_rows: int) -> Planned:
+        path, session, end = self.path, self.session, self.session.ends[request.slot]
+        rows = path.choice((0, 0, 1, 1, 1, 2, 3, 4, 5, 6, path.choice((1, path.randint(1, session.window)))))
+        rows = min(rows if self.walk.anywhere else rows % 5, session.window, most_rows)
+        strayed = end > request.position + REACH and not self.walk.anywhere
+        afresh = path.random() < 0.08 if request.full else strayed or path.random() < 0.25
+        near = request.position if strayed else end
+        first_pos = near + path.randint(-REACH, REACH) if afresh else end - path.choice((0, 0, 0, 0, 1, 2, 3))
+        first_pos = max(0, min(first_pos, session.terms.max_model_len - rows - 9 * afresh))
+        fate = path.choices(("plain", "stale", "bad", "newer"), (24, 2, 1, 1))[0]
+        return self.s.entry(
+            rows,
+            first_pos,
+            slot=request.slot,
+            generation=request.generation + {"stale": -1, "newer": 1}.get(fate, 0),
+            mask=request.mask,
+            anchor_pos=first_pos + rows + 9 * (fate == "bad"),
+            draft=path.random() < 0.7,
+            new_gen=path.random() < (0.5 if fate == "stale" else 0.25 * afresh),
             flags=path.choice((0, 0, EntryFlag.RESYNC)),
-            n_out=0 if session.sampled else path.choice((0, 0, 0, 1, session.num_spec // 2)),
+            n_out=0 if session.sampled else path.choice((0, 0, 0, 0, 1, session.num_spec // 2, session.num_spec - 1)),
             k_window=path.choice((0, 0, 1, 5)),
+            **{"anchor_token": path.randrange(session.terms.vocab_size)} if path.random() < 0.5 else {},
         )
-
-    def pairs(self, session: Session, only: set[Place] | None) -> dict[Place, tuple[Draft, Draft]]:
-        """Drafts of one walk, each with the draft of the same window sent in one piece."""
-        with session.setting_up():
-            drafts = self.drafts(session)
-        return {
-            at: (draft, by_plain_route(session, draft)) for at, draft in drafts.items() if only is None or at in only
-        }

@@ -33,6 +33,8 @@ class Profile:
     markov_identity: bytes = hashlib.sha256(b"servecheck markov head").digest()
     confidence_tolerance: float = 0.01
     margin_tolerance: float = 0.25
+    states_tolerance: bool = False
+    """Whether the file gives either tolerance. If not, the suite goes by the noise that it measures."""
 
     @property
     def row_bytes(self) -> int:
@@ -61,7 +63,7 @@ def load_profile(name_or_file: str | Path | None = None) -> Profile:
         elif key.endswith("_tolerance"):
             if not value < float("inf"):
                 raise UsageError(f"profile {source}, at /{key}: {value} is not a finite number")
-            values[key] = value
+            values[key], values["states_tolerance"] = value, True
         elif key != "$schema":
             values[key] = value if key == "name" else int(value)  # JSON Schema takes 128.0 for an integer
     return Profile(**values)

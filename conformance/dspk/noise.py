@@ -1,0 +1,231 @@
+"""A worker's own noise, measured once a run, and what follows from it: how far rounding may move its drafts."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from servecheck.conformance.dspk.distance import Sizes, Value, gaps, in_words, widest
+from servecheck.conformance.dspk.entries import Row, row_data
+from servecheck.conformance.dspk.script import (
+    BASE,
+    EVERY_ROW,
+    UNCHANGED,
+    Change,
+    History,
+    Script,
+    in_one_piece,
+    masks,
+    play,
+)
+from servecheck.conformance.dspk.session import Draft, Session
+from servecheck.conformance.dspk.target import WorkerTarget
+from servecheck.reference.dspk.profile import Profile
+
+WINDOWS, FEW_WINDOWS = 12, 4
+"""How many windows of each size are measured; and how many if the drafter is a hash that never varies."""
+HEADROOM = 2.5
+"""A difference between routes counts from this many times the typical noise."""
+_LEAST_NOISE = {Value.CONFIDENCE: 1 / 256, Value.MARGIN: 1 / 32, Value.Q: 1 / 64, Value.TOKENS: 0.0}
+"""As a share of the distance between unrelated drafts: the last bit of a bfloat16, which any route may round."""
+_MOST_NOISE = {Value.CONFIDENCE: 0.15, Value.MARGIN: 0.4, Value.Q: 0.3, Value.TOKENS: 1.0}
+"""The share above which it is not rounding any more."""
+_WEIGHTS = {Value.CONFIDENCE: 1.0, Value.MARGIN: 0.15, Value.Q: 0.15, Value.TOKENS: 0.02}
+"""Scores are rounded more coarsely than a confidence, so they say less about a small change."""
+_NEGLIGIBLE = 1e-5
+
+Pair = tuple[Draft, Draft]
+
+
+def _typical(sizes: Iterable[float]) -> float:
+    """Above the median, since a coarsely rounded value often does not move at all; but below the outliers."""
+    ordered = sorted(sizes)
+    return ordered[len(ordered) * 7 // 10] if ordered else 0.0
+
+
+def _typical_gaps(pairs: Iterable[Pair]) -> Sizes:
+    found = [widest(*pair) for pair in pairs]
+    return {value: _typical(each[value] for each in found if value in each) for value in Value}
+
+
+@dataclass
+class Sample:
+    """Pairs of drafts from windows of one size."""
+
+    profile: Profile
+    repeats: list[Pair] = field(default_factory=list)
+    shapes: dict[int, list[Pair]] = field(default_factory=lambda: defaultdict(list))
+    last_bits: list[Pair] = field(default_factory=list)
+    """The rows' last bits differ. That unsettles every rounding after them, as another kernel would."""
+    one_row: list[Pair] = field(default_factory=list)
+    unrelated: list[Pair] = field(default_factory=list)
+
+    @cached_property
+    def spread(self) -> Sizes:
+        apart = (np.abs(np.subtract(one.confidence, other.confidence)).max() for one, other in self.unrelated)
+        return _typical_gaps(self.unrelated) | {Value.CONFIDENCE: _typical(map(float, apart))}
+
+    @cached_property
+    def is_hash(self) -> bool:
+        """Whether a last bit changes as much as other rows do, as with a test double."""
+        for value in (Value.Q, Value.TOKENS, Value.CONFIDENCE):
+            last_bits, unrelated = (
+                sum(widest(*pair).get(value, 0) for pair in pairs) for pairs in (self.last_bits, self.unrelated)
+            )
+            if unrelated > _NEGLIGIBLE:
+                return last_bits > 0.7 * unrelated
+        return False
+
+    @cached_property
+    def by_shape(self) -> Sizes:
+        each = [_typical_gaps(pairs) for pairs in self.shapes.values()]
+        return {value: max(sizes[value] for sizes in each) for value in Value}
+
+    @cached_property
+    def by_repeat(self) -> float:
+        """The distance between two repeats, when they differ at all."""
+        return _typical(filter(None, (self.distance(*pair) for pair in self.repeats)))
+
+    @property
+    def is_exact(self) -> bool:
+        return self.is_hash and not self.by_repeat and not any(self.by_shape.values())
+
+    @cached_property
+    def rounding(self) -> Sizes:
+        same_shape = _typical_gaps(self.repeats if self.is_hash else self.last_bits)
+        shapes, found = [_typical_gaps(pairs) for pairs in self.shapes.values()], {}
+        for value, spread in self.spread.items():
+            measured = max(same_shape[value], statistics.median_low(sizes[value] for sizes in shapes))
+            found[value] = max(min(measured, _MOST_NOISE[value] * spread), _LEAST_NOISE[value] * spread, _NEGLIGIBLE)
+        return found
+
+    @cached_property
+    def allowed(self) -> Sizes:
+        allowed, profile = {value: HEADROOM * size for value, size in self.rounding.items()}, self.profile
+        if self.is_hash or profile.states_tolerance:
+            measured = 0 if profile.states_tolerance else allowed[Value.CONFIDENCE]
+            allowed[Value.CONFIDENCE] = max(measured, profile.confidence_tolerance + 1e-6)
+            allowed[Value.MARGIN] = max(allowed[Value.MARGIN], 2 * profile.margin_tolerance)
+            allowed[Value.Q] = max(allowed[Value.Q], profile.margin_tolerance)
+        if not self.is_exact:
+            allowed[Value.TOKENS] = max(allowed[Value.TOKENS], 0.4)  # late tokens flip too often to go by
+        return allowed
+
+    def distance(self, one: Draft, other: Draft) -> float:
+        """All values in one number: the mean square of the differences, each in units of its own rounding."""
+        found, units = gaps(one, other), self.rounding | {Value.TOKENS: 1.0}
+        squares = (_WEIGHTS[v] * sum(gap * gap for gap in each) / len(each) / units[v] ** 2 for v, each in found.items())
+        return sum(squares) / sum(_WEIGHTS[value] for value in found)
+
+    def __str__(self) -> str:
+        repeat = in_words(_typical_gaps(self.repeats))
+        repeat = "nothing as a rule" if self.by_repeat and repeat == "nothing" else repeat
+        return f"a repeat moves a draft by {repeat}, and another batch shape by {in_words(self.by_shape)}"
+
+
+def _beside(place: int, entries: int, rows: int, s: Script) -> None:
+    mine = s.entry(rows, BASE)
+    others = [s.entry(1, slot=slot) for slot in range(1, min(entries, s.session.batch, s.session.step_rows - rows + 1))]
+    s.step(*others[:place], mine, *others[place:])
+
+
+def _in_two(rows: int, last: int, s: Script) -> None:
+    s.send(rows - last, BASE, draft=bool(last))
+    s.send(last, BASE + rows - last)
+
+
+def _other_shapes(session: Session, rows: int) -> list[History]:
+    """Unlike each other, so that a fault in one kind leaves their median alone."""
+    in_two: list[History] = [partial(_in_two, rows, last) for last in sorted({0, min(1, rows - 1)})]
+    batches: list[History] = [partial(_beside, place, entries, rows) for place, entries in ((1, 2), (0, 4))]
+    return in_two + batches * (rows <= session.step_rows)
+
+
+def _last_bits_flipped(size: int, row: int) -> Row:
+    values = np.frombuffer(row_data(row, size), "<u2")
+    return (values ^ np.random.default_rng(row).integers(0, 2, values.size, np.uint16)).astype("<u2").tobytes()
+
+
+def _measure(session: Session, rows: int, mask: int) -> Sample:
+    sample, whole, shapes = Sample(session.facts.profile), in_one_piece(rows), _other_shapes(session, rows)
+    last_bits = Change(EVERY_ROW, partial(_last_bits_flipped, session.terms.limits.row_bytes))
+
+    def draft(history: History, number: int, change: Change = UNCHANGED) -> Draft:
+        return play(session, history, number, change, mask).last_draft()
+
+    for number in range(WINDOWS):
+        unrelated = draft(whole, number, Change(EVERY_ROW, anchors=(0,)))  # first, as a first launch may round apart
+        first = draft(whole, number)
+        sample.unrelated.append((first, unrelated))
+        sample.repeats.append((first, draft(whole, number)))
+        sample.last_bits.append((first, draft(whole, number, last_bits)))
+        sample.one_row.append((first, draft(whole, number, Change((rows - 1,)))))
+        for kind, history in enumerate(shapes):
+            sample.shapes[kind].append((first, draft(history, number)))
+            if kind == number % len(shapes):
+                sample.repeats.append((sample.shapes[kind][-1][1], draft(history, number)))
+        if number + 1 == FEW_WINDOWS and replace(sample).is_exact:
+            break
+    return sample
+
+
+class Noise:
+    def __init__(self, session: Session) -> None:
+        self._samples: dict[tuple[int, int], Sample] = {}
+        for mask in masks(session):
+            for rows in dict.fromkeys((min(6, session.window), session.window, 1)):
+                self._samples[rows, mask] = _measure(session, rows, mask)
+                if self._samples[rows, mask].is_exact:
+                    break
+        self.is_hash = all(sample.is_hash for sample in self._samples.values())
+        self.is_exact = all(sample.is_exact for sample in self._samples.values())
+        """Whether there is no rounding to allow for at all."""
+        self.repeats_exactly = not any(sample.by_repeat for sample in self._samples.values())
+
+    def _around(self, draft: Draft) -> list[Sample]:
+        """The samples of the nearest sizes, from above and from below."""
+        mask, rows = int(draft.q is not None), len(draft.window)
+        sizes = sorted(size for size, kind in self._samples if kind == mask)
+        nearest = [size for size in sizes if size >= rows][:1] + [size for size in sizes if size <= rows][-1:]
+        return [self._samples[size, mask] for size in nearest]
+
+    def near(self, draft: Draft) -> Sample:
+        return self._around(draft)[0]
+
+    def allowed(self, draft: Draft) -> Sizes:
+        """How far another route may move each value of this draft. Where there are margins, they speak for tokens."""
+        values = (value for value in Value if not (value is Value.TOKENS and draft.margin))
+        return {value: max(sample.allowed[value] for sample in self._around(draft)) for value in values}
+
+    def by_repeat(self, draft: Draft) -> float:
+        """Noise that is rare may have spared the windows of this size."""
+        return self.near(draft).by_repeat or max(sample.by_repeat for sample in self._samples.values())
+
+    def figure(self) -> dict[str, float | str]:
+        """For the longest window that was measured."""
+        rows, mask = max(self._samples)
+        sample = self._samples[rows, mask]
+        repeat, one_row = _typical_gaps(sample.repeats), _typical_gaps(sample.one_row)
+        allowed = {v: size for v, size in sample.allowed.items() if sample.spread[v] and v is not Value.TOKENS}
+        same_shape = "however little it does" if self.repeats_exactly else "if it does more than a repeat"
+        summary = (
+            f"In a window of {rows} rows, {sample}. One wrong row moves it by {in_words(one_row)}. This run could see "
+            f"a dead row {same_shape}, and two routes that differ by more than {in_words(allowed)}."
+        )
+        measured = {"repeat": repeat, "shape": sample.by_shape, "one_row": one_row, "allowed": allowed}
+        numbers = {f"{name}_{value}": sizes[value] for name, sizes in measured.items() for value in allowed}
+        return {"summary": summary, "window_rows": rows, **numbers}
+
+
+_measured: WeakKeyDictionary[WorkerTarget, Noise] = WeakKeyDictionary()
+
+
+def noise_of(session: Session) -> Noise:
+    if session.target not in _measured:
+        _measured[session.target] = Noise(session)
+        session.case.figures["noise"] = _measured[session.target].figure()
+    return _measured[session.target]
