@@ -1,14 +1,13 @@
 """The entries that cases send, and the rows in them."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from servecheck.reference.dspk.messages import Entry
-from servecheck.spec.dspk.layouts import EntryFlag
+from servecheck.reference.dspk.messages import NEED_DRAFT, NEW_GEN, Entry
 
 GENERATION = 5
 HELD = 3
@@ -46,7 +45,7 @@ def entry(
 ) -> Planned:
     """An entry, valid unless told otherwise. `mask` and `seed` are sent in sampled sessions only."""
     count = rows if isinstance(rows, int) else len(rows)
-    flags |= (EntryFlag.NEED_DRAFT if draft else 0) | (EntryFlag.NEW_GEN if new_gen else 0)
+    flags |= NEED_DRAFT * draft | NEW_GEN * new_gen
     anchor = first_pos + count if anchor_pos is None else anchor_pos
     wire = Entry(slot, int(flags), k_window, n_out, generation, first_pos, count, anchor_token, anchor)
     return Planned(wire, None if isinstance(rows, int) else rows, mask, seed)
@@ -64,5 +63,10 @@ def _pool(row_bytes: int) -> memoryview:
     return memoryview(((bits & 0x81FF) | 0x3E00).astype("<u2").tobytes())
 
 
-def row_data(row: Row, row_bytes: int) -> bytes | memoryview:
-    return row if isinstance(row, bytes) else _pool(row_bytes)[2 * row : 2 * row + row_bytes]
+def rows_data(rows: Iterable[Row], row_bytes: int) -> bytes:
+    pool = _pool(row_bytes)
+    return b"".join([row if isinstance(row, bytes) else pool[2 * row : 2 * row + row_bytes] for row in rows])
+
+
+def row_data(row: Row, row_bytes: int) -> bytes:
+    return rows_data((row,), row_bytes)

@@ -64,13 +64,11 @@ class Script:
         return (self._token + 7919 * slot + 17 * (slot in self._change.anchors)) % self.session.terms.vocab_size
 
     def rows(self, count: int) -> list[Row]:
-        rows, indices = list[Row](), range(len(self.sent), len(self.sent) + count)
-        for index in indices:
-            row = (self._first_row + _ROW_STRIDE * index) % ROW_IDS
-            self.sent[row] = index
-            rows.append(self._change.edit(row) if index in self._change.rows else row)
+        indices, (changed, edit, _, _) = range(len(self.sent), len(self.sent) + count), self._change
+        rows = [(self._first_row + _ROW_STRIDE * index) % ROW_IDS for index in indices]
+        self.sent.update(zip(rows, indices, strict=True))
         self.edges.update(indices[:1], indices[-1:])
-        return rows
+        return [edit(row) if index in changed else row for index, row in zip(indices, rows, strict=True)]
 
     def entry(self, rows: int, first_pos: int = 0, *, slot: int = 0, **fields: Any) -> Planned:
         """With no rows, a rollback to `first_pos`."""

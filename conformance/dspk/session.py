@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from servecheck.conformance.cases import Case, Violation, not_applicable, require, undecided
 from servecheck.conformance.dspk.discovery import Facts
-from servecheck.conformance.dspk.entries import GENERATION, HELD, ROW_IDS, U32_MAX, Planned, Row, entry, row_data
+from servecheck.conformance.dspk.entries import GENERATION, HELD, ROW_IDS, U32_MAX, Planned, Row, entry, rows_data
 from servecheck.conformance.dspk.link import Link, Reply, is_must
 from servecheck.conformance.dspk.target import WorkerTarget
 from servecheck.reference.dspk import codec
@@ -118,7 +118,7 @@ class Session(Link):
         return self.request(Op.RESET, codec.encode_reset(slot_mask), **header)
 
     def any_rows(self, count: int) -> list[Row]:
-        return [self.random.randrange(ROW_IDS) for _ in range(count)]
+        return list(self.random.choices(range(ROW_IDS), k=count))
 
     def build(self, *entries: Planned, margin: bool = False, extra_padding: int = 0, **header: int) -> Step:
         """A STEP in the session's mode. `header` overrides fields of its header."""
@@ -128,7 +128,7 @@ class Session(Link):
         step = codec.make_step(
             self.random.getrandbits(31),
             [each.wire for each in entries],
-            b"".join(row_data(row, size) for row in rows),
+            rows_data(rows, size),
             size,
             want_margin=margin,
             metas=[SampleMeta(seed, each.mask) for seed, each in zip(seeds, entries, strict=True) if self.sampled],

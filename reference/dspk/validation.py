@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from enum import IntFlag
+from functools import lru_cache
 
 from servecheck.reference.dspk.messages import Entry, Header, Hello, HelloReply, Step, StepReply, Terms
 from servecheck.reference.pp3q.trailer import trailer_faults
@@ -20,6 +21,7 @@ from servecheck.spec.dspk.layouts import (
 from servecheck.spec.pp3q.layouts import DEPTHS
 
 
+@lru_cache(256)
 def undefined_bits(value: int, flags: type[IntFlag]) -> int:
     return value & ~sum(flags)
 
