@@ -66,7 +66,7 @@ def require_any_route(
 
     def trial(number: int, places: Container[Place] | None) -> dict[Place, Pair]:
         script = first if first and not number else play(session, history, number, mask=mask)
-        wanted = ((place, draft) for place, draft in script.drafts.items() if places is None or place in places)
-        return {place: (draft, by_plain_route(session, draft)) for place, draft in wanted}
+        plain = by_plain_route(script, (place for place in script.drafts if places is None or place in places))
+        return {place: (script.drafts[place], draft) for place, draft in plain.items()}
 
     require_agreement(session, trial, "as for its window sent in one piece", rule=rule)

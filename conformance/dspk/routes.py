@@ -4,8 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 from servecheck.conformance.dspk.dead_data import DEAD_DATA
+from servecheck.conformance.dspk.noise import noise_of
 from servecheck.conformance.dspk.script import BASE, History, Script
 from servecheck.spec.dspk.layouts import ROWS_ALIGNMENT, EntryFlag
+
+MOST_APPENDS = 72
 
 
 def _in_pieces(sizes: Callable[[Script], list[int]], first_pos: int, **earlier: Any) -> History:
@@ -81,6 +84,13 @@ def _in_short_appends(s: Script) -> None:
         s.step(*(s.entry(path.randint(1, most), session.ends[slot], slot=slot) for slot in slots))
 
 
+def _growing(s: Script) -> None:
+    """Where drafts are rounded each is compared, because a lost row shows best before the window has filled."""
+    s.watching = not noise_of(s.session).is_exact
+    for position in range(BASE, BASE + min(s.window, MOST_APPENDS)):
+        s.send(1, position)
+
+
 LIVE_DATA: dict[str, History] = {
     "one-row": lambda s: s.send(1),
     "partial": lambda s: s.send(3, BASE),
@@ -103,6 +113,7 @@ ROUTES: dict[str, History] = {
     **{name: history for name, history in LIVE_DATA.items() if name not in DEAD_DATA},
     "twice-round-the-ring": _in_pieces(lambda s: [s.window - 1, 3, s.window - 1, 2], 0),
     "short-appends": _in_short_appends,
+    "growing": _growing,
     "long-haul": _in_pieces(lambda s: [1, 2, 3] * 90, 0),
     "rollback-with-any-first-pos": _with_any_first_pos,
     "reconnected": _after_reconnecting,

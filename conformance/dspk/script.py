@@ -4,7 +4,7 @@ Plays with the same number get the same data. A Change then replaces some of it,
 """
 
 import random
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from typing import Any, NamedTuple
 
 from servecheck.conformance.cases import undecided
@@ -127,10 +127,22 @@ def in_one_piece(rows: int, first_pos: int = BASE) -> History:
     return lambda s: s.send(rows, first_pos)
 
 
-def by_plain_route(session: Session, draft: Draft) -> Draft:
-    """The full draft for the same window and anchor, sent in one piece into another slot."""
-    slot, first_pos = int(draft.entry.slot == 0 < session.slots - 1), draft.entry.anchor_pos - len(draft.window)
-    same = {"anchor_token": draft.entry.anchor_token, "mask": int(draft.q is not None), "margin": session.has_margin}
+def by_plain_route(script: Script, places: Iterable[Place]) -> dict[Place, Draft]:
+    """The full drafts for the same windows and anchors, each sent alone and in one piece.
+
+    A greedy one goes into another slot. A sampled one keeps its slot and all else that its draws are keyed by.
+    """
+    session, plain = script.session, {}
     with session.setting_up():
-        session.load(draft.window, first_pos, slot=slot, generation=_FAR_AHEAD, new_gen=True, **same)
-    return session.drafts[slot]
+        if script.mask:
+            session.restart()
+            session.restart(script.key)
+        for place in sorted(places, key=lambda place: (script.drafts[place].q is None, place)):
+            wire, window, *_, q = script.drafts[place]
+            slot = wire.slot if q else int(wire.slot == 0 < session.slots - 1)
+            generation = wire.generation if q else _FAR_AHEAD
+            fields: dict[str, Any] = {"anchor_token": wire.anchor_token, "mask": int(bool(q)), "seed": script.key}
+            fields |= {"slot": slot, "generation": generation, "new_gen": True, "margin": session.has_margin}
+            session.load(window, wire.anchor_pos - len(window), step_id=place[0], **fields)
+            plain[place] = session.drafts[slot]
+    return plain

@@ -183,13 +183,14 @@ class Session(Link):
                 q = (trailer.ids[index], trailer.q[index]) if mask and trailer else None
                 self.drafts[wire.slot] = Draft(wire, window, tokens, confidence, margin, q)
 
-    def load(self, rows: int | Sequence[Row], first_pos: int = 0, *, margin: bool = False, **fields: Any) -> StepReply:
+    def load(
+        self, rows: int | Sequence[Row], first_pos: int = 0, *, margin: bool = False, step_id: int = 0, **fields: Any
+    ) -> StepReply:
         """Any number of rows into one slot, in as few STEPs as the limits allow."""
         rows, most = self.any_rows(rows) if isinstance(rows, int) else rows, min(self.window, self.step_rows)
         for start in range(0, len(rows), most):
-            reply = self.step(
-                entry(rows=rows[start : start + most], first_pos=first_pos + start, **fields), margin=margin
-            )
+            planned = entry(rows=rows[start : start + most], first_pos=first_pos + start, **fields)
+            reply = self.step(planned, margin=margin, step_id=step_id or self.random.getrandbits(31))
             fields["new_gen"] = False
         return reply
 
