@@ -106,8 +106,12 @@ def _setting_options(settings: Settings) -> Iterator[str]:
 
 @contextlib.contextmanager
 def _isolation() -> Iterator[tuple[Path, Callable[[], None]]]:
-    """A scratch folder, and an environment free of pytest's settings until the yielded function is called."""
-    saved, wrote_bytecode = dict(os.environ), sys.dont_write_bytecode
+    """A scratch folder, and an environment free of pytest's settings until the yielded function is called.
+
+    Nothing can be imported from the working folder meanwhile, unless our own packages are installed there.
+    """
+    saved, wrote_bytecode, import_path = dict(os.environ), sys.dont_write_bytecode, sys.path[:]
+    shunned = {Path.cwd()} - {Path(pytest.__file__).resolve().parents[1], Path(os.__file__).resolve().parent}
 
     def restore_environment() -> None:
         os.environ.clear()
@@ -118,12 +122,13 @@ def _isolation() -> Iterator[tuple[Path, Callable[[], None]]]:
             del os.environ[name]
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     sys.dont_write_bytecode = True
+    sys.path[:] = [entry for entry in import_path if Path(entry).resolve() not in shunned]
     try:
         with tempfile.TemporaryDirectory(prefix="servecheck-", ignore_cleanup_errors=True) as scratch:
             yield Path(scratch), restore_environment
     finally:
         restore_environment()
-        sys.dont_write_bytecode = wrote_bytecode
+        sys.dont_write_bytecode, sys.path[:] = wrote_bytecode, import_path
 
 
 class _Bridge:
@@ -134,6 +139,11 @@ class _Bridge:
         self.interrupted = False
         self.collection_errors: list[str] = []
         self._observer, self._restore_environment = observer, restore_environment
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_load_initial_conftests(self, early_config: pytest.Config) -> None:
+        # Given no path, pytest would load the conftest.py of the working folder, and of each test* in it.
+        early_config.known_args_namespace.file_or_dir = [str(_HOME)]
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         # pytest has read its settings by now, and users' commands get the environment that they expect.
