@@ -2,6 +2,7 @@ import json
 import random
 import signal
 import socket
+import sys
 import threading
 
 import pytest
@@ -9,11 +10,12 @@ import pytest
 from servecheck.reference.dspk import codec
 from servecheck.reference.dspk.client import Client
 from servecheck.reference.dspk.server import serving
-from servecheck.reference.dspk.transport import connect
+from servecheck.reference.dspk.transport import Address, connect, open_stream
 from servecheck.reference.dspk.worker import Worker
 from servecheck.spec.dspk.layouts import Op
 from tests.live.engine import drive, workload
 from tests.live.support import TINY, bare_listener, broken, dial, tap_command, tapped
+from tests.live.test_wiretap import RDMA, handshake
 from tests.support import rules_with, servecheck
 
 
@@ -178,3 +180,33 @@ def test_bad_usage_leaves_an_earlier_capture_alone(tmp_path):
             assert (done.returncode, done.stdout) == (2, "")
             assert message in done.stderr
     assert capture.read_text() == "earlier"
+
+
+def test_rdma_is_neither_failed_nor_passed_by_tap_or_audit(tmp_path):
+    capture, ((_, hello), (_, answer)) = tmp_path / "rdma.jsonl", handshake(RDMA)
+    with (
+        bare_listener() as (listener, address),
+        tap_command(f"o1tcp://127.0.0.1:{address.port}", "--capture", capture) as tap,
+        dial(tap.address) as client,
+        listener.accept()[0] as worker,
+    ):
+        for sender, receiver, data in (client, worker, hello), (worker, client, answer):
+            send_and_end(sender, data)
+            assert read_to_end(receiver) == data
+        code, out, err = tap.finish()
+    assert "warning: connection 1 uses RDMA" in err
+    again = servecheck("audit", capture)
+    for exit_code, said in (code, out + err), (again.returncode, again.stdout + again.stderr):
+        assert exit_code == 2
+        assert "never crosses the socket" in said
+        assert "FAILED" not in said and "PASSED" not in said
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a second loopback address")
+def test_the_tap_and_a_client_connect_from_the_bind_address():
+    with bare_listener() as (listener, address):
+        bound = Address.parse(f"o1tcp://127.0.0.1:{address.port}?bind=127.0.0.2")
+        with tapped(bound) as tap, dial(tap.address), open_stream(bound, 20).socket:
+            for _ in range(2):
+                with listener.accept()[0] as accepted:
+                    assert accepted.getpeername()[0] == "127.0.0.2"

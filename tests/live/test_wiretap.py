@@ -7,11 +7,14 @@ from servecheck.reference.dspk.audit import Side
 from servecheck.reference.dspk.capture import Exchange, Missing
 from servecheck.reference.dspk.transport import OFL_HEADER, OFL_HELLO, OflHeader, OflHello
 from servecheck.reference.dspk.wiretap import Wiretap
+from servecheck.reference.dspk.worker import Worker
 from servecheck.spec.dspk.layouts import OflKind, Op
 from servecheck.vectors.dspk.script import Script, rows
-from tests.live.support import broken
+from tests.dspk.frames import TINY, hello_frame, rows_at, step_frame
+from tests.live.support import audited, broken
 
 ONE_REPLY = "dspk.frame.one-reply"
+RDMA = OflHello(backend=2, qpn=77, psn=5, gid=b"\xfe\x80", mtu=4096)
 
 
 def tcp(frame):
@@ -166,6 +169,16 @@ def test_ofl_yields_only_the_frames():
         (handshake(OflHello(service=b"x"), status=-11, text=b"no"), ["client.well-formed"]),
         (handshake(OflHello(service=b"x"), status=-11), ["client.well-formed", "ofl.refusal"]),
         (handshake(OflHello(max_resp=65537)), ["client.well-formed", "ofl.refusal"]),
+        (handshake(max_req=0, max_resp=65535), ["ofl.granted-limits"] * 2),
+        (handshake(max_inflight=0), ["ofl.granted-limits"]),
+        (handshake(max_inflight=2), ["ofl.granted-limits"]),
+        (handshake(OflHello(max_req=99, max_inflight=8), max_req=100, max_inflight=1), []),
+        (handshake(OflHello(max_inflight=8), status=-11, text=b"too deep"), []),
+        (handshake(OflHello(max_inflight=8), status=-11), ["ofl.refusal"]),
+        (handshake(OflHello(max_inflight=0)), ["client.well-formed"]),
+        (handshake(OflHello(backend=3)), ["client.well-formed", "ofl.refusal"]),
+        (handshake(RDMA), []),
+        (handshake(RDMA, status=-11, text=b"no RDMA here"), []),
         (handshake(OflHello(mtu=1)), ["client.reserved-zero"]),
         (call(ping(7), ping(7)), ["client.well-formed"]),
         ([(">", tcp(bytes(99))), ("<", None)], ["client.well-formed"]),
@@ -181,3 +194,19 @@ def test_ofl_yields_only_the_frames():
 )
 def test_ofl_faults(events, expected):
     assert faults(played(*events, is_ofl=True)) == [f"dspk.{rule}" for rule in expected]
+
+
+def test_only_an_accepted_rdma_handshake_hides_the_traffic():
+    hidden = played(*handshake(RDMA), (">", b"R" * 99), ("<", b"R"), is_ofl=True)
+    assert hidden == [Exchange(1, None, rdma=True)]
+    assert "never crosses the socket" in audited([*hidden, Exchange(2, ping(7), ping(7))], Side.CLIENT).shortfall
+    assert played(*handshake(RDMA, status=-11, text=b"no"), is_ofl=True) == []
+
+
+def test_a_session_may_be_evicted_over_rdma():
+    worker = Worker(TINY)
+    accepted = Exchange(2, hello_frame(1), worker.handle(hello_frame(1)))
+    worker.handle(hello_frame(1, session=8))
+    evicted = Exchange(2, step := step_frame(2, rows_at(0, 1)), worker.handle(step))
+    assert broken([accepted, evicted], Side.WORKER)
+    assert not broken([Exchange(1, None, rdma=True), accepted, evicted], Side.WORKER)
