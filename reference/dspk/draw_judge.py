@@ -6,18 +6,21 @@ often and stop whenever one likes. Each of the two rules gets half of FALSE_ALAR
 statistics.
 
 The statistics work on a draw's quantile: a point, chosen at random, of the token's share of [0, 1). A correct worker
-makes the quantiles independent and uniform, whether the shares are laid out by id or by rank.
+makes the quantiles independent and uniform, whether the shares are laid out by id or by rank. Draws whose
+random numbers the spec lets a worker repeat are left out.
 """
 
 import math
 import random
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from servecheck.reference.dspk.draw_reuse import LagScan, RedraftScan, Spans
 from servecheck.reference.dspk.messages import Entry, Step, StepReply
 from servecheck.reference.findings import Finding
 from servecheck.reference.pp3q import draw_key, draw_ticket
@@ -43,10 +46,24 @@ _NEIGHBOURS = [
 ]
 _STATISTICS = {
     FOLLOWS_Q: len(_EXPONENTS) + len(_GREEDY_SHARES) + len(_HISTOGRAMS) * len(_PRIOR_WEIGHTS),
-    INDEPENDENT: len(_NEIGHBOURS) * 2 * len(_PRIOR_WEIGHTS),
+    INDEPENDENT: len(_NEIGHBOURS) * 2 * len(_PRIOR_WEIGHTS) + 2,  # and the two scans for reuse
 }
 _LOOK_EVERY = 250
+_REMEMBERED = 1 << 14
 Floats = NDArray[np.float64]
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+@dataclass
+class _Request:
+    """The first request to use a seed."""
+
+    name: tuple[int, int, int]
+    reach: int = 0
+    """One past the last position of the last round that was counted."""
+    spans: Spans | None = None
+    """That round's, until the next one comes."""
 
 
 class DrawJudge:
@@ -58,7 +75,11 @@ class DrawJudge:
         self._histograms = {name: np.zeros(len(edges) - 1) for name, edges in _HISTOGRAMS.items()}
         self._pairs: dict[tuple[str, int], Floats] = defaultdict(lambda: np.zeros((_PAIR_BINS, _PAIR_BINS)))
         self._previous: dict[int, NDArray[np.int64]] = {}
-        self._reach: dict[int, tuple[tuple[int, ...], int]] = {}
+        self._requests: dict[int, _Request] = {}
+        self._steps: dict[tuple[int, int], None] = {}
+        self._redrafts = RedraftScan()
+        self._lags: LagScan | None = None
+        """It is costly, and starts at the first draw that is not the keyed one."""
         self._next_look = _LOOK_EVERY
         self._reported: set[str] = set()
 
@@ -66,7 +87,7 @@ class DrawJudge:
         """Take in a reply whose trailer is valid."""
         if reply.trailer is None:
             return
-        neighbour = None
+        neighbour, is_new_step = None, self._is_new_step(session, step.header.step_id)
         for index, (entry, meta) in enumerate(zip(step.entries, step.metas, strict=True)):
             depth = reply.header.num_spec
             if not meta.mask or entry.consumed(reply.entries[index].status, depth) < depth:
@@ -81,26 +102,45 @@ class DrawJudge:
                 at = int((keyed != chosen).argmax())
                 expected = f"token {ids[at, keyed[at]]} at position {at}, for ticket {tickets[at]}"
                 yield Finding(KEYED, expected, str(ids[at, chosen[at]]), field=f"entries[{index}].draft_ids")
-            if self._is_fresh(session, entry, meta.seed, depth):
-                neighbour = self._count(q, chosen, entry.slot, neighbour)
+                self._lags = self._lags or LagScan()
+            spans = _spans(q, chosen)
+            if is_new_step and self._is_fresh(session, entry, meta.seed, spans):
+                neighbour = self._count(q, chosen, spans, entry.slot, neighbour)
         if self.bits >= ENOUGH_BITS:
             exercised.update((FOLLOWS_Q, INDEPENDENT))
         if self.draws >= self._next_look:
             self._next_look = self.draws + _LOOK_EVERY
-            yield from (finding for finding in self.findings() if finding.rule not in self._reported)
-            self._reported.update(finding.rule for finding in self.findings())
+            findings = [finding for finding in self.findings() if finding.rule not in self._reported]
+            self._reported.update(finding.rule for finding in findings)
+            if self._lags:
+                self._lags.next_epoch()
+            yield from findings
 
-    def _is_fresh(self, session: int, entry: Entry, seed: int, depth: int) -> bool:
-        """False for positions that a request has drafted before, where a worker's own generator may repeat itself."""
-        request = session, entry.generation, seed
-        before, reach = self._reach.get(entry.slot, ((), 0))
-        if before == request and entry.anchor_pos < reach:
+    def _is_new_step(self, session: int, step_id: int) -> bool:
+        is_new = (session, step_id) not in self._steps
+        _remember(self._steps, (session, step_id), None)
+        return is_new
+
+    def _is_fresh(self, session: int, entry: Entry, seed: int, spans: Spans) -> bool:
+        """False where a worker's own generator may repeat itself: for another request's seed, or a position again."""
+        name = session, entry.slot, entry.generation
+        request = _remember(self._requests, seed, self._requests.get(seed) or _Request(name))
+        if request.name != name:
             return False
-        self._reach[entry.slot] = request, entry.anchor_pos + depth
-        return True
+        last, request.spans, depth = request.spans, None, spans.shape[2]
+        if entry.anchor_pos >= request.reach:
+            request.reach, request.spans = entry.anchor_pos + depth, spans
+            return True
+        if last is not None and last.shape == spans.shape and request.reach - entry.anchor_pos <= depth:
+            self._redrafts.add(last, spans, entry.anchor_pos + depth - request.reach)
+        return False
 
-    def _count(self, q: Floats, chosen: NDArray[Any], slot: int, neighbour: NDArray[Any] | None) -> NDArray[Any]:
+    def _count(
+        self, q: Floats, chosen: NDArray[Any], spans: Spans, slot: int, neighbour: NDArray[Any] | None
+    ) -> NDArray[Any]:
         """Add one entry's draws to every statistic. Returns their bins, by id and by rank."""
+        if self._lags:
+            self._lags.add(slot, spans, q, chosen)
         rows = np.arange(len(q))
         mass = q[rows, chosen]
         self.draws += len(q)
@@ -110,10 +150,8 @@ class DrawJudge:
         shares = _GREEDY_SHARES[:, None]
         self._greedy += np.log(1 - shares + shares * (chosen == q.argmax(axis=1)) / mass).sum(axis=1)
 
-        earlier = np.arange(q.shape[1]) < chosen[:, None]
-        likelier = (q > mass[:, None]) | ((q == mass[:, None]) & earlier)
         within = mass * [self._random.random() for _ in rows]
-        quantiles = np.minimum([(q * earlier).sum(axis=1) + within, (q * likelier).sum(axis=1) + within], 1 - 1e-12)
+        quantiles = np.minimum(spans[0] + within, 1 - 1e-12)
         for name, edges in _HISTOGRAMS.items():
             np.add.at(self._histograms[name], edges.searchsorted(quantiles[int("rank" in name)], "right") - 1, 1)
         bins: NDArray[np.int64] = (quantiles * _PAIR_BINS).astype(np.int64)
@@ -146,6 +184,9 @@ class DrawJudge:
                 prior = np.full(_PAIR_BINS, weight / _PAIR_BINS)
                 log_e = sum(_log_mixture(row, prior) for row in table) - best_fit
                 independent.append((log_e, f"a draw that depends on {name}"))
+        for log_e, seen in (scan.evidence() for scan in (self._lags, self._redrafts) if scan):
+            # A steady bias makes spans overlap too, but wins less here than it does above.
+            independent.append((log_e - 2 * max(max(follows)[0], 0), seen))
         return {FOLLOWS_Q: max(follows), INDEPENDENT: max(independent)}
 
     def findings(self) -> list[Finding]:
@@ -155,6 +196,22 @@ class DrawJudge:
             for rule, (log_e, seen) in self.evidence().items()
             if log_e >= math.log(2 * _STATISTICS[rule] / FALSE_ALARM_RATE)
         ]
+
+
+def _spans(q: Floats, chosen: NDArray[Any]) -> Spans:
+    mass = q[np.arange(len(q)), chosen]
+    earlier = np.arange(q.shape[1]) < chosen[:, None]
+    likelier = (q > mass[:, None]) | ((q == mass[:, None]) & earlier)
+    starts = np.array([(q * earlier).sum(axis=1), (q * likelier).sum(axis=1)])
+    return np.array([starts, starts + mass], np.float32)
+
+
+def _remember(recent: dict[K, V], key: K, value: V) -> V:
+    recent.pop(key, None)
+    recent[key] = value
+    if len(recent) > _REMEMBERED:
+        del recent[next(iter(recent))]
+    return value
 
 
 def _log_mixture(counts: Floats, prior: Floats) -> float:

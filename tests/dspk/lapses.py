@@ -1,6 +1,6 @@
 """Workers that each break one SHOULD. Each must get that warning, and pass all the same."""
 
-from tests.dspk.faults.edits import MASKED, OFL, RECEIVE, SAMPLED, SEND
+from tests.dspk.faults.edits import MASKED, OFL, RECEIVE, SAMPLED, SEND, tickets
 from tests.dspk.variant import (
     before,
     decoding,
@@ -107,6 +107,8 @@ LAPSES = {
         "pp3q.draw.keyed", drafting("tickets[position]", "max(0, tickets[position] - 1)"), **SAMPLED
     ),
     "own-generator": variant("pp3q.draw.keyed", drafting("tickets[position]", "random.getrandbits(24)"), **SAMPLED),
+    "key-without-slot": tickets("draw_ticket(draw_key(session, 0, 0, seed), step_id, pos)", rule="pp3q.draw.keyed"),
+    "key-without-seed": tickets("draw_ticket(session, step_id, 8 * entry.slot + j)", rule="pp3q.draw.keyed"),
     "keyed-by-seed-and-position": variant(
         "pp3q.draw.keyed", worker("draw_ticket(key, step_id, entry", "draw_ticket(seed % 2**64, 0, entry"), **SAMPLED
     ),

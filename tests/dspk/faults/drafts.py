@@ -1,6 +1,17 @@
 """Faults that leave every status right: in drafts, proposals and draws."""
 
-from tests.dspk.faults.edits import PICK, SAMPLED, STALE, STORE, leak, rarely, unchecked_step
+from tests.dspk.faults.edits import (
+    COUNTING,
+    NEXT_NUMBER,
+    PICK,
+    SAMPLED,
+    STALE,
+    STORE,
+    leak,
+    rarely,
+    tickets,
+    unchecked_step,
+)
 from tests.dspk.variant import (
     before,
     drafting,
@@ -154,5 +165,26 @@ PP3Q = {
         "pp3q.draw.independent",
         worker("draw_ticket(key, step_id, entry.anchor_pos + j)", "draw_ticket(key, 0, j)"),
         **SAMPLED,
+    ),
+    "streams-overlap-across-steps": tickets("draw_ticket(key, step_id + j, 0)"),
+    "streams-overlap-by-one": tickets("draw_ticket(key, 4 * step_id + j, 0)"),
+    "streams-overlap-across-slots": tickets("draw_ticket(session, step_id, 4 * entry.slot + j)"),
+    "batches-overlap-by-one": tickets("draw_ticket(session, 19 * step_id + 5 * entry.slot + j, 0)"),
+    "slot-added-to-step": tickets("draw_ticket(session, step_id + entry.slot, j)"),
+    "step-added-to-position": tickets("draw_ticket(key, step_id + pos, 0)"),
+    "four-numbers-an-anchor": tickets("draw_ticket(key, 4 * entry.anchor_pos + j, 0)"),
+    "every-other-number": tickets("draw_ticket(key, entry.anchor_pos + 2 * j, 0)"),
+    "keyed-by-position-alone": tickets("draw_ticket(1, 0, pos)"),
+    "key-without-slot-or-seed": tickets("draw_ticket(draw_key(session, 0, entry.generation, 0), step_id, pos)"),
+    "key-without-generation-or-seed": tickets("draw_ticket(draw_key(session, entry.slot, 0, 0), 0, pos)"),
+    "key-without-session-or-seed": tickets("draw_ticket(draw_key(0, entry.slot, entry.generation, 0), step_id, pos)"),
+    "step-counter-is-16-bits": tickets("draw_ticket(key, step_id % 65536, j)"),
+    "generator-with-period-4096": tickets(NEXT_NUMBER.format(4096), COUNTING),
+    "generator-reseeded-each-session": tickets(
+        NEXT_NUMBER.format(1 << 60), before(worker, "self._terms = Terms.agreed(hello", COUNTING[2][0])
+    ),
+    "gumbel-noise-overlaps-across-steps": tickets(
+        "draw_ticket(key, step_id + j, 0)",
+        drafting(PICK, "(self.q[at] / np.random.default_rng(tickets[position]).exponential(size=32)).argmax()"),
     ),
 }

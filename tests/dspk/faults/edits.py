@@ -22,11 +22,21 @@ STORE = "self.rows, self.end = (kept + fresh)[-terms.window :], entry.anchor_pos
 SEQ_CHECK = 'if header.seq <= self._last_seq:\n            return FrameStatus.STALE_SEQ, b""\n        self._last'
 CONFIG = "hello.shape != own.shape"
 PICK = "pick(self.q[at], tickets[position])"
+NEXT_NUMBER = "draw_ticket(1, next(self.count) % {}, 0)"
+COUNTING = before(worker, "self._last_seq = self._steps = 0", "self.count = iter(range(1 << 60))")
 SAMPLED, OFL = {"sampled": True}, {"scheme": "ofl"}
 
 
 def granting(limits, rule="dspk.ofl.granted-limits"):
     return variant(rule, server("max_inflight=1", limits), **OFL)
+
+
+def tickets(expression, *edits, rule="pp3q.draw.independent", **options):
+    """The ticket of draft position `j`. Sees `session`, `key`, `seed`, `step_id`, `entry` and `pos`."""
+    made = worker(
+        "draw_ticket(key, step_id, entry.anchor_pos + j)", f"(lambda pos: {expression})(entry.anchor_pos + j)"
+    )
+    return variant(rule, made, *edits, **SAMPLED, **options)
 
 
 def seq_check(condition):
