@@ -29,7 +29,17 @@ class Prediction(NamedTuple):
     """The distinct token of each logit, ascending. None if the logits cover the whole vocabulary."""
 
 
+class Batch(NamedTuple):
+    """The shape of a STEP. It may change how a drafter rounds, and nothing else."""
+
+    rows: int
+    drafts: int
+    """The entries with NEED_DRAFT."""
+
+
 class Drafter(Protocol):
+    """One that also has `begin_step(batch)` is told each STEP's `Batch` before any of its rows."""
+
     def absorb(self, row: memoryview, position: int) -> Any:
         """What to keep of one row. The view is part of the request, and keeping it keeps the whole request."""
 

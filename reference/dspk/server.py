@@ -1,6 +1,7 @@
 """Serving a worker over tcp:// or ofl://."""
 
 import contextlib
+import logging
 import os
 import socket
 import threading
@@ -15,6 +16,7 @@ from servecheck.spec.dspk.layouts import OFL_ECHO_OP, OFL_MAGIC, OFL_REFUSED, OF
 OFL_CONNECTIONS = 4
 OFL_HANDSHAKE_SECONDS = 5.0
 _OFL_TOO_LARGE = -1
+_log = logging.getLogger(__name__)
 
 
 def listen(address: Address) -> tuple[socket.socket, Address]:
@@ -88,10 +90,13 @@ class Server:
 
     def _serve_ofl(self, stream: Stream) -> None:
         stream.timeout = OFL_HANDSHAKE_SECONDS
-        if _next_header(stream, OflKind.HELLO).payload_len != OFL_HELLO.size:
+        if (size := _next_header(stream, OflKind.HELLO).payload_len) != OFL_HELLO.size:
+            _log.info("refused an ofl handshake: payload_len theirs %d, ours %d", size, OFL_HELLO.size)
             return
         hello = OFL_HELLO.unpack(stream.read(OFL_HELLO.size))
         objection = hello.objection()
+        if objection:
+            _log.info("refused an ofl handshake: %s", objection)
         answer = hello._replace(max_inflight=1, status=OFL_REFUSED if objection else 0, text=objection.encode())
         _write_message(stream, OflHeader(kind=OflKind.HELLO_ANSWER), OFL_HELLO.pack(answer))
         stream.timeout = None
@@ -110,6 +115,8 @@ def _next_header(stream: Stream, kind: OflKind) -> OflHeader:
     stream.begin_message()
     header = OFL_HEADER.unpack(stream.read(OFL_HEADER.size))
     if (header.magic, header.version, header.kind) != (OFL_MAGIC, OFL_VERSION, kind):
+        theirs, ours = (header.magic, header.version, header.kind), (OFL_MAGIC, OFL_VERSION, kind)
+        _log.info("closed an ofl connection: magic, version and kind theirs %#x %d %d, ours %#x %d %d", *theirs, *ours)
         raise ConnectionAbortedError(f"not an ofl {kind.name} message")
     return header
 

@@ -1,14 +1,15 @@
 """The reference worker: a state machine from request frames to reply frames, free of I/O."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from servecheck import __version__
 from servecheck.reference.dspk import codec
-from servecheck.reference.dspk.drafter import Context, Drafter, HashDrafter
+from servecheck.reference.dspk.drafter import Batch, Context, Drafter, HashDrafter
 from servecheck.reference.dspk.drafting import DraftTable
 from servecheck.reference.dspk.messages import (
     APPLIED,
+    NEED_DRAFT,
     Entry,
     EntryResult,
     Header,
@@ -27,6 +28,7 @@ from servecheck.spec.dspk.layouts import WIRE_VERSION, Capability, EntryStatus, 
 from servecheck.spec.pp3q.layouts import DEPTHS
 
 _log = logging.getLogger(__name__)
+_LIMITS = "max_slots", "max_rows_per_step", "max_model_len"
 _Answer = tuple[FrameStatus, bytes]
 
 
@@ -44,6 +46,7 @@ class Worker:
         if sampled and profile.num_spec not in DEPTHS:
             raise UsageError(f"sampled mode needs a num_spec of 4 or 5, and the profile has {profile.num_spec}")
         self._drafter, self._clock = drafter or HashDrafter(profile), clock
+        self._begin_step: Callable[[Batch], None] = getattr(drafter, "begin_step", lambda batch: None)
         self._own = profile.hello(sampled=sampled)
         self._about = HelloReply(
             max_slots=profile.max_slots,
@@ -68,6 +71,8 @@ class Worker:
             status, reply = self._dispatch(header, body)
         except CodecError as error:
             status, reply = error.status, b""
+            if header.op == Op.HELLO:
+                _log.info("refused a HELLO with %s: %s", status.name, error)
         return codec.encode_frame(header.op, header.seq, header.session, reply, status=status)
 
     def _dispatch(self, header: Header, body: memoryview) -> _Answer:
@@ -94,12 +99,15 @@ class Worker:
     def _hello(self, header: Header, hello: Hello) -> _Answer:
         about = codec.encode_hello_reply(self._about)
         if mismatch := self._mismatch(hello):
+            _log.info("refused a HELLO with %s: %s", mismatch.name, "; ".join(_differences(hello, self._own)))
             return mismatch, about
         if header.session == 0:
+            _log.info("refused a HELLO with MALFORMED: its session is 0")
             return FrameStatus.MALFORMED, b""
         if header.session != self._session:
             self._slots = [Slot() for _ in self._slots]
         elif header.seq <= self._last_seq:
+            _log.info("refused a HELLO with STALE_SEQ: seq theirs %d, ours above %d", header.seq, self._last_seq)
             return FrameStatus.STALE_SEQ, b""
         self._session, self._last_seq = header.session, header.seq
         self._terms = Terms.agreed(hello, self._about)
@@ -113,7 +121,7 @@ class Worker:
             return FrameStatus.IDENTITY_MISMATCH
         if hello.shape != own.shape or hello.payload_kind != own.payload_kind:
             return FrameStatus.CONFIG_MISMATCH
-        for limit in ("max_slots", "max_rows_per_step", "max_model_len"):
+        for limit in _LIMITS:
             if not 1 <= getattr(hello, limit) <= getattr(own, limit):
                 return FrameStatus.CONFIG_MISMATCH
         return None
@@ -122,9 +130,12 @@ class Worker:
         if not self._fits_mode(step):
             return FrameStatus.MALFORMED, b""
         started, table, results = self._clock(), DraftTable(len(step.entries), self._terms), []
+        batch = Batch(step.header.n_rows, sum(bool(entry.req_flags & NEED_DRAFT) for entry in step.entries))
         for index, (entry, rows) in enumerate(zip(step.entries, step.rows_by_entry(), strict=True)):
             slot, meta = self._slots[entry.slot], step.metas[index] if step.metas else SampleMeta()
             try:
+                if index == 0:
+                    self._begin_step(batch)
                 status = slot.apply(entry, rows, self._terms, self._drafter.absorb)
                 if depth := entry.consumed(status, self._terms.num_spec):
                     tickets = self._tickets(session, step.header.step_id, entry, meta.seed) if meta.mask else []
@@ -149,3 +160,19 @@ class Worker:
     def _tickets(self, session: int, step_id: int, entry: Entry, seed: int) -> list[int]:
         key = draw_key(session, entry.slot, entry.generation, seed)
         return [draw_ticket(key, step_id, entry.anchor_pos + j) for j in range(self._terms.num_spec)]
+
+
+def _differences(theirs: Hello, ours: Hello) -> Iterator[str]:
+    """Every field that stands in the way, so that one look at the log settles them all."""
+    if not theirs.proto_min <= WIRE_VERSION <= theirs.proto_max:
+        yield f"proto_min to proto_max theirs {theirs.proto_min} to {theirs.proto_max}, ours {WIRE_VERSION}"
+    wanted, own = (
+        {name: getattr(hello, name).hex() for name in ("drafter_identity", "markov_identity")}
+        | hello.shape
+        | {"payload_kind": int(hello.payload_kind), "sample_mode": int(hello.sample_mode)}
+        for hello in (theirs, ours)
+    )
+    yield from (f"{name} theirs {wanted[name]}, ours {own[name]}" for name in own if wanted[name] != own[name])
+    for name in _LIMITS:
+        if not 1 <= getattr(theirs, name) <= getattr(ours, name):
+            yield f"{name} theirs {getattr(theirs, name)}, ours 1 to {getattr(ours, name)}"

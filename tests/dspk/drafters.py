@@ -2,11 +2,19 @@
 
 import random
 import time
+from functools import partial
 
 import numpy as np
 
 from servecheck.reference.dspk.drafter import HashDrafter, Prediction
+from servecheck.reference.dspk.transformer import TransformerDrafter
 from tests.dspk import tamper
+
+Transformer = TransformerDrafter
+ExactTransformer = partial(Transformer, seed=1, follows_batch=False)
+JitteryTransformer = partial(Transformer, seed=2, jitter=True)
+SharpTransformer = partial(Transformer, seed=3, sharpness=8, gain=2)  # rounding now and then moves a draft far
+FaintTransformer = partial(Transformer, seed=4, sharpness=0.1, gain=0.25)  # a row moves it no more than rounding
 
 
 class Slow(HashDrafter):
@@ -34,13 +42,16 @@ class Certain(HashDrafter):
 class Noisy(HashDrafter):
     """Rounds as a GPU does: by how many rows arrived together with each row, and with the draft."""
 
+    def begin_step(self, batch):
+        self.batch = batch
+
     def absorb(self, row, position):
-        return super().absorb(row, position), tamper.rows_in_step
+        return super().absorb(row, position), self.batch.rows
 
     def predict(self, context, drafted):
         digests, shapes = zip(*context.rows, strict=True) if context.rows else ((), ())
         logits, confidence, ids = self.exact(context._replace(rows=digests), drafted)
-        noise = self.noise(hash((shapes, tamper.rows_in_step, len(drafted))))
+        noise = self.noise(hash((shapes, self.batch.rows, len(drafted))))
         logits = logits + np.array([noise.uniform(-0.06, 0.06) for _ in logits], np.float32)
         return Prediction(logits, min(max(confidence + noise.uniform(-0.0045, 0.0045), 0), 1), ids)
 

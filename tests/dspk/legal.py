@@ -5,7 +5,6 @@ from tests.dspk.variant import before, decoding, on_frame, on_table, server, slo
 
 BAD = "if _is_bad(entry, terms):"
 UNREADABLE = "r[6:25] == bytes(18) + b'\\6'"
-COUNT_ROWS = before(worker, "started, table, results", "tamper.rows_in_step = step.header.n_rows")
 NO_MARGINS = worker("Capability.HAS_MARGIN | ", ""), worker("want_margin = bool(", "want_margin = False and bool(")
 
 
@@ -95,9 +94,9 @@ LEGAL = {
     "slow": legal(drafter="Slow"),
     "constant": legal(drafter="Constant"),
     "zeros": legal(drafter="Zeros", **SAMPLED),
-    "noisy": legal(COUNT_ROWS, drafter="Noisy"),
-    "noisy-without-margins": legal(COUNT_ROWS, *NO_MARGINS, drafter="Noisy"),
-    "noisy-sampled": legal(COUNT_ROWS, drafter="Noisy", **SAMPLED),
+    "noisy": legal(drafter="Noisy"),
+    "noisy-without-margins": legal(*NO_MARGINS, drafter="Noisy"),
+    "noisy-sampled": legal(drafter="Noisy", **SAMPLED),
     "jittery": legal(drafter="Jittery"),
-    "smooth": legal(COUNT_ROWS, drafter="Smooth"),
+    "smooth": legal(drafter="Smooth"),
 }

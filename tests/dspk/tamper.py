@@ -6,7 +6,6 @@ import zlib
 from servecheck.reference.dspk import codec
 from servecheck.reference.wire import CodecError
 
-rows_in_step = 0
 _random = random.Random(1)
 
 

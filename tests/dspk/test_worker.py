@@ -4,6 +4,7 @@ import contextlib
 import signal
 import socket
 import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -13,13 +14,14 @@ from hypothesis import strategies as st
 from servecheck.reference import dspk
 from servecheck.reference.dspk.drafter import HashDrafter, Prediction
 from servecheck.reference.dspk.server import OFL_CONNECTIONS, serving
-from servecheck.reference.dspk.transport import Address, connect
+from servecheck.reference.dspk.transport import Address, OflHello, connect
 from servecheck.reference.dspk.worker import Worker
 from servecheck.reference.dspk.worker_judge import WorkerJudge
 from servecheck.reference.errors import UsageError
+from servecheck.reference.wire import CodecError
 from servecheck.spec.dspk.layouts import EntryStatus, Op
 from tests.dspk.frames import TINY, hello_frame, rows_at, step_frame
-from tests.support import SERVECHECK, servecheck
+from tests.support import ROOT, SERVECHECK, servecheck
 
 DAMAGE = st.lists(st.tuples(st.integers(0, 223), st.integers(0, 255)), max_size=3)
 
@@ -69,6 +71,9 @@ def test_ofl_keeps_four_connections_and_closes_a_fifth():
         ("TCP://localhost:80/\r\n", "tcp://localhost:80"),
         ("tcp://:5", "tcp://127.0.0.1:5"),
         ("ofl://box", "ofl://box:18620"),
+        ("o1tcp://box", "ofl://box:18620"),
+        ("o1tcp://box:5?bind=127.0.0.2", "ofl://box:5?bind=127.0.0.2"),
+        ("ofl://[::1]:5?bind=[::1]", "ofl://[::1]:5?bind=::1"),
         ("tcp://[::1]:5", "tcp://[::1]:5"),
     ],
 )
@@ -100,3 +105,46 @@ def test_command_explains_a_port_in_use_and_a_missing_drafter():
     assert (done.returncode, "Address already in use" in done.stderr) == (2, True)
     done = servecheck("worker", "--drafter", "nowhere:Drafter")
     assert (done.returncode, "No module named 'nowhere'" in done.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("url", "complaint"),
+    [
+        ("o1rdma://box:5?bind=127.0.0.2", "cannot speak RDMA; write o1tcp://"),
+        ("o1tcp://box:5?bind=", "bind takes one IP address"),
+        ("o1tcp://box:5?bind=127.0.0.2&depth=2", "the only option"),
+        ("o1tcp://box:5?depth=2", "is not tcp://"),
+    ],
+)
+def test_deployed_urls_that_cannot_be_served(url, complaint):
+    with pytest.raises(UsageError, match=complaint):
+        Address.parse(url)
+
+
+def test_command_says_why_it_refuses():
+    command = [*SERVECHECK, "worker", "--profile", "tiny", "--drafter", "transformer", "--listen", "o1tcp://:0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            address = Address.parse(process.stdout.readline())
+            with pytest.raises(CodecError):
+                connect(address, ofl_hello=OflHello(service=b"\x1b[2J\nx"))
+            with contextlib.closing(connect(address, ofl_hello=OflHello(max_inflight=8))) as connection:
+                other = dspk.encode_hello(TINY.hello(sampled=True)._replace(window=9, max_slots=5))
+                for frame in (*(dspk.encode_frame(Op.HELLO, 1, 1, body) for body in (other, b"")), hello_frame(1)):
+                    connection.send(frame)
+                    connection.receive()
+        finally:
+            process.terminate()
+        handshake, mismatch, malformed = process.stderr.read().splitlines()
+    assert handshake.endswith(r"ofl handshake: unknown service: theirs '\x1b[2J\nx', ours 'dspark-v1'")
+    assert mismatch == (
+        "servecheck: refused a HELLO with CONFIG_MISMATCH: "
+        "window theirs 9, ours 8; sample_mode theirs 2, ours 1; max_slots theirs 5, ours 1 to 4"
+    )
+    assert "MALFORMED" in malformed and "192" in malformed
+
+
+def test_library_refuses_quietly():
+    code = "from tests.dspk.test_worker import *; assert Worker(TINY).handle(hello_frame(1, sampled=True))[24]"
+    done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True)
+    assert (done.returncode, done.stderr) == (0, b"")
