@@ -71,8 +71,7 @@ class Worker:
             status, reply = self._dispatch(header, body)
         except CodecError as error:
             status, reply = error.status, b""
-            if header.op == Op.HELLO:
-                _log.info("refused a HELLO with %s: %s", status.name, error)
+            _log_unreadable(header, error)
         return codec.encode_frame(header.op, header.seq, header.session, reply, status=status)
 
     def _dispatch(self, header: Header, body: memoryview) -> _Answer:
@@ -160,6 +159,11 @@ class Worker:
     def _tickets(self, session: int, step_id: int, entry: Entry, seed: int) -> list[int]:
         key = draw_key(session, entry.slot, entry.generation, seed)
         return [draw_ticket(key, step_id, entry.anchor_pos + j) for j in range(self._terms.num_spec)]
+
+
+def _log_unreadable(header: Header, error: CodecError) -> None:
+    if header.op in (0, Op.HELLO):  # a frame without a readable header may be a HELLO too
+        _log.info("refused a %s with %s: %s", "HELLO" if header.op else "frame", error.status.name, error)
 
 
 def _differences(theirs: Hello, ours: Hello) -> Iterator[str]:
