@@ -123,6 +123,7 @@ def started(name):
             process.kill()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TRANSFORMER)
 def test_faulty_transformer_has_its_fault(name):
     fault, histories = TRANSFORMER[name], WITNESSES[name.removeprefix("transformer-").removesuffix("-jittery")]
