@@ -5,7 +5,7 @@ rule; `require` says more, and can name another rule.
 """
 
 import random
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NoReturn
 
@@ -20,6 +20,7 @@ from servecheck.vectors.store import Vector
 MARKER = "servecheck_rule"
 UNDECIDED = "undecided: "
 NOT_APPLICABLE = "not applicable: "
+RESTS_ON = "not run: it rests on "
 
 
 class Violation(AssertionError):
@@ -82,6 +83,27 @@ class Case:
     """Last checks, run once the test has ended in any way. They note what they find, and do not raise."""
     figures: dict[str, dict[str, float | str]] = field(default_factory=dict)
     """What the case has measured, by name, for the report. People are shown a figure's `summary`, a sentence."""
+    broken: Mapping[str, bool] = field(default_factory=dict)
+    """The rules that earlier cases have seen broken, each with whether that fails the run."""
+    cause: str = ""
+    """The broken rule that the case has steered round, or stopped at."""
+    in_passing: set[str] = field(default_factory=set)
+    """Rules that the case has seen broken, but only leans on. One that already fails the run does not fail it too."""
+    effects: set[str] = field(default_factory=set)
+    """Rules whose findings only tell of another finding's event again, as the reply that a crash has lost."""
+
+    def is_broken(self, rule_id: str) -> bool:
+        """Whether an earlier case has broken this rule, so that this one had better do without it."""
+        if find_rule(rule_id).id in self.broken:
+            self.cause = self.cause or rule_id
+        return rule_id in self.broken
+
+    def rests_on(self, *rule_ids: str) -> None:
+        """End the case as not run if an earlier case has broken one of these rules."""
+        for rule_id in rule_ids:
+            if self.is_broken(rule_id):
+                self.cause = rule_id
+                pytest.skip(RESTS_ON + rule_id)
 
     def random(self) -> random.Random:
         """A generator that depends on the run's seed and this case alone."""

@@ -28,6 +28,7 @@ from servecheck.reference.findings import Message
 
 MAX_OUTPUT = 16 << 20
 MAX_HANGS = 5
+STOP_SECONDS = 2.0
 # What each runtime prints as it dies of an error that the program did not handle, with an ordinary exit code.
 _DEATH_CRIES = {
     "a panic": r" panicked at |^goroutine \d+ .*\[running\]:",  # Rust, Go
@@ -35,7 +36,8 @@ _DEATH_CRIES = {
     "a sanitizer's report": r"^SUMMARY: \w+Sanitizer: ",
 }
 T = TypeVar("T")
-_unstopped: set[subprocess.Popen[bytes]] = set()
+_unstopped: dict[subprocess.Popen[bytes], float] = {}
+"""Each process with the seconds that it gets between SIGTERM and SIGKILL."""
 
 
 @dataclass(frozen=True)
@@ -91,12 +93,12 @@ class Command:
         except ValueError as error:
             raise CannotRun(f"cannot split the command {text!r}: {error}") from None
 
-    def start(self, *arguments: str | Path, **streams: Any) -> subprocess.Popen[bytes]:
+    def start(self, *arguments: str | Path, grace: float = STOP_SECONDS, **streams: Any) -> subprocess.Popen[bytes]:
         """Start it in a process group of its own, for `stop`."""
         try:
             with _interrupts_held():
                 process = subprocess.Popen([*self.argv, *arguments], start_new_session=True, **streams)
-                _unstopped.add(process)
+                _unstopped[process] = grace
         except OSError as error:
             cause = error.strerror
             if isinstance(error, FileNotFoundError) and shutil.which(self.argv[0]):
@@ -132,7 +134,7 @@ class Command:
     def kill_all(self) -> None:
         """End the runs that other threads are waiting for."""
         for process in list(self._running):
-            _kill_group(process)
+            _signal_group(process, signal.SIGKILL)
 
 
 @contextlib.contextmanager
@@ -154,20 +156,52 @@ def _interrupts_held() -> Iterator[None]:
 
 
 @atexit.register
-def _kill_unstopped() -> None:
+def _end_unstopped() -> None:
     for process in list(_unstopped):
-        _kill_group(process)
+        _end_group(process)
 
 
-def _kill_group(process: subprocess.Popen[bytes]) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, signal.SIGKILL)
+def _signal_group(process: subprocess.Popen[bytes], number: int) -> bool:
+    """Whether anyone was there to get it."""
+    try:
+        os.killpg(process.pid, number)
+    except (ProcessLookupError, PermissionError):
+        return False
+    return True
+
+
+def _group_lives(process: subprocess.Popen[bytes]) -> bool:
+    if process.poll() is None:
+        return True
+    if not _signal_group(process, 0):
+        return False
+    # In a container without an init, nobody collects a dead orphan, and it stays in its group.
+    states = set()
+    for path in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError, ValueError):
+            state, _, group, *_ = (path / "stat").read_bytes().rpartition(b")")[2].split()
+            if int(group) == process.pid:
+                states.add(state)
+    return states != {b"Z"}
+
+
+def _end_group(process: subprocess.Popen[bytes]) -> None:
+    """SIGTERM, and SIGKILL for whatever outlasts the grace. Ctrl-C cuts the grace short."""
+    if process not in _unstopped:
+        return
+    try:
+        deadline = time.monotonic() + _unstopped[process]
+        _signal_group(process, signal.SIGTERM)
+        while _group_lives(process) and time.monotonic() < deadline:
+            time.sleep(0.01)
+    finally:
+        _signal_group(process, signal.SIGKILL)
+        _unstopped.pop(process, None)
 
 
 def stop(process: subprocess.Popen[bytes]) -> None:
     """End a process that `Command.start` made, with all its children."""
-    _kill_group(process)
-    _unstopped.discard(process)
+    _end_group(process)
     process.wait()
     for stream in (process.stdin, process.stdout, process.stderr):
         if stream:
@@ -177,7 +211,7 @@ def stop(process: subprocess.Popen[bytes]) -> None:
 
 def _collect(process: subprocess.Popen[bytes], timeout: float) -> tuple[bytearray, bytearray, str]:
     """Like `communicate`, but with a cap on the output, and no wait for a daemon that inherited the pipes."""
-    deadline, hang = time.monotonic() + timeout, f"a hang (no exit within {timeout:g} s)"
+    deadline, hang = time.monotonic() + timeout, f"a hang (no exit within {timeout:g} s; --timeout allows more)"
     stdout, stderr = bytearray(), bytearray()
     with selectors.DefaultSelector() as selector:
         pipes: tuple[tuple[IO[bytes] | None, bytearray], ...] = (process.stdout, stdout), (process.stderr, stderr)

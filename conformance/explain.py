@@ -46,7 +46,7 @@ def message_lines(message: Message, marked: str) -> Iterator[str]:
 def repeat_command(settings: Settings, case_id: str) -> str:
     """The command that runs one case again."""
     suite, defaults = case_id.partition(":")[0], Settings()
-    names = ["worker", "worker_cmd", "profile"] if suite == "dspk" else [f"{suite}_cmd"]
+    names = ["worker", "worker_cmd", "profile", "startup_timeout"] if suite == "dspk" else [f"{suite}_cmd"]
     words = ["servecheck", "run", suite]
     for name in [*names, "timeout", "seed", "effort"]:
         if (value := getattr(settings, name, None)) != getattr(defaults, name, None):

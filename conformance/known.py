@@ -10,6 +10,9 @@ from servecheck.reference.errors import InputError, UsageError
 from servecheck.reference.files import read_text
 from servecheck.spec.rules import all_rules
 
+_FORMER_NAMES = {"dspk:larger_offset[": "dspk:route_does_not_matter[larger-offset]"}
+"""Cases that now find a fault which older files list under another case."""
+
 
 @dataclass(frozen=True)
 class KnownFailures:
@@ -26,7 +29,8 @@ class KnownFailures:
         return cls({entry: f"{path}, line {number}" for entry, number in entries if entry})
 
     def excused(self, case: CaseResult) -> frozenset[str]:
-        listed = case.id.lower() in self.places
+        names = [case.id.lower(), *(former for start, former in _FORMER_NAMES.items() if case.id.startswith(start))]
+        listed = any(name in self.places for name in names)
         return frozenset(finding.rule for finding in case.findings if listed or finding.rule in self.places)
 
     def stale(self, ran: Collection[CaseResult], left_out: Collection[CaseResult], whole: set[str]) -> Iterator[str]:
@@ -49,10 +53,11 @@ class KnownFailures:
     @staticmethod
     def _may_fail(entry: str, case: CaseResult) -> bool:
         status = case.status_of(entry) if entry in case.all_rules else case.status
-        return status in (Status.KNOWN, Status.NOT_RUN)
+        return status in (Status.KNOWN, Status.NOT_RUN) or bool(case.cause)
 
 
 def known_failures_text(report: Report) -> str:
-    """A file that excuses exactly the cases that broke a rule in this run."""
-    lines = [f"{case.id}  # {', '.join(f.rule for f in case.findings)}\n" for case in report.cases if case.findings]
+    """A file that excuses exactly the cases that met a broken rule in this run, so that each may also run alone."""
+    met = {case.id: [each.rule for each in (*case.findings, *case.repeats)] for case in report.cases}
+    lines = [f"{case_id}  # {', '.join(rules)}\n" for case_id, rules in met.items() if rules]
     return "# Cases that are expected to fail. A run fails if one of them passes.\n" + "".join(lines)

@@ -6,7 +6,7 @@ from typing import Any
 
 import pytest
 
-from servecheck.conformance.cases import MARKER, NOT_APPLICABLE, UNDECIDED, Case, Violation
+from servecheck.conformance.cases import MARKER, NOT_APPLICABLE, RESTS_ON, UNDECIDED, Case, Violation
 from servecheck.conformance.explain import explain, repeat_command
 from servecheck.conformance.known import KnownFailures
 from servecheck.conformance.results import CaseResult, Report, Status
@@ -44,6 +44,7 @@ class Referee:
         self.report = Report(settings)
         self._known = known
         self._collected: list[CaseResult] = []
+        self._broken: dict[str, bool] = {}
         self._comparison: tuple[str, object, object] | None = None
 
     @pytest.hookimpl(tryfirst=True)
@@ -55,6 +56,7 @@ class Referee:
                 continue
             suite = _suite_of(item, rules[0])
             case = item.stash[CASE] = Case(f"{suite}:{item.name.removeprefix('test_')}", suite, rules, settings.seed)
+            case.broken = self._broken
             item.stash[RESULT] = CaseResult(case.id, rules)
             item.extra_keyword_matches.update((case.id, *rules))
             item.user_properties += [("case", case.id), ("rules", " ".join(rules))]
@@ -89,14 +91,28 @@ class Referee:
         if CASE in item.stash and (call.when == "call" or call.excinfo):
             case, result = item.stash[CASE], item.stash[RESULT]
             self._record(item, case, result, call.excinfo.value if call.excinfo else None)
+            result.cause = ""
             if call.when != "teardown":
                 case.conclude()
+                self._weigh(case, result)
             self.report.figures |= case.figures
             result.seconds += call.duration
-            result.findings = tuple(case.findings)
-            result.known = self._known.excused(result)
             self._restate(report, result, _is_ours(item))
         return report
+
+    def _weigh(self, case: Case, result: CaseResult) -> None:
+        """Set apart what the run has already failed for, so that one bug fails the cases of one rule."""
+        result.findings = found = tuple(sorted(case.findings, key=lambda each: each.rule in case.effects))
+        result.known, result.effects = self._known.excused(result), frozenset(case.effects)
+        repeated = {rule for rule in case.in_passing - result.known if self._broken.get(rule)}
+        result.repeats = tuple(each for each in found if each.rule in repeated)
+        result.findings = tuple(each for each in found if each.rule not in repeated)
+        if result.outcome is not Status.NOT_RUN or not result.reason:  # an error of its own has no such cause
+            result.cause = result.repeats[0].rule if result.repeats else case.cause
+        if result.is_blocked:
+            result.reason = f"it rests on {result.cause}, which is broken"
+        for each in result.findings:
+            self._broken[each.rule] = self._broken.get(each.rule) or self.report.fails(result.status_of(each.rule))
 
     def _record(self, item: pytest.Item, case: Case, result: CaseResult, error: BaseException | None) -> None:
         result.outcome = Status.NOT_RUN
@@ -109,6 +125,8 @@ class Referee:
         elif isinstance(error, pytest.skip.Exception) and str(error).startswith((UNDECIDED, NOT_APPLICABLE)):
             result.outcome = Status.UNDECIDED if str(error).startswith(UNDECIDED) else Status.NOT_APPLICABLE
             result.reason = str(error).partition(": ")[2]
+        elif isinstance(error, pytest.skip.Exception) and case.cause and str(error) == RESTS_ON + case.cause:
+            pass
         elif isinstance(error, UsageError):
             result.reason = str(error)
             self.report.errors.append(result.reason)
@@ -138,6 +156,9 @@ class Referee:
                 report.wasxfail = f"{status}: " + "; ".join(
                     f"{each.rule}: {printable(str(each), 300)}" for each in result.findings
                 )
+        elif result.is_blocked:
+            report.outcome = "skipped"
+            report.longrepr = report.location[0], report.location[1] or 0, f"not run: {result.reason}"
         elif status is Status.NOT_RUN:
             report.outcome = "failed"
             report.longrepr = "\n".join(map(printable, f"could not run: {result.reason}".split("\n")))
@@ -151,9 +172,11 @@ class Referee:
         whole = {argument.removeprefix(_OUR_SUITES) for argument in session.config.args}
         whole = set(SUITES) if _OUR_SUITES.rstrip(".") in whole else whole
         self.report.stale = list(self._known.stale(self.report.cases, left_out, whole))
-        if self.report.stale and session.exitstatus == pytest.ExitCode.OK:
+        # Under xdist each process sees only some of the cases.
+        empty = self.report.tested_nothing and not hasattr(session.config, "workerinput")
+        if (self.report.stale or empty) and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        for complaint in self.report.stale:
+        for complaint in self.report.stale + self.report.obstacles * self.report.tested_nothing:
             terminalreporter.write_line(f"servecheck: {printable(complaint)}", red=True)

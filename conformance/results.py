@@ -37,6 +37,17 @@ class CaseResult:
     """The broken rules that the known-failures file excuses."""
     reason: str = ""
     seconds: float = 0.0
+    cause: str = ""
+    """A rule that an earlier case has broken, and that this one met again or steered round."""
+    repeats: tuple[Finding, ...] = ()
+    """What it met again. These do not count as its findings."""
+    effects: frozenset[str] = frozenset()
+    """The rules among its findings that are broken only by the event of the first."""
+
+    @property
+    def is_blocked(self) -> bool:
+        """Whether a broken rule that it rests on has kept it from running."""
+        return bool(self.cause) and self.status is Status.NOT_RUN
 
     def status_of(self, rule_id: str) -> Status:
         if rule_id in self.known:
@@ -90,23 +101,34 @@ class Report:
     @property
     def problems(self) -> list[str]:
         """What is wrong with the run itself, and not with one case."""
-        return list(dict.fromkeys([*self.errors, *self.stale, *["interrupted"] * self.interrupted]))
+        return list(dict.fromkeys([*self.obstacles, *self.stale, *["interrupted"] * self.interrupted]))
+
+    @property
+    def obstacles(self) -> list[str]:
+        """Why the run could not judge all that it was asked to."""
+        nothing = ["no rule applied, so nothing was tested"] * self.tested_nothing
+        return list(dict.fromkeys(self.errors)) or nothing
+
+    @property
+    def tested_nothing(self) -> bool:
+        return {case.status for case in self.cases} == {Status.NOT_APPLICABLE}
 
     @property
     def complete(self) -> bool:
-        """Whether every selected case ran."""
-        return not (self.errors or self.interrupted or any(case.status is Status.NOT_RUN for case in self.cases))
+        """Whether every selected case ran, or was kept from it by a broken rule that the report shows."""
+        missing = any(case.status is Status.NOT_RUN and not case.is_blocked for case in self.cases)
+        return not (self.errors or self.interrupted or missing)
 
     def fails(self, status: Status) -> bool:
         return status is Status.FAILED or (status is Status.WARNED and self.settings.strict)
 
     @property
     def verdict(self) -> Status:
-        """`failed`, `passed`, or `not-run` when nothing failed but not everything ran."""
+        """`failed`, `passed`, or `not-run` when nothing failed but not everything ran, or no rule applied."""
         statuses = {case.status for case in self.cases}
         if self.stale or any(map(self.fails, statuses)):
             return Status.FAILED
-        return Status.PASSED if statuses and self.complete else Status.NOT_RUN
+        return Status.PASSED if statuses and self.complete and not self.tested_nothing else Status.NOT_RUN
 
     @property
     def exit_code(self) -> int:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 SUITES = ("dspk", "codec", "trace", "cache", "gate")
+STARTUP_SECONDS = 600.0
 
 
 def _option(default: Any, kind: type, metavar: str, description: str) -> Any:
@@ -15,7 +16,7 @@ class Settings:
     """Each field is an option: `--NAME` of `servecheck run`, and `--servecheck-NAME` of pytest."""
 
     worker: str | None = _option(None, str, "URL", "A DSPK worker: tcp://HOST:PORT or ofl://HOST:PORT.")
-    worker_cmd: str | None = _option(None, str, "CMD", "Starts a worker that prints its URL as its first line.")
+    worker_cmd: str | None = _option(None, str, "CMD", "Starts a worker. Its URL is in its output, or in --worker.")
     codec_cmd: str | None = _option(None, str, "CMD", "Starts an adapter for a DSPK codec.")
     trace_cmd: str | None = _option(None, str, "CMD", "Runs a trace preparer.")
     cache_cmd: str | None = _option(None, str, "CMD", "Runs a cache simulator.")
@@ -26,6 +27,9 @@ class Settings:
     effort: int = _option(1, int, "N", "Generate N times as much.")
     strict: bool = _option(False, bool, "", "A broken SHOULD fails the run too.")
     known_failures: str | None = _option(None, str, "FILE", "Case ids and rule ids that are expected to fail.")
+    startup_timeout: float | None = _option(
+        None, float, "SECONDS", f"How long a worker may take to start: {STARTUP_SECONDS:g} with --worker-cmd, else 0."
+    )
 
     def target(self, suite: str) -> str | None:
         """The URL or command that the user gave for a suite."""
@@ -38,14 +42,13 @@ class Settings:
 
     def problem(self) -> str | None:
         """Why these settings cannot run, if they cannot."""
-        if self.worker is not None and self.worker_cmd is not None:
-            return "give a worker's URL or its command, not both"
         for suite in self.targeted_suites:
             # An unset variable in a CI script must not end up testing the reference.
             if not str(self.target(suite)).strip():
                 return f"the target for the {suite} suite is empty"
-        if not 0 < self.timeout <= 86400:
-            return f"the timeout must be above 0 and at most 86400 seconds, not {self.timeout}"
+        for option, seconds in ("--timeout", self.timeout), ("--startup-timeout", self.startup_timeout):
+            if seconds is not None and not 0 < seconds <= 86400:
+                return f"{option} must be above 0 and at most 86400 seconds, not {seconds}"
         if self.effort < 1:
             return f"the effort must be at least 1, not {self.effort}"
         return None

@@ -56,7 +56,9 @@ class Adapter:
 
     def ask(self, request: Form) -> Answer:
         if self._costs.total() >= RUN_BUDGET:
-            raise CannotRun("gave up on the adapter, which keeps hanging or dying; the remaining cases were not run")
+            raise CannotRun(
+                "gave up on the adapter, which keeps hanging or dying, so the run ends here; is --timeout too short?"
+            )
         if self._process is None:
             self._start()
         return self._exchange(request, self._command.timeout)

@@ -64,7 +64,7 @@ class AdapterProcess:
             elif exited:
                 raise Breakdown(self._ending())
         hint = "no end of line" if output.strip() else "no answer"
-        raise Hang(f"a hang ({hint} within {timeout:g} s)")
+        raise Hang(f"a hang ({hint} within {timeout:g} s; --timeout allows more)")
 
     def _write(self, unsent: memoryview) -> memoryview:
         try:

@@ -1,19 +1,22 @@
 """The suite's fixtures. Import them into your own conftest.py to write cases of your own."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from servecheck.conformance.cases import CannotRun, Case, Violation, not_applicable
 from servecheck.conformance.command import Command
-from servecheck.conformance.dspk.controls import blame_a_leak
-from servecheck.conformance.dspk.discovery import Discovery, Facts
-from servecheck.conformance.dspk.link import Link
+from servecheck.conformance.dspk.controls import find_the_cause
+from servecheck.conformance.dspk.discovery import Discovery, Facts, stranger
+from servecheck.conformance.dspk.link import Link, with_log
 from servecheck.conformance.dspk.session import Session
 from servecheck.conformance.dspk.target import WorkerTarget
-from servecheck.conformance.settings import Settings
+from servecheck.conformance.referee import CASE
+from servecheck.conformance.service import Startup, progress_on_stderr
+from servecheck.conformance.settings import STARTUP_SECONDS, Settings
 from servecheck.reference.dspk.profile import load_profile
 from servecheck.reference.dspk.server import serving
 from servecheck.reference.dspk.transport import Address
@@ -21,12 +24,40 @@ from servecheck.reference.dspk.worker import Worker
 from servecheck.spec.pp3q.layouts import DEPTHS
 
 __all__ = ["dspk_workers", "ofl_session", "sampled_session", "session", "tcp_session"]
+FOUNDATIONS = (
+    *(f"dspk.hello.{name}" for name in ("accept", "reply", "length", "version", "identity", "config", "refusal-body")),
+    "dspk.frame.echo",
+    "dspk.window.append",
+    "dspk.tcp.any-split",
+    "dspk.ofl.any-split",
+    *(f"dspk.window.{name}" for name in ("replace", "gap", "rollback", "slide", "bad-rollback", "partial")),
+    "dspk.step.accept",
+    *(f"dspk.generation.{name}" for name in ("stale", "new-gen", "newer")),
+    "dspk.entry.isolated",
+    "dspk.session.any-higher-seq",
+)
+"""The rules that other cases lean on, each after those that its own cases lean on."""
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    """The cases of the foundations go first, so that the first failure is the cause. The rest keep their order."""
+
+    def rank(item: pytest.Item) -> int:
+        first = item.stash[CASE].rules[0]
+        generated = item.path.name == "test_11_generated.py"
+        return FOUNDATIONS.index(first) if first in FOUNDATIONS and not generated else len(FOUNDATIONS)
+
+    places = [at for at, item in enumerate(items) if CASE in item.stash and item.path.parent == Path(__file__).parent]
+    for at, item in zip(places, sorted((items[at] for at in places), key=rank), strict=True):
+        items[at] = item
 
 
 class Workers:
     """The user's one worker. With no target, a reference worker for each mode and transport that a case asks for."""
 
-    def __init__(self, settings: Settings, stack: contextlib.ExitStack) -> None:
+    def __init__(self, settings: Settings, stack: contextlib.ExitStack, say: Callable[[str], None]) -> None:
+        self._startup = Startup(settings.startup_timeout or (STARTUP_SECONDS if settings.worker_cmd else 0), say)
         self._settings, self._stack, self._profile = settings, stack, load_profile(settings.profile)
         self._targets: dict[tuple[str, bool], WorkerTarget] = {}
         self._facts: dict[WorkerTarget, Facts] = {}
@@ -45,7 +76,7 @@ class Workers:
 
         def conclude() -> None:
             opened.conclude()
-            blame_a_leak(opened)
+            find_the_cause(opened)
 
         case.conclude = conclude
         opened.open()
@@ -54,15 +85,17 @@ class Workers:
     def _target(self, scheme: str, sampled: bool) -> WorkerTarget:
         key = (scheme, sampled) if self._settings.target("dspk") is None else ("", False)
         if key not in self._targets:
-            target = WorkerTarget(self._source(scheme, sampled), self._settings.timeout)
+            settings, address = self._settings, self._address(scheme, sampled)
+            command = None if settings.worker_cmd is None else Command.for_suite(settings, "dspk", ())
+            target = WorkerTarget(address, command, settings.timeout, self._startup, stranger(self._profile))
             self._targets[key] = self._stack.enter_context(contextlib.closing(target))
         return self._targets[key]
 
-    def _source(self, scheme: str, sampled: bool) -> Address | Command:
+    def _address(self, scheme: str, sampled: bool) -> Address | None:
         if self._settings.worker is not None:
             return Address.parse(self._settings.worker)
         if self._settings.worker_cmd is not None:
-            return Command.for_suite(self._settings, "dspk", ())
+            return None
         worker = Worker(self._profile, sampled=sampled and self._profile.num_spec in DEPTHS)
         return self._stack.enter_context(serving(worker, f"{scheme}://127.0.0.1:0"))
 
@@ -72,15 +105,18 @@ class Workers:
             return Discovery(link, self._profile).facts()
         except Violation as violation:
             target.gone = "no session can be opened on this worker, so the run ends here"
-            raise Violation(replace(violation.finding, exchange=tuple(link.evidence()))) from None
+            finding = replace(violation.finding, exchange=tuple(link.evidence()))
+            if link.lost and (ending := target.ending()):
+                finding = with_log(replace(finding, actual=finding.actual + ending), target.log())
+            raise Violation(finding) from None
         finally:
             link.disconnect()
 
 
 @pytest.fixture(scope="session")
-def dspk_workers(servecheck_settings: Settings) -> Iterator[Workers]:
+def dspk_workers(servecheck_settings: Settings, pytestconfig: pytest.Config) -> Iterator[Workers]:
     with contextlib.ExitStack() as stack:
-        yield Workers(servecheck_settings, stack)
+        yield Workers(servecheck_settings, stack, progress_on_stderr(pytestconfig))
 
 
 @pytest.fixture

@@ -4,17 +4,31 @@ They run only after something has gone wrong.
 """
 
 import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import pytest
 
 from servecheck.conformance.cases import Case, Violation, require
 from servecheck.conformance.dspk.entries import GENERATION, HELD, entry
-from servecheck.conformance.dspk.link import is_must
+from servecheck.conformance.dspk.link import Mishap, is_must
 from servecheck.conformance.dspk.session import Session
-from servecheck.reference.dspk.messages import EntryResult
+from servecheck.reference.dspk.messages import NEED_DRAFT, NEW_GEN, Entry, EntryResult, generation_distance
+from servecheck.reference.dspk.slot_model import SlotState
 from servecheck.reference.findings import Finding
-from servecheck.spec.dspk.layouts import EntryStatus, FrameStatus
+from servecheck.spec.dspk.layouts import ROWS_ALIGNMENT, EntryStatus, FrameStatus
 
-NEW_ID = "dspk.session.new-id"
+NEW_ID, SURVIVES = "dspk.session.new-id", "dspk.frame.survives"
+HARMLESS: dict[str, Callable[[Session], object]] = {
+    "dspk.generation.stale": lambda s: s.step(entry(generation=GENERATION - 1)),
+    "dspk.session.same-id": lambda s: s.hello(),
+    "dspk.hello.refusal-changes-nothing": lambda s: s.hello(session=s.other_id(), markov_identity=b"other"),
+    "dspk.session.outlives-connection": lambda s: s.reconnect(),
+}
+"""Events that cases use in passing, by the rule that says that they leave a slot alone."""
+MOST_STATES = 4
 
 
 def require_state_kept(session: Session, last_seq: int | None, slot: int = 0) -> None:
@@ -44,22 +58,111 @@ def _probe(session: Session, last_seq: int | None, slot: int) -> None:
     require(rows == HELD, f"window_rows {HELD + 1}", rows + 1, field="entries[0].window_rows")
 
 
-def blame_a_leak(session: Session) -> None:
+def find_the_cause(session: Session) -> None:
+    """Once a case has ended: put a wrong status down to the plainest conversation that gets it too."""
+    case, mishap = session.case, session.mishap
+    if mishap and not (session.lost or session.target.gone):
+        control = Session(session.target, session.facts, Case(case.id, case.suite, case.rules, case.seed + 1))
+        with contextlib.suppress(Violation, pytest.skip.Exception):
+            if cause := _leak(session, control, mishap) or next(_recurrences(control, mishap), None):
+                _put_down_to(cause, session, mishap)
+        if control.lost:
+            control.conclude()
+            case.findings += [each for each in control.case.findings if each.rule == SURVIVES]
+        control.disconnect()
+    # A crash is never old news, nor is silence at what the case itself has sent.
+    news = {SURVIVES, *case.rules, *["dspk.frame.one-reply"] * (not session.trusting_model)}
+    case.in_passing = {each.rule for each in case.findings} - news
+
+
+def _put_down_to(cause: Finding, session: Session, mishap: Mishap) -> None:
+    case = session.case
+    earlier, later = case.findings[: mishap.earlier_findings], case.findings[mishap.earlier_findings :]
+    kept = [
+        each
+        for each in later
+        if each.rule in (cause.rule, *session.form_faults) or (is_must(each.rule) and not session.wrong_status)
+    ]
+    case.findings = earlier + kept
+    case.note(cause)
+
+
+def _recurrences(control: Session, mishap: Mishap) -> Iterator[Finding]:
+    """Each plain conversation in which the worker goes wrong in the same way, from the plainest up."""
+    for rule_id, experiment in _experiments(mishap):
+        control.transcript.clear()
+        control.trusting_model = True
+        control.restart()
+        control.wrong_status = control.mishap = None
+        try:
+            experiment(control)
+        except Violation:
+            if control.lost:
+                return
+        if (found := control.wrong_status) and found.actual == mishap.finding.actual:
+            where = f"{found.where}; in a control, which repeats the case's failure in a plainer conversation"
+            yield replace(found, rule=rule_id if rule_id and not control.trusting_model else found.rule, where=where)
+
+
+def _experiments(mishap: Mishap) -> Iterator[tuple[str, Callable[[Session], object]]]:
+    """Each with the rule that it tests, where the model would not know."""
+    if mishap.step and mishap.position is not None:
+        wire = mishap.step.entries[mishap.position]
+        for state in mishap.states[:MOST_STATES]:
+            ahead = 0 if state.generation is None else generation_distance(wire.generation, state.generation)
+            afresh = ahead > 0 or bool(wire.req_flags & NEW_GEN)
+            if not (ahead or afresh) and state.rows > 1 and wire.first_pos == state.end:
+                yield "", partial(_plainly, state=state._replace(lo=state.end - 1), wire=wire)
+            if ahead >= 0:
+                yield "", partial(_plainly, state=state.emptied() if afresh else state, wire=wire)
+            if ahead or afresh:
+                sign = (ahead > 0) - (ahead < 0)
+                yield "", partial(_plainly, state=state, wire=wire, ahead=sign, new_gen=not ahead)
+            for rule_id, event in HARMLESS.items():
+                if rule_id in mishap.events and state.generation is not None and (ahead < 0 or not afresh):
+                    yield rule_id, partial(_plainly, state=state, wire=wire, ahead=-(ahead < 0), event=event)
+    elif mishap.finding.expected == "STALE_SEQ":
+        yield "", lambda control: (control.step(entry()), control.send(entry(), seq=control.seq))
+    elif mishap.step and mishap.finding.expected == "OK":
+        entries = [entry(slot=each.slot, rows=each.n_rows) for each in mishap.step.entries]
+        yield "", lambda control: control.send(control.build(*entries))
+        if extra := len(mishap.step.padding) // ROWS_ALIGNMENT * ROWS_ALIGNMENT:
+            yield "", lambda control: control.send(control.build(entry(), extra_padding=extra))
+
+
+def _plainly(
+    control: Session,
+    state: SlotState,
+    wire: Entry,
+    ahead: int = 0,
+    new_gen: bool = False,
+    event: Callable[[Session], object] | None = None,
+) -> None:
+    """The entry's positions and nothing else of it, alone in slot 0, on a window that came in one piece."""
+    if state.rows:
+        control.load(state.rows, state.lo)
+    elif ahead or event:
+        control.step(entry())
+        control.step(entry(rows=0, anchor_pos=0))
+    if event:
+        event(control)
+    control.trusting_model = False  # from here on, what goes wrong is the event's fault
+    place: dict[str, Any] = {"first_pos": wire.first_pos, "rows": wire.n_rows, "anchor_pos": wire.anchor_pos}
+    control.step(
+        entry(generation=GENERATION + ahead, draft=bool(wire.req_flags & NEED_DRAFT), new_gen=new_gen, **place)
+    )
+
+
+def _leak(session: Session, control: Session, mishap: Mishap) -> Finding | None:
     """Each case counts on a new session to be empty. Where it is not, an earlier case can fail any later one."""
-    case, wrong = session.case, session.wrong_status
-    if wrong is None or session.lost or session.target.gone:
-        return
-    control = Session(session.target, session.facts, Case(case.id, case.suite, case.rules, case.seed + 1))
+    slot = mishap.step.entries[mishap.position].slot if mishap.step and mishap.position is not None else 0
     with contextlib.suppress(Violation):
-        if _leaks(control, wrong):
-            case.findings = [
-                each for each in case.findings if each.rule in session.form_faults or not is_must(each.rule)
-            ]
-            case.note(replace(wrong, rule=NEW_ID, where=f"{wrong.where}; an earlier case's session left this behind"))
-    control.disconnect()
+        if (wrong := session.wrong_status) and _leaks(control, wrong, slot):
+            return replace(wrong, rule=NEW_ID, where=f"{wrong.where}; an earlier case's session left this behind")
+    return None
 
 
-def _leaks(control: Session, wrong: Finding) -> bool:
+def _leaks(control: Session, wrong: Finding, slot: int) -> bool:
     """Whether one session leaves to the next the state that would explain this wrong status."""
     if wrong.actual == "STALE_SEQ":
         control.restart()
@@ -75,7 +178,7 @@ def _leaks(control: Session, wrong: Finding) -> bool:
 
     def in_a_new_session(first_pos: int, generation: int = GENERATION) -> EntryResult:
         control.restart()
-        return control.step(entry(generation=generation, first_pos=first_pos)).entries[0]
+        return control.step(entry(slot=slot, generation=generation, first_pos=first_pos)).entries[0]
 
     in_a_new_session(10)
     if wrong.actual == "STALE_GENERATION":

@@ -30,6 +30,11 @@ class Facts:
         return Terms.agreed(self.hello, self.about)
 
 
+def stranger(profile: Profile) -> Hello:
+    """A well-formed HELLO that no worker accepts."""
+    return profile.hello()._replace(drafter_identity=b"?", markov_identity=b"?")
+
+
 class Discovery:
     """Judges as little as it can, so that a fault is left for the cases of its rule to find."""
 
@@ -63,7 +68,7 @@ class Discovery:
     def _first_contact(self) -> HelloReply | None:
         target = self._link.target
         try:
-            return self._hello(self._stranger())[1]
+            return self._hello(stranger(self._profile))[1]
         except Violation as violation:
             if not target.has_answered:
                 with contextlib.suppress(Violation):
@@ -72,25 +77,20 @@ class Discovery:
                 raise
             got, other = violation.finding.actual, "ofl" if target.address.scheme == "tcp" else "tcp"
             if violation.finding.expected == "a connection" and not got.startswith(("nothing", "a closed")):
-                raise CannotRun(f"cannot connect to {target.address}: {got}") from None
-            raise CannotRun(
-                f"no answer from {target.address}: got {got}; is it a DSPK worker, or on {other}://?"
+                raise target.cannot_run(f"cannot connect to {target.address}: {got}{target.ending()}") from None
+            raise target.cannot_run(
+                f"no answer from {target.address}: got {got}{target.ending()}; is it a DSPK worker, or on {other}://? "
+                "If it is still starting, give --startup-timeout"
             ) from None
-
-    def _stranger(self) -> Hello:
-        return self._profile.hello()._replace(drafter_identity=b"?", markov_identity=b"?")
 
     def _statements(self, first: HelloReply | None) -> Iterator[HelloReply]:
         """What the worker says of itself in each kind of refusal."""
         if first:
             yield first
-        stranger = self._stranger()
-        known = (
-            stranger._replace(drafter_identity=first.drafter_identity, markov_identity=first.markov_identity)
-            if first
-            else stranger
-        )
-        for probe in (stranger._replace(proto_min=2, proto_max=2), known._replace(vocab_size=1)):
+        known = unknown = stranger(self._profile)
+        if first:
+            known = known._replace(drafter_identity=first.drafter_identity, markov_identity=first.markov_identity)
+        for probe in (unknown._replace(proto_min=2, proto_max=2), known._replace(vocab_size=1)):
             if (stated := self._hello(probe)[1]) and stated != first:
                 yield stated
 

@@ -1,8 +1,8 @@
 """One case's line to the worker. Every exchange on it is recorded, and judged by the model."""
 
 import contextlib
+import re
 import select
-import time
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,8 +12,9 @@ from servecheck.conformance.cases import Case, Violation
 from servecheck.conformance.dspk.target import WorkerTarget
 from servecheck.reference.dspk import codec
 from servecheck.reference.dspk.describe import describe
-from servecheck.reference.dspk.messages import Header
+from servecheck.reference.dspk.messages import Header, Step
 from servecheck.reference.dspk.reply_form import read_reply
+from servecheck.reference.dspk.slot_model import SlotState
 from servecheck.reference.dspk.transport import Connection, OflHello, OflRefusedError
 from servecheck.reference.dspk.worker_judge import WorkerJudge, place
 from servecheck.reference.findings import Finding, Message
@@ -25,6 +26,7 @@ from servecheck.spec.rules import Level, find_rule
 SHOWN_EXCHANGES = 6
 ECHOED_BYTES = next(field.offset for field in fields(HEADER) if field.name == "body_len")
 """A reply starts with this many bytes of its request."""
+WINDOW_BOUND = "dspk.reply.window-bound"
 _GARBLED = ("dspk.frame.header", "dspk.frame.echo", "dspk.reply.length", "pp3q.trailer.header", "pp3q.trailer.crc")
 
 
@@ -34,8 +36,26 @@ class Reply(NamedTuple):
     body: memoryview
 
 
+class Mishap(NamedTuple):
+    """A status that the model does not permit, with what it takes to try the like in a control experiment."""
+
+    finding: Finding
+    step: Step | None
+    position: int | None
+    """In the STEP, of the entry that it is about."""
+    states: tuple[SlotState, ...]
+    """Those that the entry's slot may have been in."""
+    events: frozenset[str]
+    earlier_findings: int
+
+
 def is_must(rule_id: str) -> bool:
     return find_rule(rule_id).level is Level.MUST
+
+
+def with_log(finding: Finding, log: list[str]) -> Finding:
+    lines = ["(the end of the worker's log)", *log] if log else []
+    return replace(finding, exchange=(*finding.exchange, *map(Message, lines)))
 
 
 class Link:
@@ -57,6 +77,8 @@ class Link:
         self.held_back: Finding | None = None
         self.wrong_status: Finding | None = None
         """The first status that breaks a MUST, held back or not."""
+        self.mishap: Mishap | None = None
+        """That status or, failing it, the first that breaks a SHOULD."""
         self.form_faults: set[str] = set()
         """The rules that a reply's form has broken. These are certain."""
         case.exchange, case.locate = self.evidence, self._locate
@@ -82,7 +104,6 @@ class Link:
     @contextlib.contextmanager
     def expecting(self, what: str) -> Iterator[None]:
         """Turn a hang, a close or a broken transport in the block into a broken rule."""
-        started = time.monotonic()
         try:
             yield
         except CodecError as error:
@@ -90,7 +111,7 @@ class Link:
             self._lose(error.finding())
         except OSError as error:
             stream = self._connection.stream if self._connection else None
-            got = f"nothing within {self.target.timeout:g} s" if isinstance(error, TimeoutError) else _reason(error)
+            got = f"nothing within {self.target.patience}" if isinstance(error, TimeoutError) else _reason(error)
             if isinstance(error, TimeoutError):
                 self.target.hung()
             if stream and stream.received and not isinstance(error, OflRefusedError):
@@ -99,7 +120,7 @@ class Link:
                 self._lose(Finding(rule, "a whole message", f"its first {stream.received} bytes, then {got}"))
             self._lose(Finding("dspk.frame.one-reply", what, got))
         if what != "a connection":
-            self.target.answered(time.monotonic() - started)
+            self.target.has_answered = True
 
     def _lose(self, finding: Finding) -> NoReturn:
         self.lost = True
@@ -145,8 +166,14 @@ class Link:
     def judged(self, frame: bytes, raw: bytes) -> Reply:
         self.transcript.append((frame, raw))
         form, state = self.judge.examine(self._connections, frame, raw)
+        wrong = [finding for finding in state if is_must(finding.rule)]
+        if (wrong and not self.wrong_status) or (state and not self.mishap):
+            self.mishap = self._mishap((wrong or state)[0], frame)
         for finding in form:
-            self.form_faults.add(finding.rule)
+            if wrong and finding.rule == WINDOW_BOUND and finding.rule not in self.form_faults:
+                self.case.effects.add(finding.rule)  # a window that is wrong may well be too large
+            else:
+                self.form_faults.add(finding.rule)
             if finding.rule in _GARBLED:
                 self.lost = True  # what follows on this connection may be out of step
                 raise Violation(finding)
@@ -165,6 +192,15 @@ class Link:
             self.held_back = self.held_back or shown
         header, body = read_reply(raw)
         return Reply(FrameStatus(header.status), header, body)
+
+    def _mishap(self, finding: Finding, frame: bytes) -> Mishap:
+        header, body = codec.decode_frame(frame)
+        step = codec.read_step(body)[0] if header.op == Op.STEP else None
+        model, index, states = self.judge.session, None, tuple[SlotState, ...]()
+        if model and step and (named := re.match(r"entries\[(\d+)", finding.field)):
+            index = int(named[1])
+            states = model.slot(step.entries[index].slot).last_known
+        return Mishap(finding, step, index, states, frozenset(model.events if model else ()), len(self.case.findings))
 
     @contextlib.contextmanager
     def setting_up(self) -> Iterator[None]:

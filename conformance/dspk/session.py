@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from servecheck.conformance.cases import Case, Violation, not_applicable, require, undecided
 from servecheck.conformance.dspk.discovery import Facts
 from servecheck.conformance.dspk.entries import GENERATION, HELD, ROW_IDS, U32_MAX, Planned, Row, entry, row_data
-from servecheck.conformance.dspk.link import Link, Reply, is_must
+from servecheck.conformance.dspk.link import Link, Reply, is_must, with_log
 from servecheck.conformance.dspk.target import WorkerTarget
 from servecheck.reference.dspk import codec
 from servecheck.reference.dspk.messages import APPLIED, Entry, SampleMeta, Step, StepReply
@@ -63,11 +63,9 @@ class Session(Link):
         return (OFL_MAX_RESPONSE - codec.HEADER.size - codec.REPLY_HEADER.size) // each
 
     def open(self) -> None:
-        """The first id may be the worker's current one, from an earlier run. The second cannot be."""
+        self.other_id()  # unused, but what each seed sends depends on this draw
         with self.setting_up():
-            self.hello(session=self.other_id(), seq=1)
             self.restart()
-        self.transcript.popleft()
         self._open = True
 
     def other_id(self) -> int:
@@ -202,6 +200,8 @@ class Session(Link):
 
     def conclude(self) -> None:
         """Prove with a PING that nothing else is on the stream and that the worker lives; if not, see to it."""
+        # A lost reply ends a case, so it is the last finding.
+        earlier = {each.rule for each in self.case.findings[: -1 if self.lost else None]}
         if not self.lost and self._open:
             try:
                 self._closing_ping()
@@ -211,11 +211,15 @@ class Session(Link):
             with contextlib.suppress(StopIteration):
                 silence = next(each for each in self.case.findings if each.rule == "dspk.frame.one-reply")
                 self.case.note(replace(silence, rule=self.case.rules[0]))
+                self.case.effects |= {silence.rule} - {*self.case.rules}
         self.release_held_back()
         evidence = tuple(self.case.findings[0].exchange if self.case.findings else ())
         self.disconnect()
         if self.lost and (death := self.target.recover()):
-            self.case.note(Finding("dspk.frame.survives", "a worker that goes on", death, exchange=evidence))
+            died = Finding("dspk.frame.survives", "a worker that goes on", death.how, exchange=evidence)
+            others = [each for each in self.case.findings if each.rule != died.rule]
+            self.case.findings = [with_log(each, death.log) for each in (died, *others)]
+            self.case.effects |= {each.rule for each in others} - earlier
 
     def _closing_ping(self) -> None:
         ping = self.ping_frame()

@@ -1,107 +1,115 @@
 """The worker under test: where it is, whether it is still alive, and how to bring it back."""
 
 import contextlib
-import queue
-import subprocess
-import threading
 import time
-from collections import deque
-from collections.abc import Iterator
-from typing import IO
+from typing import NamedTuple
 
 from servecheck.conformance.cases import CannotRun
-from servecheck.conformance.command import Command, stop
+from servecheck.conformance.command import Command
+from servecheck.conformance.dspk.startup import URL, Knock, Leads
+from servecheck.conformance.service import QUIET_SECONDS, Service, Startup
 from servecheck.reference.dspk.codec import encode_frame, encode_hello
 from servecheck.reference.dspk.messages import Hello
 from servecheck.reference.dspk.transport import Address, Connection, OflHello, connect
-from servecheck.reference.errors import UsageError
-from servecheck.reference.text import printable
 from servecheck.reference.wire import CodecError
 from servecheck.spec.dspk.layouts import Op
 
 MAX_HANGS = 20
-STARTUP_TIMEOUTS = 3
+RESTART_ALLOWANCES = 3
+"""All restarts together may take this many times as long as one start may."""
 GRACE_SECONDS = 2.0
-"""How long a worker may take to notice that a connection has closed, or to close one."""
+"""How long a worker may take to notice that a connection has closed."""
 
 
-class WorkerProcess:
-    """A worker that `--worker-cmd` has started."""
-
-    def __init__(self, command: Command) -> None:
-        self._process = command.start(stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
-        self._stderr: deque[bytes] = deque(maxlen=3)
-        first_line: queue.Queue[bytes] = queue.Queue()
-        self._readers = [
-            threading.Thread(target=self._read_stdout, args=(self._process.stdout, first_line), daemon=True),
-            threading.Thread(target=self._stderr.extend, args=(_lines(self._process.stderr),), daemon=True),
-        ]
-        for reader in self._readers:
-            reader.start()
-        with contextlib.ExitStack() as on_failure:
-            on_failure.callback(self.close)
-            self.address = self._await_address(first_line, STARTUP_TIMEOUTS * command.timeout)
-            on_failure.pop_all()
-
-    @staticmethod
-    def _read_stdout(stream: IO[bytes], first_line: queue.Queue[bytes]) -> None:
-        lines = _lines(stream)
-        first_line.put(next(lines, b""))
-        deque(lines, maxlen=0)  # a full pipe would block the worker
-
-    def _await_address(self, first_line: queue.Queue[bytes], seconds: float) -> Address:
-        try:
-            line = first_line.get(timeout=seconds)
-        except queue.Empty:
-            raise CannotRun(f"the worker command printed no URL within {seconds:g} s; does it flush?") from None
-        if not line:
-            raise CannotRun(f"the worker command ended before it printed its URL{self.last_words()}")
-        try:
-            return Address.parse(line.decode("utf-8-sig", "replace"))
-        except UsageError as error:
-            raise CannotRun(f"the worker command's first line must be its URL, but {error}") from None
-
-    def last_words(self) -> str:
-        """Its exit code and the end of its stderr, if it has ended."""
-        try:
-            code = self._process.wait(0.3)
-        except subprocess.TimeoutExpired:
-            return ""
-        self._readers[1].join(0.3)
-        said = b" ".join(line.strip() for line in list(self._stderr)[-1:]).decode(errors="replace")
-        return f" (exit code {code}{': ' + printable(said, 300) if said else ''})"
-
-    def close(self) -> None:
-        self._process.stdout = self._process.stderr = None  # the readers close them; doing it here could block
-        stop(self._process)
-
-
-def _lines(stream: IO[bytes] | None) -> Iterator[bytes]:
-    if stream:
-        with stream:
-            yield from iter(lambda: stream.readline(4096), b"")
+class Death(NamedTuple):
+    how: str
+    log: list[str]
 
 
 class WorkerTarget:
-    def __init__(self, source: Address | Command, timeout: float) -> None:
-        self._command: Command | None = None
-        self._process: WorkerProcess | None = None
-        if isinstance(source, Command):
-            self._command, self._process = source, WorkerProcess(source)
-            source = self._process.address
-        self.address = source
-        self._timeout, self._hangs, self._slowest = timeout, 0, 0.0
+    """A worker at an address, one that a command starts, or both. `stranger` is a HELLO that it will refuse."""
+
+    def __init__(
+        self, address: Address | None, command: Command | None, timeout: float, startup: Startup, stranger: Hello
+    ) -> None:
+        self._fixed, self._command, self._startup = address, command, startup
+        self._greeting = encode_frame(Op.HELLO, 1, 1, encode_hello(stranger))
+        self._service: Service | None = None
+        self.timeout, self._hangs, self._restart_seconds = timeout, 0, 0.0
         self.has_answered = self.has_applied = False
         self.gone = ""
         """Why no further case can run."""
+        if address and command:
+            self._require_vacant(address)
+        self.address = self._start()
+
+    def _require_vacant(self, address: Address) -> None:
+        """Or the verdict would be on a worker left from earlier, and not on the command's."""
+        with contextlib.closing(Knock(address, self._greeting)) as knock:
+            for _ in range(10):
+                knock.poll(QUIET_SECONDS)
+        if knock.is_dspk:
+            raise CannotRun(f"a worker answers at {address} before the worker command has started; stop it first")
+
+    def _start(self) -> Address:
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            self._service = Service(self._command, URL) if self._command else None
+            address = self._await_answer()
+            on_failure.pop_all()
+        return address
+
+    def _await_answer(self) -> Address:
+        service, leads, knocks = self._service, Leads(), dict[Address, Knock]()
+        if self._fixed:
+            leads.addresses, leads.certain = [self._fixed], True
+
+        def awaited() -> str:
+            return f"an answer at {' or '.join(map(str, leads.addresses))}" if leads.addresses else "the worker's URL"
+
+        def state() -> str:
+            said = service.last_line() if service else ""
+            return "; ".join(filter(None, [awaited(), *list(leads.passed_over.values())[-2:], said]))
+
+        ending = ""
+        with contextlib.ExitStack() as stack:
+            for seconds_left in self._startup.turns(state):
+                if service:
+                    ending = service.ending()
+                    leads.read(service.matches())
+                for address in leads.addresses:
+                    if address not in knocks:
+                        knocks[address] = stack.enter_context(contextlib.closing(Knock(address, self._greeting)))
+                    knocks[address].poll(seconds_left)
+                    if knocks[address].is_dspk or (leads.certain and knocks[address].answered):
+                        return address
+                if ending:
+                    break
+        if self._fixed and not service:
+            return self._fixed  # the first request will say what is wrong there
+        if ending:
+            what = f"ended before it {'answered' if leads.addresses else 'printed its URL'} ({ending})"
+        else:
+            what = f"gave no answer at {' or '.join(map(str, knocks))}" if knocks else "printed no URL"
+            what += f" within {self._startup.seconds:g} s; --startup-timeout allows more"
+            what += "" if leads.certain else ". Does it flush? If its port is fixed, name its URL with --worker"
+        raise self.cannot_run("; ".join([f"the worker command {what}", *list(leads.passed_over.values())[-5:]]))
+
+    def log(self) -> list[str]:
+        """The end of the worker's output, if we have started it."""
+        return self._service.tail() if self._service else []
+
+    def cannot_run(self, complaint: str) -> CannotRun:
+        return CannotRun("\n  ".join([complaint, *self.log()]))
+
+    def ending(self) -> str:
+        """How the worker's command has ended, in brackets, if it has."""
+        how = self._service.ending(QUIET_SECONDS) if self._service else ""
+        return f" ({how})" if how else ""
 
     @property
-    def timeout(self) -> float:
-        """The first hang gets the full time. The verdict is then known, and later ones only must not be mistaken."""
-        return min(self._timeout, max(1.0, 20 * self._slowest)) if self._hangs else self._timeout
-
-    def answered(self, seconds: float) -> None:
-        self.has_answered, self._slowest = True, max(self._slowest, seconds)
+    def patience(self) -> str:
+        return f"{self.timeout:g} s (--timeout allows more)"
 
     def hung(self) -> None:
         self._hangs += 1
@@ -119,20 +127,23 @@ class WorkerTarget:
                     raise
                 time.sleep(0.02)
 
-    def recover(self) -> str:
+    def recover(self) -> Death | None:
         """After a lost reply: how the worker has died, or nothing if it lives. Restarts it if we can."""
-        death = self._death()
-        if death and self._process:
-            death += self._process.last_words()
+        how = self._death()
+        death = Death(how + self.ending(), self.log()) if how else None
         if self._hangs >= MAX_HANGS:
-            self.gone = f"the worker has hung {MAX_HANGS} times, so the run ends here"
-        elif death and self._command and self._process:
-            self._process.close()
+            self.gone = f"the worker has hung {MAX_HANGS} times, so the run ends here; is --timeout too short?"
+        elif death and self._restart_seconds > RESTART_ALLOWANCES * self._startup.seconds:
+            spent = f"restarts have taken {self._restart_seconds:.0f} s"
+            self.gone = f"the worker keeps dying and {spent}, so the run ends here; --startup-timeout allows more"
+        elif death and self._command:
+            began = time.monotonic()
+            self.close()
             try:
-                self._process = WorkerProcess(self._command)
-                self.address = self._process.address
+                self.address = self._start()
             except CannotRun as error:
                 self.gone = f"the worker did not start again: {error}"
+            self._restart_seconds += time.monotonic() - began
         elif death:
             self.gone = f"the worker at {self.address} is gone, so the run ends here; --worker-cmd would restart it"
         return death
@@ -140,16 +151,17 @@ class WorkerTarget:
     def _death(self) -> str:
         try:
             with contextlib.closing(self.connect()) as connection:
-                connection.send(encode_frame(Op.HELLO, 1, 1, encode_hello(Hello())))
+                connection.send(self._greeting)
                 connection.receive()
         except CodecError:
             return ""
         except TimeoutError:
-            return "a worker that answers no more"
+            return f"a worker that answers nothing more within {self.patience}"
         except OSError:
             return "a dead worker"
         return ""
 
     def close(self) -> None:
-        if self._process:
-            self._process.close()
+        if self._service:
+            self._service.close()
+            self._service = None

@@ -100,7 +100,8 @@ def test_previous_session_is_refused(session: Session, send: Sender) -> None:
 @rule("dspk.session.required")
 def test_refused_hello_opens_no_session(session: Session) -> None:
     other = session.other_id()
-    session.hello(session=other, proto_min=2, proto_max=2)
+    with session.setting_up():
+        session.hello(session=other, proto_min=2, proto_max=2)
     assert session.send(entry(), session=other).status == FrameStatus.NO_SESSION
 
 

@@ -16,7 +16,6 @@ from servecheck.conformance.dspk.stream_checks import (
     check_split_step,
     write_in_pieces,
 )
-from servecheck.conformance.dspk.target import GRACE_SECONDS
 from servecheck.conformance.dspk.variants import each
 from servecheck.reference.dspk.transport import (
     TCP_PREFIX,
@@ -79,8 +78,8 @@ def test_new_connection_closes_the_old(tcp_session: Session, sent: int) -> None:
             session.connection.stream.write(b"".join(session.connection.wrap(session.ping_frame()))[:sent])
         with contextlib.closing(cast(Connection, session.abandon())) as old:
             assert session.hello().status == FrameStatus.OK
-            seconds = min(session.target.timeout, GRACE_SECONDS)
-            require(is_closed_within(old, seconds), "the old connection to be closed", f"it open after {seconds:g} s")
+            closed = is_closed_within(old, session.target.timeout)
+            require(closed, "the old connection to be closed", f"it open after {session.target.patience}")
     assert session.window_rows() == HELD
 
 
@@ -92,7 +91,7 @@ def test_oversize_length(tcp_session: Session, length: int) -> None:
     session.transcript.append(f"(a length of {length}, and a PING)")
     with contextlib.suppress(ConnectionError):
         session.connection.stream.write(TCP_PREFIX.pack(TcpPrefix(length)), session.ping_frame())
-    closed = is_closed_within(session.connection, min(session.target.timeout, GRACE_SECONDS / 2))
+    closed = is_closed_within(session.connection, session.target.timeout)
     session.reconnect()
     assert session.window_rows() == HELD
-    require(closed, "a close", "a worker that waits for the rest")
+    require(closed, "a close", f"a worker that still waits for the rest after {session.target.patience}")

@@ -86,6 +86,8 @@ class SessionModel:
     certain: bool = True
     """False after a HELLO for another session was lost: this one may be over."""
     reconnected: bool = False
+    events: set[str] = field(default_factory=set)
+    """The rules by which something in this session had to leave the slots alone."""
 
     @property
     def terms(self) -> Terms:
@@ -98,6 +100,7 @@ class SessionModel:
         return self.slots.setdefault(index, SlotModel())
 
     def cast_suspicion(self, rule: str) -> None:
+        self.events.add(rule)
         for slot in self.slots.values():
             slot.suspect = rule
 

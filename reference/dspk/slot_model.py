@@ -152,6 +152,8 @@ class SlotModel:
     """Each state that the slot may be in, with the SHOULD broken to get there. None if it may be in any."""
     suspect: str = ""
     """The rule behind the last event that only a later entry can show to have gone wrong."""
+    last_known: tuple[SlotState, ...] = ()
+    """The states that it may have been in before the last result that fitted none."""
 
     def reset(self) -> None:
         if self.states is not None:
@@ -186,7 +188,7 @@ class SlotModel:
             # A lapse is reported once; and a state that can be reached without one owes nothing.
             self._become({o.after: "" if rule else o.lapse for o in sorted(fitting, key=lambda o: not o.lapse)})
         else:
-            self.states = None
+            self.last_known, self.states = tuple(self.states or ()), None
         self.suspect = _AFTER_STATUS.get(result.status, "") if fitting else ""
         if not rule:
             return None

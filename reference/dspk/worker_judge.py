@@ -57,6 +57,10 @@ class WorkerJudge:
     def terms(self) -> Terms | None:
         return self._session.terms if self._session else None
 
+    @property
+    def session(self) -> SessionModel | None:
+        return self._session
+
     def observe(self, connection: int, request: Buffer, reply: Buffer | None) -> list[Finding]:
         """Judge one exchange. `reply` is None if none came, which leaves open whether the request was applied."""
         form, state = self.examine(connection, request, reply)
@@ -270,6 +274,8 @@ class WorkerJudge:
         for index, (entry, result) in enumerate(zip(step.entries, reply.entries, strict=True)):
             if finding := session.slot(entry.slot).judge(entry, result, terms, self.exercised):
                 yield replace(finding, field=f"entries[{index}].{finding.field}")
+            if result.status == EntryStatus.STALE_GENERATION:
+                session.events.add("dspk.generation.stale")
             if result.status not in APPLIED:
                 self.exercised.add("dspk.entry.error-rows-zero")
         if reply.trailer and step.metas and all(fault.rule.endswith(("-zero", "undrafted-mask")) for fault in faults):

@@ -24,9 +24,9 @@ def conclude(report: Report, json: Path | None, html: Path | None) -> NoReturn:
             if path:
                 write_text(path, form(report))
     finally:
-        if report.complete or any(case.status not in (Status.NOT_RUN, Status.NOT_APPLICABLE) for case in report.cases):
+        if any(case.status not in (Status.NOT_RUN, Status.NOT_APPLICABLE) for case in report.cases):
             print_report(report)
-        for error in dict.fromkeys(report.errors):
+        for error in report.obstacles:
             complain(error)
     if report.interrupted:
         raise KeyboardInterrupt

@@ -60,16 +60,15 @@ def run(
     junit: Annotated[Path | None, file_option("--junit", "Write the report as JUnit XML.")] = None,
     html: HtmlReport = None,
     write_known: Annotated[Path | None, file_option("--write-known-failures", "List the cases that failed.")] = None,
+    startup_timeout: Annotated[float | None, _setting("startup_timeout")] = None,
 ) -> None:
     """Run conformance suites against the targets given or, with none, against the reference.
 
     A run against a live DSPK worker evicts its engine. Exit code: 0 nothing failed, 1 a rule is broken,
     2 bad usage or it could not run.
     """
-    settings = Settings(
-        *(worker, worker_cmd, codec_cmd, trace_cmd, cache_cmd, gate_cmd),
-        *(profile, timeout, seed, effort, strict, known_failures),
-    )
+    given = locals()
+    settings = Settings(**{each.name: given[each.name] for each in fields(Settings)})
     if list_only:
         for case in runner.run(suites or (), settings, keyword=keyword, list_only=True).cases:
             print(case.id, *case.rules)

@@ -8,7 +8,7 @@ from rich.text import Text
 from servecheck.conformance.explain import explain, repeat_command
 from servecheck.conformance.results import Report, RuleResult, Status
 from servecheck.reference.text import counted, printable
-from servecheck.reports.summary import broken, by_section, evidence, measured, reason, tally
+from servecheck.reports.summary import broken, by_section, consequences, evidence, measured, reason, tally
 
 STYLES = {
     Status.FAILED: "bold red",
@@ -24,9 +24,15 @@ MAX_LISTED_CASES = 5
 
 def print_report(report: Report) -> None:
     console, rules = Console(soft_wrap=True, highlight=False), report.rules()
+    explained = set()
     for result in broken(report, rules, (Status.FAILED, Status.WARNED)):
-        console.print(Text("\n").join(_failure(report, result)), end="\n\n")
-    console.print(Text("\n").join(_summary(rules)), end="\n\n")
+        lines = list(_failure(report, result))
+        for other, how in consequences(rules, result):
+            label = (f"  so {other.status:8}", STYLES[other.status])
+            lines.append(Text.assemble(label, f"{other.rule.id}: {printable(how, 300)}"))
+            explained.add(other.rule.id)
+        console.print(Text("\n").join(lines), end="\n\n")
+    console.print(Text("\n").join(_summary(rules, explained)), end="\n\n")
     for suite, target in report.targets.items():
         console.print(Text(f"Tested   {suite}: {printable(target)}"))
     console.print(Text(f"Rules    {tally(result.status for result in rules)}"))
@@ -52,8 +58,8 @@ def _failure(report: Report, result: RuleResult) -> Iterator[Text]:
         yield Text(f"  and {counted(len(others) - MAX_LISTED_CASES, 'more case')}")
 
 
-def _summary(rules: list[RuleResult]) -> Iterator[Text]:
-    """A line for each section, and under it each rule that needs a look."""
+def _summary(rules: list[RuleResult], explained: set[str]) -> Iterator[Text]:
+    """A line for each section, and under it each rule that needs a look and is not explained above."""
     sections = by_section(rules)
     width = max(map(len, sections), default=0)
     for section, results in sections.items():
@@ -61,7 +67,7 @@ def _summary(rules: list[RuleResult]) -> Iterator[Text]:
         if all(result.status is Status.NOT_RUN for result in results):
             continue
         for result in results:
-            if result.status not in (Status.PASSED, Status.NOT_APPLICABLE):
+            if result.status not in (Status.PASSED, Status.NOT_APPLICABLE) and result.rule.id not in explained:
                 why = f": {printable(reason(result), 400)}" if reason(result) else ""
                 label = (f"  {result.status:10}", STYLES[result.status])
                 yield Text.assemble(label, f"{result.rule.id} ({result.rule.level}){why}")

@@ -36,6 +36,7 @@ def _case(case: CaseResult) -> dict[str, Any]:
         "rules": case.all_rules,
         "status": case.status,
         "reason": case.reason,
+        "cause": case.cause,
         "seconds": round(case.seconds, 3),
         "findings": [asdict(finding) for finding in case.findings],
     }

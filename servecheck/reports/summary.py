@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from servecheck.conformance.results import CaseResult, Report, RuleResult, Status
 from servecheck.reference.findings import Finding
+from servecheck.reference.text import counted
 
 
 def counts(statuses: Iterable[Status]) -> dict[Status, int]:
@@ -30,12 +31,40 @@ def by_section(rules: Iterable[RuleResult]) -> dict[str, list[RuleResult]]:
 
 
 def broken(report: Report, rules: Iterable[RuleResult], statuses: Sequence[Status]) -> list[RuleResult]:
-    """By status, and then in the order found: cases run from the basic rules up, so the likeliest cause is first."""
+    """By status, and then in the order found: cases run from the basic rules up, so the likeliest cause is first.
+
+    A rule that is only a consequence of another is left out.
+    """
     places = {case.id: place for place, case in enumerate(report.cases)}
-    chosen = (result for result in rules if result.status in statuses)
-    return sorted(
-        chosen, key=lambda result: (statuses.index(result.status), min(places[case.id] for case, _ in evidence(result)))
-    )
+
+    def order(result: RuleResult) -> tuple[int, tuple[int, int]]:
+        found = ((places[case.id], case.findings.index(finding)) for case, finding in evidence(result))
+        return statuses.index(result.status), min(found)
+
+    return sorted((result for result in rules if result.status in statuses and not cause_of(result)), key=order)
+
+
+def cause_of(result: RuleResult) -> str:
+    """The other rule by whose fault alone this one is broken or not run, if there is one."""
+    if result.status is Status.NOT_RUN:
+        return next((case.cause for case in result.cases if case.is_blocked), "")
+    cases = [case for case, _ in evidence(result)]
+    if result.status is Status.FAILED and all(result.rule.id in case.effects for case in cases):
+        first = cases[0].findings[0].rule
+        return first if first not in cases[0].effects and cases[0].status_of(first) is Status.FAILED else ""
+    return ""
+
+
+def consequences(rules: Iterable[RuleResult], cause: RuleResult) -> list[tuple[RuleResult, str]]:
+    """The rules that follow from a broken one, each with a line that says how."""
+
+    def how(result: RuleResult) -> str:
+        if result.status is Status.NOT_RUN:
+            return f"{sum(case.is_blocked for case in result.cases)} of {counted(len(result.cases), 'case')}"
+        case, finding = evidence(result)[0]
+        return f"{case.id}: {finding}"
+
+    return [(result, how(result)) for result in rules if cause_of(result) == cause.rule.id]
 
 
 def evidence(result: RuleResult) -> list[tuple[CaseResult, Finding]]:
@@ -52,7 +81,9 @@ def evidence(result: RuleResult) -> list[tuple[CaseResult, Finding]]:
 
 
 def reason(result: RuleResult) -> str:
-    """Why a rule is undecided, does not apply, or had a case cut short."""
+    """Why a rule is undecided, does not apply, had a case cut short, or is broken by another's fault."""
+    if cause := cause_of(result):
+        return f"it rests on {cause}" if result.status is Status.NOT_RUN else f"a consequence of {cause}"
     if result.status is Status.NOT_RUN:
         cut_short = (case for case in result.cases if case.findings and case.outcome is Status.NOT_RUN)
         return next((f"{case.id} ended early, at {case.findings[-1].rule}" for case in cut_short), "")

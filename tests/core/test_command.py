@@ -29,7 +29,9 @@ def test_a_crash_is_told_from_a_refusal(script, crash):
 
 @pytest.mark.parametrize("script", ["sleep 30", "exec >&- 2>&-; sleep 30"])
 def test_a_hang_is_ended(script):
-    assert Command(("sh", "-c", script), timeout=0.2).run().crash == "a hang (no exit within 0.2 s)"
+    assert (
+        Command(("sh", "-c", script), timeout=0.2).run().crash == "a hang (no exit within 0.2 s; --timeout allows more)"
+    )
 
 
 def test_a_script_that_was_saved_with_crlf_is_not_called_missing(tmp_path):

@@ -102,7 +102,7 @@ def test_bad_usage_is_one_line_and_writes_nothing(lab, tmp_path, arguments, mess
         (["nope"], Settings(), "no suite 'nope'"),
         (["gate"], Settings(cache_cmd="simulator"), "the gate suite has no target"),
         ([], Settings(gate_cmd=" "), "is empty"),
-        ([], Settings(worker="tcp://127.0.0.1:1", worker_cmd="worker"), "not both"),
+        ([], Settings(worker_cmd="worker", startup_timeout=0), "--startup-timeout must be above 0"),
         ([], Settings(timeout=float("nan")), "timeout"),
         ([], Settings(effort=0), "effort"),
     ],
