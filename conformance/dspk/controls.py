@@ -17,6 +17,7 @@ from servecheck.conformance.dspk.link import Mishap, is_must
 from servecheck.conformance.dspk.session import Session
 from servecheck.reference.dspk.messages import NEED_DRAFT, NEW_GEN, Entry, EntryResult, generation_distance
 from servecheck.reference.dspk.slot_model import SlotState
+from servecheck.reference.dspk.worker_judge import WorkerJudge
 from servecheck.reference.findings import Finding
 from servecheck.spec.dspk.layouts import ROWS_ALIGNMENT, EntryStatus, FrameStatus
 
@@ -78,12 +79,15 @@ def find_the_cause(session: Session) -> None:
 def _put_down_to(cause: Finding, session: Session, mishap: Mishap) -> None:
     case = session.case
     earlier, later = case.findings[: mishap.earlier_findings], case.findings[mishap.earlier_findings :]
-    kept = [
-        each
-        for each in later
-        if each.rule in (cause.rule, *session.form_faults) or (is_must(each.rule) and not session.wrong_status)
-    ]
-    case.findings = earlier + kept
+
+    def stands_alone(finding: Finding) -> bool:
+        if finding.rule in (cause.rule, *session.form_faults):
+            return True
+        if cause.rule == "dspk.window.partial":  # it leaves the slot as it should be, so it explains nothing later
+            return finding.where != mishap.finding.where
+        return is_must(finding.rule) and not session.wrong_status
+
+    case.findings = earlier + list(filter(stands_alone, later))
     case.note(cause)
 
 
@@ -91,7 +95,7 @@ def _recurrences(control: Session, mishap: Mishap) -> Iterator[Finding]:
     """Each plain conversation in which the worker goes wrong in the same way, from the plainest up."""
     for rule_id, experiment in _experiments(mishap):
         control.transcript.clear()
-        control.trusting_model = True
+        control.judge, control.trusting_model = WorkerJudge(), True
         control.restart()
         control.wrong_status = control.mishap = None
         try:
@@ -99,15 +103,18 @@ def _recurrences(control: Session, mishap: Mishap) -> Iterator[Finding]:
         except Violation:
             if control.lost:
                 return
-        if (found := control.wrong_status) and found.actual == mishap.finding.actual:
+        if (found := control.wrong_status) and (found.actual == mishap.finding.actual or experiment is _undrafted):
             where = f"{found.where}; in a control, which repeats the case's failure in a plainer conversation"
             yield replace(found, rule=rule_id if rule_id and not control.trusting_model else found.rule, where=where)
 
 
 def _experiments(mishap: Mishap) -> Iterator[tuple[str, Callable[[Session], object]]]:
     """Each with the rule that it tests, where the model would not know."""
+    events = [rule_id for rule_id in HARMLESS if rule_id in mishap.events]
     if mishap.step and mishap.position is not None:
         wire = mishap.step.entries[mishap.position]
+        if not wire.req_flags & NEED_DRAFT:
+            yield "", _undrafted
         for state in mishap.states[:MOST_STATES]:
             ahead = 0 if state.generation is None else generation_distance(wire.generation, state.generation)
             afresh = ahead > 0 or bool(wire.req_flags & NEW_GEN)
@@ -115,19 +122,36 @@ def _experiments(mishap: Mishap) -> Iterator[tuple[str, Callable[[Session], obje
                 yield "", partial(_plainly, state=state._replace(lo=state.end - 1), wire=wire)
             if ahead >= 0:
                 yield "", partial(_plainly, state=state.emptied() if afresh else state, wire=wire)
-            if ahead or afresh:
+            if ahead < 0 or (afresh and wire.n_rows):  # without rows, it might be the rollback that is wrong
                 sign = (ahead > 0) - (ahead < 0)
                 yield "", partial(_plainly, state=state, wire=wire, ahead=sign, new_gen=not ahead)
-            for rule_id, event in HARMLESS.items():
-                if rule_id in mishap.events and state.generation is not None and (ahead < 0 or not afresh):
-                    yield rule_id, partial(_plainly, state=state, wire=wire, ahead=-(ahead < 0), event=event)
-    elif mishap.finding.expected == "STALE_SEQ":
-        yield "", lambda control: (control.step(entry()), control.send(entry(), seq=control.seq))
+            for rule_id in events if state.generation is not None and (ahead < 0 or not afresh) else ():
+                yield rule_id, partial(_plainly, state=state, wire=wire, ahead=-(ahead < 0), event=HARMLESS[rule_id])
+        return
+    if {mishap.finding.expected, mishap.finding.actual} & {"STALE_SEQ", "NO_SESSION"}:
+        yield "", _seqs
+        yield from ((rule_id, partial(_seqs, event=HARMLESS[rule_id])) for rule_id in events)
     elif mishap.step and mishap.finding.expected == "OK":
         entries = [entry(slot=each.slot, rows=each.n_rows) for each in mishap.step.entries]
         yield "", lambda control: control.send(control.build(*entries))
         if extra := len(mishap.step.padding) // ROWS_ALIGNMENT * ROWS_ALIGNMENT:
             yield "", lambda control: control.send(control.build(entry(), extra_padding=extra))
+
+
+def _undrafted(control: Session) -> None:
+    """A worker that gets this wrong, in whatever way, cannot be judged by any entry without NEED_DRAFT."""
+    control.step(entry(draft=False))
+
+
+def _seqs(control: Session, event: Callable[[Session], object] | None = None) -> None:
+    """A used seq and then a fresh one."""
+    control.step(entry())
+    used = control.seq
+    if event:
+        event(control)
+    control.trusting_model = False
+    control.send(entry(), seq=used)
+    control.send(entry())
 
 
 def _plainly(

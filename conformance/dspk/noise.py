@@ -118,7 +118,9 @@ class Sample:
     def distance(self, one: Draft, other: Draft) -> float:
         """All values in one number: the mean square of the differences, each in units of its own rounding."""
         found, units = gaps(one, other), self.rounding | {Value.TOKENS: 1.0}
-        squares = (_WEIGHTS[v] * sum(gap * gap for gap in each) / len(each) / units[v] ** 2 for v, each in found.items())
+        squares = (
+            _WEIGHTS[v] * sum(gap * gap for gap in each) / len(each) / units[v] ** 2 for v, each in found.items()
+        )
         return sum(squares) / sum(_WEIGHTS[value] for value in found)
 
     def __str__(self) -> str:

@@ -51,8 +51,9 @@ class Leads:
 
     def _consider(self, url: re.Match[str], before: str, *, alone: bool) -> None:
         shown = printable(url[0], 200)
+        scheme = url["scheme"].lower().replace("o1rdma", "o1tcp")  # the same listener takes both
         try:
-            address = Address.parse(f"{url['scheme']}://{_LOOPBACK.get(url['host'], url['host'])}{url['port'] or ''}")
+            address = Address.parse(f"{scheme}://{_LOOPBACK.get(url['host'], url['host'])}{url['port'] or ''}")
         except UsageError as error:
             self.passed_over[shown] = str(error)
             return

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from servecheck.conformance.cases import Violation
+from servecheck.conformance.cases import Violation, require
 from servecheck.conformance.dspk.entries import GENERATION, HELD, entry
 from servecheck.conformance.dspk.session import Session
 from servecheck.reference.dspk.codec import ENTRY, HEADER, STEP_HEADER
@@ -48,7 +48,8 @@ def check_split_step(session: Session, cutter: Cutter, pause: float) -> None:
         reply = session.receive(frame)
     except Violation as violation:  # the same frame in one piece has just been served
         raise Violation(replace(violation.finding, rule="")) from None
-    assert session.step_reply(reply).entries[0].window_rows == HELD + 1
+    held = session.step_reply(reply).entries[0].window_rows
+    require(held == HELD + 1, HELD + 1, held)
 
 
 def check_disconnect(session: Session, cut: Callable[[int, int], int]) -> None:
@@ -63,7 +64,8 @@ def check_disconnect(session: Session, cut: Callable[[int, int], int]) -> None:
         session.disconnect(reset=reset)
         time.sleep(0.02)  # lets the worker see the close before the new connection
         session.reconnect()
-        assert session.window_rows() == HELD
+        held = session.window_rows()
+        require(held == HELD, HELD, held)
 
 
 def check_leaving_before_the_reply(session: Session) -> None:
@@ -75,4 +77,5 @@ def check_leaving_before_the_reply(session: Session) -> None:
         session.disconnect(reset=reset)
         time.sleep(0.05)
         session.restart()
-        assert session.send(entry()).status == FrameStatus.OK
+        status = session.send(entry()).status
+        require(status == FrameStatus.OK, "OK", status.name)

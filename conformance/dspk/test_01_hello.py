@@ -221,7 +221,8 @@ def test_limit_just_above_the_workers(session: Session, name: str) -> None:
 def test_limits_in_the_reply_apply(session: Session) -> None:
     session.needs(slots=2)
     session.restart(max_slots=1, max_rows_per_step=1)
-    granted = decode_hello_reply(session.hello(max_slots=1, max_rows_per_step=1).body)
+    with session.setting_up():
+        granted = decode_hello_reply(session.hello(max_slots=1, max_rows_per_step=1).body)
     if min(granted.max_slots, granted.max_rows_per_step) < 2:
         not_applicable("the worker grants no more than it is asked for")
     assert session.send(session.build(entry(slot=0), entry(slot=1))).status == FrameStatus.OK

@@ -1,6 +1,6 @@
 from typing import Any
 
-from servecheck.conformance.cases import not_applicable, rule
+from servecheck.conformance.cases import Violation, not_applicable, rule
 from servecheck.conformance.dspk.entries import HELD, U32_MAX, entry
 from servecheck.conformance.dspk.malformed import MALFORMED_STEPS, Breaker, over_capacity, with_metas
 from servecheck.conformance.dspk.offsets import require_rows_read_at_the_offset
@@ -74,7 +74,12 @@ def test_malformed_step(session: Session, make: Breaker) -> None:
 @each("make", {name: make for name, (_, make) in MALFORMED_STEPS.items()})
 def test_malformed_step_applies_nothing(session: Session, make: Breaker) -> None:
     session.fill()
-    if session.request(Op.STEP, make(session)).status == FrameStatus.OK:
+    try:
+        status = session.request(Op.STEP, make(session)).status
+    except Violation:
+        session.trusting_model = True  # without a refusal, this rule is not in question
+        raise
+    if status == FrameStatus.OK:
         not_applicable("the worker did not refuse this STEP")
     assert session.window_rows() == HELD
 

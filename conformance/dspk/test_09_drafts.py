@@ -175,7 +175,9 @@ def test_random_histories(session: Session, full_windows: float, servecheck_sett
             twins.require_no_effect(path.sample(slots, len(slots) - (number % 2 and len(slots) > 1)))
         for kind in ([number % 2] if exact else range(4)) if reads else ():
             places = {place[1]: place for place in path.sample(sorted(twins.first.drafts), len(twins.first.drafts))}
-            require_rows(twins, {slot: _likely_victim(twins.first, place, kind, path) for slot, place in places.items()})
+            require_rows(
+                twins, {slot: _likely_victim(twins.first, place, kind, path) for slot, place in places.items()}
+            )
         require_any_route(session, walk, masks(session)[-1], first=twins.first, rule=ANY_ROUTE_RULE)
 
 

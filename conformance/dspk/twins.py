@@ -169,4 +169,7 @@ class Twins:
 
 def _alike(draft: Draft, other: Draft | None) -> bool:
     """Whether a slot outlasts BAD_ENTRY is free, and may differ from one play to the next."""
-    return other is not None and (len(draft.window), draft.entry.anchor_pos) == (len(other.window), other.entry.anchor_pos)
+    return other is not None and (len(draft.window), draft.entry.anchor_pos) == (
+        len(other.window),
+        other.entry.anchor_pos,
+    )

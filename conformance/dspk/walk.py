@@ -80,7 +80,9 @@ class _Walker:
             del loads[:together]
 
     def _load(self, loads: list[tuple[_Request, int, int]], **fields: int) -> None:
-        each = [(rows, at, {"slot": r.slot, "generation": r.generation, "mask": r.mask} | fields) for r, rows, at in loads]
+        each = [
+            (rows, at, {"slot": r.slot, "generation": r.generation, "mask": r.mask} | fields) for r, rows, at in loads
+        ]
         if sum(rows for rows, _, _ in each) <= self.session.step_rows:
             self.s.step(*(self.s.entry(rows, at, **own) for rows, at, own in each))
         else:

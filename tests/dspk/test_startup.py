@@ -87,6 +87,7 @@ def live():
         ("up (tcp://*:9000), and at <TCP://localhost:9001/>", ["tcp://127.0.0.1:9000", "tcp://localhost:9001"]),
         ("at tcp://[::]:9000", ["tcp://[::1]:9000"] * socket.has_dualstack_ipv6()),
         ("at ofl://127.0.0.1.", ["ofl://127.0.0.1:18620"]),
+        ("at o1tcp://0.0.0.0:9000?bind=10.0.0.1, o1rdma://*:9001", ["ofl://127.0.0.1:9000", "ofl://127.0.0.1:9001"]),
         ("init_method=tcp://127.0.0.1:29500 worker=tcp://127.0.0.1:9000", ["tcp://127.0.0.1:9000"]),
         ("rendezvous done, listening on tcp://127.0.0.1:9000", ["tcp://127.0.0.1:9000"]),
         ("connected to tcp://127.0.0.1:5555", []),
