@@ -10,6 +10,11 @@ from servecheck.reference.errors import InputError, UsageError
 from servecheck.reference.files import read_text
 from servecheck.spec.rules import all_rules
 
+_FORMER_NAMES = {"dspk:larger_offset[": "dspk:route_does_not_matter[larger-offset]"}
+"""Cases that now find a fault which older files list under another case."""
+_LEAK, _LEAK_CASES = "dspk.session.new-id", ("dspk:new_session_drops_", "dspk:earlier_session_id_")
+"""While one session leaks into the next, which other cases fail depends on their order."""
+
 
 @dataclass(frozen=True)
 class KnownFailures:
@@ -26,8 +31,11 @@ class KnownFailures:
         return cls({entry: f"{path}, line {number}" for entry, number in entries if entry})
 
     def excused(self, case: CaseResult) -> frozenset[str]:
-        listed = case.id.lower() in self.places
-        return frozenset(finding.rule for finding in case.findings if listed or finding.rule in self.places)
+        names = [case.id.lower(), *(former for start, former in _FORMER_NAMES.items() if case.id.startswith(start))]
+        listed = any(name in self.places for name in names)
+        leak_listed = _LEAK not in case.rules and any(entry.startswith(_LEAK_CASES) for entry in self.places)
+        rules = {*self.places, *[_LEAK] * leak_listed}
+        return frozenset(finding.rule for finding in case.findings if listed or finding.rule in rules)
 
     def stale(self, ran: Collection[CaseResult], left_out: Collection[CaseResult], whole: set[str]) -> Iterator[str]:
         """A complaint for each entry that matches nothing, or fails no more.
@@ -35,7 +43,7 @@ class KnownFailures:
         `left_out` are the cases that were collected but not selected; `whole` the suites whose every case is in one
         of the two lists.
         """
-        rules = all_rules()
+        rules, leaking = all_rules(), any(_LEAK in case.known for case in ran)
         for entry, place in self.places.items():
             cases = [case for case in ran if entry == case.id.lower() or entry in case.all_rules]
             others = [case for case in left_out if entry == case.id.lower() or entry in case.rules]
@@ -43,16 +51,19 @@ class KnownFailures:
             elsewhere = entry in rules or (colon and suite in SUITES and suite not in whole)
             if not (cases or others or elsewhere):
                 yield f"{place}: {entry} matches no case and no rule"
+            elif leaking and suite == "dspk" and not entry.startswith(_LEAK_CASES):
+                continue
             elif cases and not others and not any(self._may_fail(entry, case) for case in cases):
                 yield f"{place}: {entry} is listed as a known failure but did not fail; remove it"
 
     @staticmethod
     def _may_fail(entry: str, case: CaseResult) -> bool:
         status = case.status_of(entry) if entry in case.all_rules else case.status
-        return status in (Status.KNOWN, Status.NOT_RUN)
+        return status in (Status.KNOWN, Status.NOT_RUN) or bool(case.cause)
 
 
 def known_failures_text(report: Report) -> str:
-    """A file that excuses exactly the cases that broke a rule in this run."""
-    lines = [f"{case.id}  # {', '.join(f.rule for f in case.findings)}\n" for case in report.cases if case.findings]
+    """A file that excuses exactly the cases that met a broken rule in this run, so that each may also run alone."""
+    met = {case.id: [each.rule for each in (*case.findings, *case.repeats)] for case in report.cases}
+    lines = [f"{case_id}  # {', '.join(rules)}\n" for case_id, rules in met.items() if rules]
     return "# Cases that are expected to fail. A run fails if one of them passes.\n" + "".join(lines)
