@@ -3,14 +3,14 @@
 from collections.abc import Callable, Container
 from typing import NoReturn
 
-from servecheck.conformance.cases import fail
+from servecheck.conformance.cases import Violation, fail
 from servecheck.conformance.dspk.distance import Value, in_words, shown, whereabouts, widest
 from servecheck.conformance.dspk.evidence import Bet
 from servecheck.conformance.dspk.noise import Noise, Pair, noise_of
 from servecheck.conformance.dspk.script import History, Place, Script, by_plain_route, play
 from servecheck.conformance.dspk.session import Draft, Session
 
-ANY_ROUTE_RULE = "dspk.draft.any-route"
+DEAD_DATA_RULE, LIVE_DATA_RULE, ANY_ROUTE_RULE = "dspk.draft.dead-data", "dspk.draft.live-data", "dspk.draft.any-route"
 _MOST_SUSPECTS = 6
 _SETTINGS = {Value.CONFIDENCE: "confidence_tolerance", Value.MARGIN: "margin_tolerance", Value.Q: "margin_tolerance"}
 
@@ -40,16 +40,15 @@ def differ(noise: Noise, pair: Pair, value: Value, expected: str, *, times: str 
     fail(expected, actual, rule=rule, field=f"entries[0].{value}")
 
 
-def require_agreement(session: Session, trial: Trial, like: str, *, windows: int = 1, rule: str = "") -> None:
-    """Rounding has outliers. So a difference in the first windows only raises a suspicion, and must then recur."""
+def require_agreement(session: Session, trial: Trial, like: str, *, rule: str = "") -> None:
+    """Rounding has outliers. So a difference in the first window only raises a suspicion, and must then recur."""
     noise, suspects = noise_of(session), dict[tuple[Place, Value], float]()
-    for number in range(windows):
-        for place, pair in trial(number, None).items():
-            if value := is_certain(noise, *pair):
-                differ(noise, pair, value, f"{whereabouts(place, pair[0])} to be the same {like}", rule=rule)
-            suspects |= {(place, value): size for value, size in excess(noise, *pair).items() if size > 1}
+    for place, pair in trial(0, None).items():
+        if value := is_certain(noise, *pair):
+            differ(noise, pair, value, f"{whereabouts(place, pair[0])} to be the same {like}", rule=rule)
+        suspects |= {(place, value): size for value, size in excess(noise, *pair).items() if size > 1}
     bets = {suspect: Bet() for suspect in sorted(suspects, key=suspects.__getitem__)[-_MOST_SUSPECTS:]}
-    number = windows
+    number = 1
     while bets := {suspect: bet for suspect, bet in bets.items() if bet.is_open}:
         pairs, number = trial(number, {place for place, _ in bets}), number + 1
         for (place, value), bet in bets.items():
@@ -63,10 +62,16 @@ def require_any_route(
     session: Session, history: History, mask: int = 0, *, first: Script | None = None, rule: str = ""
 ) -> None:
     """`first` is a play of window 0 that has been made already."""
+    exact = noise_of(session).is_exact
 
     def trial(number: int, places: Container[Place] | None) -> dict[Place, Pair]:
-        script = first if first and not number else play(session, history, number, mask=mask)
+        script = first if first and not number else play(session, history, number, mask=mask, alike=not exact)
         plain = by_plain_route(script, (place for place in script.drafts if places is None or place in places))
         return {place: (script.drafts[place], draft) for place, draft in plain.items()}
 
-    require_agreement(session, trial, "as for its window sent in one piece", rule=rule)
+    try:
+        require_agreement(session, trial, "as for its window sent in one piece", rule=rule)
+    except Violation:
+        if not session.wrong_status and not session.lost:  # a row too many or too few shows here as well
+            session.case.rests_on(DEAD_DATA_RULE, LIVE_DATA_RULE)
+        raise

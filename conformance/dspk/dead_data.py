@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from servecheck.conformance.cases import not_applicable
-from servecheck.conformance.dspk.entries import GENERATION, Planned, entry
-from servecheck.conformance.dspk.script import BASE, History, Script
+from servecheck.conformance.dspk.entries import Planned, entry
+from servecheck.conformance.dspk.script import BASE, LARGER_OFFSET_RULE, History, Script
 from servecheck.conformance.dspk.session import Session
 from servecheck.spec.dspk.layouts import ROWS_ALIGNMENT, FrameStatus
 
@@ -118,18 +118,20 @@ def _between_other_slots(s: Script) -> None:
     s.send(0, BASE + 3)
 
 
-def _behind_a_refused_entry(**fields: Any) -> History:
+def _behind_a_refused_entry(older: int = 0, **fields: Any) -> History:
     def history(s: Script) -> None:
         s.session.needs(slots=2)
-        s.send(1, slot=1, generation=GENERATION)
-        s.step(s.entry(2, slot=1, **fields), s.entry(1))
+        s.send(1, slot=1)
+        s.step(s.entry(2, slot=1, generation=s.generation - older, **fields), s.entry(1))
 
     return history
 
 
 def _padding(s: Script) -> None:
+    s.session.case.rests_on(LARGER_OFFSET_RULE)
     s.session.trusting_model = False
-    probe = s.session.build(entry(slot=s.session.slots - 1, generation=0, draft=False), extra_padding=ROWS_ALIGNMENT)
+    last = entry(slot=s.session.slots - 1, generation=s.generation - 1, draft=False)
+    probe = s.session.build(last, extra_padding=ROWS_ALIGNMENT)
     if s.session.send(probe._replace(padding=b"\x3f" * len(probe.padding))).status != FrameStatus.OK:
         not_applicable("the worker refuses padding that is not zero")
     s.session.trusting_model = True
@@ -173,7 +175,7 @@ DEAD_DATA: dict[str, History] = {
     "malformed-step": _refused_frame(lambda session, dead: session.send(session.build(dead, entry(rows=0)))),
     "other-slots-in-the-batch": _beside_other_slots,
     "other-slots-in-between": _between_other_slots,
-    "behind-a-stale-entry": _behind_a_refused_entry(generation=GENERATION - 1),
+    "behind-a-stale-entry": _behind_a_refused_entry(older=1),
     "behind-a-bad-entry": _behind_a_refused_entry(anchor_pos=9),
     "padding": _padding,
     "earlier-drafts": _earlier_drafts(lambda s: 2, 1),

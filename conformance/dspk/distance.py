@@ -4,7 +4,7 @@ from enum import StrEnum
 
 import numpy as np
 
-from servecheck.conformance.dspk.session import Draft
+from servecheck.conformance.dspk.session import Draft, SampledDraft
 from servecheck.reference.text import counted
 
 
@@ -20,13 +20,17 @@ class Value(StrEnum):
 Sizes = dict[Value, float]
 
 
+def mask_of(draft: Draft) -> int:
+    return int(isinstance(draft, SampledDraft))
+
+
 def gaps(one: Draft, other: Draft) -> dict[Value, list[float]]:
     """The differences, position by position. Once a token differs, the rest of a draft may differ freely."""
     depth = min(len(one.tokens), len(other.tokens))
     flip = next((at for at in range(depth) if one.tokens[at] != other.tokens[at]), depth)
     compared = range(min(flip + 1, depth))
     confidence = [abs(one.confidence[at] - other.confidence[at]) for at in compared]
-    if one.q is not None and other.q is not None:
+    if isinstance(one, SampledDraft) and isinstance(other, SampledDraft):
         # Other tokens are no difference here, since they are drawn; and a confidence may be about the token.
         found = {Value.CONFIDENCE: confidence[:flip], Value.Q: [_moved_mass(one, other, at) for at in compared]}
     else:
@@ -36,12 +40,10 @@ def gaps(one: Draft, other: Draft) -> dict[Value, list[float]]:
     return {value: each for value, each in found.items() if each}
 
 
-def _moved_mass(one: Draft, other: Draft, at: int) -> float:
+def _moved_mass(one: SampledDraft, other: SampledDraft, at: int) -> float:
     """The total variation between two q."""
-    assert one.q is not None and other.q is not None
-    (ids, q), (other_ids, other_q) = one.q, other.q
-    in_both = ids[at, :, None] == other_ids[at]
-    return max(0.0, 1 - float(np.minimum(q[at, :, None], other_q[at])[in_both].sum(dtype=np.float64)))
+    _, here, there = np.intersect1d(one.ids[at], other.ids[at], assume_unique=True, return_indices=True)
+    return max(0.0, 1 - float(np.minimum(one.q[at, here], other.q[at, there]).sum(dtype=np.float64)))
 
 
 def widest(one: Draft, other: Draft) -> Sizes:
@@ -60,5 +62,5 @@ def shown(draft: Draft) -> str:
 
 def whereabouts(place: tuple[int, int], draft: Draft) -> str:
     rows = counted(len(draft.window), "row")
-    kind = "q" if draft.q else "draft"
+    kind = "q" if mask_of(draft) else "draft"
     return f"the {kind} for slot {place[1]} in STEP {place[0]} of its history ({rows} before {draft.entry.anchor_pos})"

@@ -70,3 +70,7 @@ def rows_data(rows: Iterable[Row], row_bytes: int) -> bytes:
 
 def row_data(row: Row, row_bytes: int) -> bytes:
     return rows_data((row,), row_bytes)
+
+
+def with_bits_flipped(bits: int, row_bytes: int, row: Row) -> bytes:
+    return bytes((np.frombuffer(row_data(row, row_bytes), "<u2") ^ np.uint16(bits)).astype("<u2"))

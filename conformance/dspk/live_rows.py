@@ -9,13 +9,13 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple, NoReturn
 
 from servecheck.conformance.cases import fail, undecided
-from servecheck.conformance.dspk.distance import whereabouts
+from servecheck.conformance.dspk.comparison import LIVE_DATA_RULE
+from servecheck.conformance.dspk.distance import mask_of, whereabouts
 from servecheck.conformance.dspk.evidence import Bet
 from servecheck.conformance.dspk.script import BASE, EVERY_ROW, Change, Place, in_one_piece
 from servecheck.conformance.dspk.session import Draft, Session
-from servecheck.conformance.dspk.twins import SEEN, Twins
+from servecheck.conformance.dspk.twins import SEEN, Twins, learnt_of
 
-LIVE_DATA_RULE = "dspk.draft.live-data"
 _CONTEST = range(100, 340)
 """Windows that no quick look has used."""
 _NOISY_EFFECT = 1.5
@@ -51,9 +51,8 @@ class Probe(NamedTuple):
 
 def reads_rows(session: Session) -> bool:
     """Noise is no evidence, so the draft must tell other rows from the usual ones far beyond chance."""
-    histories = in_one_piece(1, 0), in_one_piece(min(4, session.window), 0), in_one_piece(session.window, BASE)
-    learnt = Twins(session, histories[0]).learnt
-    if learnt.reads_rows is None:
+    if (learnt := learnt_of(session)).reads_rows is None:
+        histories = in_one_piece(1, 0), in_one_piece(min(4, session.window), 0), in_one_piece(session.window, BASE)
         change, candidates = Change(EVERY_ROW), (Twins(session, history) for history in histories)
         learnt.reads_rows = any(
             twins.effects(number, change).get(place := twins.first.last_place())
@@ -100,7 +99,7 @@ def _counts(probe: Probe) -> bool:
 def _contrasts(probe: Probe) -> Iterator[tuple[Probe, Probe, str]]:
     """A row without an effect and a like one with, if there is such a pair."""
     rows = len(probe.draft.window)
-    plain = Twins(probe.twins.session, in_one_piece(rows, 0), int(probe.draft.q is not None))
+    plain = Twins(probe.twins.session, in_one_piece(rows, 0), mask_of(probe.draft))
     if (control := Probe(plain, plain.first.last_place(), probe.age)).shows():
         yield probe, control, "the same row of a window that is sent in one piece from position 0"
         return

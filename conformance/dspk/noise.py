@@ -9,8 +9,8 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from servecheck.conformance.dspk.distance import Sizes, Value, gaps, in_words, widest
-from servecheck.conformance.dspk.entries import Row, row_data
+from servecheck.conformance.dspk.distance import Sizes, Value, gaps, in_words, mask_of, widest
+from servecheck.conformance.dspk.entries import with_bits_flipped
 from servecheck.conformance.dspk.script import (
     BASE,
     EVERY_ROW,
@@ -147,14 +147,9 @@ def _other_shapes(session: Session, rows: int) -> list[History]:
     return in_two + batches * (rows <= session.step_rows)
 
 
-def _last_bits_flipped(size: int, row: int) -> Row:
-    values = np.frombuffer(row_data(row, size), "<u2")
-    return (values ^ np.random.default_rng(row).integers(0, 2, values.size, np.uint16)).astype("<u2").tobytes()
-
-
 def _measure(session: Session, rows: int, mask: int) -> Sample:
     sample, whole, shapes = Sample(session.facts.profile), in_one_piece(rows), _other_shapes(session, rows)
-    last_bits = Change(EVERY_ROW, partial(_last_bits_flipped, session.terms.limits.row_bytes))
+    last_bits = Change(EVERY_ROW, partial(with_bits_flipped, 1, session.terms.limits.row_bytes))
 
     def draft(history: History, number: int, change: Change = UNCHANGED) -> Draft:
         return play(session, history, number, change, mask).last_draft()
@@ -190,7 +185,7 @@ class Noise:
 
     def _around(self, draft: Draft) -> list[Sample]:
         """The samples of the nearest sizes, from above and from below."""
-        mask, rows = int(draft.q is not None), len(draft.window)
+        mask, rows = mask_of(draft), len(draft.window)
         sizes = sorted(size for size, kind in self._samples if kind == mask)
         nearest = [size for size in sizes if size >= rows][:1] + [size for size in sizes if size <= rows][-1:]
         return [self._samples[size, mask] for size in nearest]
@@ -212,13 +207,18 @@ class Noise:
         rows, mask = max(self._samples)
         sample = self._samples[rows, mask]
         repeat, one_row = _typical_gaps(sample.repeats), _typical_gaps(sample.one_row)
-        allowed = {v: size for v, size in sample.allowed.items() if sample.spread[v] and v is not Value.TOKENS}
+        allowed: Sizes = {v: size for v, size in sample.allowed.items() if sample.spread[v] and v is not Value.TOKENS}
         same_shape = "however little it does" if self.repeats_exactly else "if it does more than a repeat"
         summary = (
             f"In a window of {rows} rows, {sample}. One wrong row moves it by {in_words(one_row)}. This run could see "
             f"a dead row {same_shape}, and two routes that differ by more than {in_words(allowed)}."
         )
-        measured = {"repeat": repeat, "shape": sample.by_shape, "one_row": one_row, "allowed": allowed}
+        measured: dict[str, Sizes] = {
+            "repeat": repeat,
+            "shape": sample.by_shape,
+            "one_row": one_row,
+            "allowed": allowed,
+        }
         numbers = {f"{name}_{value}": sizes[value] for name, sizes in measured.items() for value in allowed}
         return {"summary": summary, "window_rows": rows, **numbers}
 

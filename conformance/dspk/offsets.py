@@ -4,14 +4,11 @@ import contextlib
 
 import numpy as np
 
-from servecheck.conformance.cases import fail, require
+from servecheck.conformance.cases import require
 from servecheck.conformance.dspk.entries import Row, entry, row_data
+from servecheck.conformance.dspk.evidence import Bet
 from servecheck.conformance.dspk.session import Session
 from servecheck.reference.dspk.messages import StepReply
-
-MOST_TRIALS = 100
-CONVINCING, HOPELESS = 1e7, 0.1
-"""Odds against a correct worker. By Ville's inequality, its chance of reaching the first is at most 1e-7."""
 
 
 def require_rows_read_at_the_offset(session: Session, extra: int) -> None:
@@ -19,7 +16,7 @@ def require_rows_read_at_the_offset(session: Session, extra: int) -> None:
 
     However a correct worker rounds, that happens in at most half the trials.
     """
-    size, odds = session.terms.limits.row_bytes, 1.0
+    size, bet, first = session.terms.limits.row_bytes, Bet(), True
 
     def drafted(row: Row, extra_padding: int = 0) -> StepReply:
         with contextlib.nullcontext() if extra_padding else session.setting_up():
@@ -28,21 +25,19 @@ def require_rows_read_at_the_offset(session: Session, extra: int) -> None:
         require(held == 1, "window_rows 1", held, field="entries[0].window_rows")
         return reply
 
-    for trials in range(1, MOST_TRIALS + 1):
+    while bet.is_open:
         (row,) = session.any_rows(1)
         sent = {"plain": (row, 0), "padded": (row, extra), "misread": ((bytes(extra) + row_data(row, size))[:size], 0)}
         # In a random order, so that drift favours neither. An exact worker is done after two STEPs.
-        order = session.random.sample(list(sent), 3) if trials > 1 else ["plain", "padded"]
+        order = ["plain", "padded"] if first else session.random.sample(list(sent), 3)
         replies = {name: drafted(*sent[name]) for name in order}
         if not (from_plain := _distance(replies["padded"], replies["plain"])):
             return
-        if "misread" in replies:
-            odds *= 1.8 if _distance(replies["padded"], replies["misread"]) < from_plain else 0.2
-        if odds < HOPELESS:
-            return
-        if odds > CONVINCING:
-            expected = f"the draft of the row at rows_offset, behind {extra} more bytes of padding"
-            fail(expected, f"that of the bytes at the least offset, over {trials} rows", field="entries[0].draft_ids")
+        if not first:
+            bet.add(_distance(replies["padded"], replies["misread"]) < from_plain)
+        first = False
+    expected = f"the draft of the row at rows_offset, behind {extra} more bytes of padding"
+    require(not bet.won, expected, f"that of the bytes at the least offset, {bet} times", field="entries[0].draft_ids")
 
 
 def _distance(one: StepReply, other: StepReply) -> float:

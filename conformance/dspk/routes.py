@@ -85,9 +85,9 @@ def _in_short_appends(s: Script) -> None:
 
 
 def _growing(s: Script) -> None:
-    """Where drafts are rounded each is compared, because a lost row shows best before the window has filled."""
-    s.watching = not noise_of(s.session).is_exact
-    for position in range(BASE, BASE + min(s.window, MOST_APPENDS)):
+    """Every draft is compared: amid rounding, a lost row shows best before the window has filled."""
+    s.watching = True
+    for position in range(BASE, BASE + (4 if noise_of(s.session).is_exact else min(s.window, MOST_APPENDS))):
         s.send(1, position)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Container, Iterable
 from typing import Any, NamedTuple
 
 from servecheck.conformance.cases import undecided
+from servecheck.conformance.dspk.distance import mask_of
 from servecheck.conformance.dspk.entries import GENERATION, ROW_IDS, Planned, Row, entry
 from servecheck.conformance.dspk.session import Draft, Session
 from servecheck.reference.dspk.messages import StepReply
@@ -16,8 +17,9 @@ BASE = 499
 """A position whose window wraps around a ring of any usual size."""
 _ROW_STRIDE = 7919
 """Odd, so that the rows of a play are all different."""
-_FAR_AHEAD = 1 << 24
-"""A generation that no history reaches."""
+_GENERATIONS = 1 << 14
+"""More than a history and its plain routes use."""
+LARGER_OFFSET_RULE = "dspk.step.larger-offset"
 
 Place = tuple[int, int]
 """A STEP's number in its history, and a slot."""
@@ -51,7 +53,8 @@ class Script:
         """The index of each row."""
         self.edges: set[int] = set()
         """The first and the last row of each entry."""
-        self.generation = GENERATION + 2 * (change.dead and not mask)  # it is part of a draw's key
+        # The generation is dead data too, but part of a draw's key.
+        self.generation = GENERATION + _GENERATIONS * session.plays + 2 * (change.dead and not mask)
         self._change, self._steps = change, 0
         data = random.Random(f"{session.case.seed}:{session.case.id}:{number}")
         self._first_row, self._token, self.key = data.randrange(ROW_IDS), data.getrandbits(62), data.getrandbits(30) + 1
@@ -72,11 +75,13 @@ class Script:
 
     def entry(self, rows: int, first_pos: int = 0, *, slot: int = 0, **fields: Any) -> Planned:
         """With no rows, a rollback to `first_pos`."""
-        usual = {"generation": self.generation, "anchor_token": self.anchor(slot), "mask": self.mask, "seed": self.key}
-        return entry(rows=self.rows(rows), first_pos=first_pos, slot=slot, **usual | fields)
+        fields = {"generation": self.generation, "anchor_token": self.anchor(slot), "mask": self.mask} | fields
+        return entry(rows=self.rows(rows), first_pos=first_pos, slot=slot, **{"seed": self.key} | fields)
 
     def step(self, *entries: Planned, **options: Any) -> StepReply:
         self._steps += 1
+        if options.get("extra_padding") and self.session.case.is_broken(LARGER_OFFSET_RULE):
+            options["extra_padding"] = 0
         reply = self.session.step(*entries, **{"margin": self.session.has_margin, "step_id": self._steps} | options)
         made = {(self._steps, slot): draft for slot, draft in self.session.drafts.items() if draft.window}
         self.drafts = self.drafts | made if self.watching else made
@@ -106,12 +111,20 @@ class Script:
 History = Callable[[Script], object]
 
 
-def play(session: Session, history: History, number: int, change: Change = UNCHANGED, mask: int = 0) -> Script:
-    """Run a history in a new session. `mask` is that of its entries, unless they have their own."""
+def play(
+    session: Session, history: History, number: int, change: Change = UNCHANGED, mask: int = 0, *, alike: bool = True
+) -> Script:
+    """Run a history on empty slots. `mask` is that of its entries, unless they have their own.
+
+    Plays are `alike` if each has a new session. A newer generation saves that request.
+    """
     session.needs(window=4)
+    session.plays = 0 if alike or change.dead or mask else session.plays + 1
+    session.ends.clear()
     script = Script(session, number, change, mask)
     with session.setting_up():
-        session.restart()
+        if not session.plays:
+            session.restart()
         if mask:  # with the same key, the keyed draw gives the same tokens, and q can be compared at every position
             session.restart(script.key)
         history(script)
@@ -137,11 +150,11 @@ def by_plain_route(script: Script, places: Iterable[Place]) -> dict[Place, Draft
         if script.mask:
             session.restart()
             session.restart(script.key)
-        for place in sorted(places, key=lambda place: (script.drafts[place].q is None, place)):
-            wire, window, *_, q = script.drafts[place]
-            slot = wire.slot if q else int(wire.slot == 0 < session.slots - 1)
-            generation = wire.generation if q else _FAR_AHEAD
-            fields: dict[str, Any] = {"anchor_token": wire.anchor_token, "mask": int(bool(q)), "seed": script.key}
+        for place in sorted(places, key=lambda place: (-mask_of(script.drafts[place]), place)):
+            (wire, window, *_), mask = script.drafts[place], mask_of(script.drafts[place])
+            slot = wire.slot if mask else int(wire.slot == 0 < session.slots - 1)
+            generation = wire.generation if mask else _GENERATIONS * session.plays + _GENERATIONS // 2
+            fields: dict[str, Any] = {"anchor_token": wire.anchor_token, "mask": mask, "seed": script.key}
             fields |= {"slot": slot, "generation": generation, "new_gen": True, "margin": session.has_margin}
             session.load(window, wire.anchor_pos - len(window), step_id=place[0], **fields)
             plain[place] = session.drafts[slot]

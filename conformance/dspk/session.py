@@ -33,12 +33,15 @@ class Draft(NamedTuple):
     tokens: tuple[int, ...]
     confidence: tuple[float, ...]
     margin: tuple[float, ...]
-    q: tuple[NDArray[np.int32], NDArray[np.float32]] | None = None
-    """The ids and their probabilities, if the entry was sampled."""
 
     @property
     def values(self) -> tuple[tuple[float, ...], ...]:
         return self.tokens, self.confidence, self.margin
+
+
+class SampledDraft(Draft):
+    ids: NDArray[np.int32]
+    q: NDArray[np.float32]
 
 
 class Session(Link):
@@ -58,6 +61,8 @@ class Session(Link):
         """For each slot, the anchor of the last entry that was applied."""
         self.drafts: dict[int, Draft] = {}
         """The drafts of the last STEP, by slot."""
+        self.plays = 0
+        """The histories that have shared this session."""
         self._rows: dict[int, dict[int, Row]] = defaultdict(lambda: defaultdict(int))
         self._open = False
 
@@ -68,7 +73,6 @@ class Session(Link):
         return (OFL_MAX_RESPONSE - codec.HEADER.size - codec.REPLY_HEADER.size) // each
 
     def open(self) -> None:
-        self.other_id()  # unused, but what each seed sends depends on this draw
         with self.setting_up():
             self.restart()
         self._open = True
@@ -178,8 +182,10 @@ class Session(Link):
                 window = tuple(map(known.__getitem__, range(wire.anchor_pos - result.window_rows, wire.anchor_pos)))
                 arrays, trailer = (reply.draft_ids, reply.confidence, reply.margin), reply.trailer
                 tokens, confidence, margin = (() if a is None else tuple(a[index, :depth].tolist()) for a in arrays)
-                q = (trailer.ids[index], trailer.q[index]) if mask and trailer else None
-                self.drafts[wire.slot] = Draft(wire, window, tokens, confidence, margin, q)
+                self.drafts[wire.slot] = draft = Draft(wire, window, tokens, confidence, margin)
+                if mask and trailer:
+                    self.drafts[wire.slot] = draft = SampledDraft(*draft)
+                    draft.ids, draft.q = trailer.ids[index], trailer.q[index]
 
     def load(
         self, rows: int | Sequence[Row], first_pos: int = 0, *, margin: bool = False, step_id: int = 0, **fields: Any

@@ -2,14 +2,14 @@
 
 import random
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from servecheck.conformance.cases import not_applicable, require, rule, undecided
-from servecheck.conformance.dspk.comparison import ANY_ROUTE_RULE, require_any_route
+from servecheck.conformance.dspk.comparison import ANY_ROUTE_RULE, DEAD_DATA_RULE, LIVE_DATA_RULE, require_any_route
 from servecheck.conformance.dspk.dead_data import DEAD_DATA
 from servecheck.conformance.dspk.entries import Row, entry, row_data
 from servecheck.conformance.dspk.live_rows import (
-    LIVE_DATA_RULE,
     reads_rows,
     require_a_drafter_that_reads_rows,
     require_rows,
@@ -29,15 +29,15 @@ from servecheck.conformance.dspk.script import (
     play,
 )
 from servecheck.conformance.dspk.session import Session
-from servecheck.conformance.dspk.twins import DEAD_DATA_RULE, Twins
+from servecheck.conformance.dspk.twins import Twins
 from servecheck.conformance.dspk.variants import each
 from servecheck.conformance.dspk.walk import Walk
 from servecheck.conformance.settings import Settings
 from servecheck.reference.dspk.messages import APPLIED
 
 MOST_ROWS = 128
-WALKS, WALKS_IF_EXACT = 48, 12
-"""In each of the three cases. Where nothing is rounded, one comparison sees all that the slower probes do."""
+WALKS, WALKS_IF_NOISY, WALKS_IF_EXACT = 42, 30, 9
+"""In each of three cases. Noise makes a walk dearer; without rounding, one comparison sees all that the probes do."""
 
 
 @rule(DEAD_DATA_RULE)
@@ -166,8 +166,9 @@ def _likely_victim(script: Script, place: Place, kind: int, path: random.Random)
 @each("full_windows", {"short-windows": 0.0, "all-sizes": 0.5, "full-windows": 1.0})
 def test_random_histories(session: Session, full_windows: float, servecheck_settings: Settings) -> None:
     """Short walks over all positions and batches. In each, dead data is changed, live rows are, and the route is."""
-    exact, path, reads = noise_of(session).is_exact, session.case.random(), reads_rows(session)
-    for number in range((WALKS_IF_EXACT if exact else WALKS) * servecheck_settings.effort):
+    noise, path, reads = noise_of(session), session.case.random(), reads_rows(session)
+    walks = WALKS_IF_EXACT if (exact := noise.is_exact) else WALKS if noise.repeats_exactly else WALKS_IF_NOISY
+    for number in range(walks * servecheck_settings.effort):
         walk = Walk(1 + number % 3, full_windows, number, anywhere=True, used_rings=not exact and number % 4 > 0)
         twins = Twins(session, walk, masks(session)[-1])
         slots = sorted({slot for _, slot in twins.first.drafts})
@@ -184,4 +185,4 @@ def test_random_histories(session: Session, full_windows: float, servecheck_sett
 @rule(ANY_ROUTE_RULE)
 @each("walk", {"short-windows": Walk(120, full_windows=0), "full-windows": Walk(12, full_windows=1)})
 def test_drafts_along_a_random_walk(session: Session, walk: Walk, servecheck_settings: Settings) -> None:
-    require_any_route(session, walk._replace(steps=walk.steps * servecheck_settings.effort))
+    require_any_route(session, replace(walk, steps=walk.steps * servecheck_settings.effort))

@@ -8,21 +8,17 @@ import math
 import statistics
 from collections.abc import Collection, Container
 from dataclasses import dataclass, field
-from functools import partial
 from weakref import WeakKeyDictionary
 
-import numpy as np
-
 from servecheck.conformance.cases import fail
-from servecheck.conformance.dspk.comparison import require_agreement
+from servecheck.conformance.dspk.comparison import DEAD_DATA_RULE, require_agreement
 from servecheck.conformance.dspk.distance import in_words, shown, whereabouts, widest
-from servecheck.conformance.dspk.entries import ROW_IDS, Row, row_data
+from servecheck.conformance.dspk.entries import ROW_IDS, with_bits_flipped
 from servecheck.conformance.dspk.evidence import ODDS, Bet
 from servecheck.conformance.dspk.noise import Noise, Pair, noise_of
 from servecheck.conformance.dspk.script import UNCHANGED, Change, History, Place, Script, in_one_piece, play
 from servecheck.conformance.dspk.session import Draft, Session
 
-DEAD_DATA_RULE = "dspk.draft.dead-data"
 _CANDIDATES, _LOUD_ROWS = 32, 4
 _SUSPICIOUS = 2.5
 """A distance that repeats reach about once in ten, as a multiple of their typical one."""
@@ -45,23 +41,25 @@ class Learnt:
 _learnt: WeakKeyDictionary[Noise, Learnt] = WeakKeyDictionary()
 
 
-def _negative(size: int, row: int) -> Row:
-    return (np.frombuffer(row_data(row, size), "<u2") ^ np.uint16(0x8000)).astype("<u2").tobytes()
+def learnt_of(session: Session) -> Learnt:
+    return _learnt.setdefault(noise_of(session), Learnt())
 
 
 class Twins:
     def __init__(self, session: Session, history: History, mask: int = 0) -> None:
-        self.session, self.noise = session, noise_of(session)
-        self.learnt = _learnt.setdefault(self.noise, Learnt())
+        self.session, self.noise, self.learnt = session, noise_of(session), learnt_of(session)
         self._history, self._mask = history, mask
-        self.first = play(session, history, 0, mask=mask)
+        self.first = self._play(0, UNCHANGED)
         self._unchanged = {0: self.first}
 
     def _play(self, number: int, change: Change) -> Script:
-        return play(self.session, self._history, number, change, self._mask)
+        return play(self.session, self._history, number, change, self._mask, alike=not self.noise.is_exact)
+
+    def _negative(self, row: int) -> bytes:
+        return with_bits_flipped(0x8000, self.session.terms.limits.row_bytes, row)
 
     def _opposites(self, change: Change, row: int) -> Sides:
-        negative = _negative(self.session.terms.limits.row_bytes, row)
+        negative = self._negative(row)
         return Change(change.rows, lambda _: row), change._replace(edit=lambda _: negative)
 
     def _loud_rows(self) -> list[int]:
@@ -80,7 +78,7 @@ class Twins:
         if self.noise.repeats_exactly or self.noise.is_hash or change.edit is not UNCHANGED.edit or not change.rows:
             return UNCHANGED, change
         if number % 3 == 2:
-            return UNCHANGED, change._replace(edit=partial(_negative, self.session.terms.limits.row_bytes))
+            return UNCHANGED, change._replace(edit=self._negative)
         return self._opposites(change, self._loud_rows()[number % _LOUD_ROWS])
 
     def pairs(self, number: int, sides: Sides) -> dict[Place, Pair]:
@@ -169,7 +167,4 @@ class Twins:
 
 def _alike(draft: Draft, other: Draft | None) -> bool:
     """Whether a slot outlasts BAD_ENTRY is free, and may differ from one play to the next."""
-    return other is not None and (len(draft.window), draft.entry.anchor_pos) == (
-        len(other.window),
-        other.entry.anchor_pos,
-    )
+    return bool(other and len(draft.window) == len(other.window) and draft.entry.anchor_pos == other.entry.anchor_pos)

@@ -2,7 +2,6 @@
 
 import random
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from servecheck.conformance.dspk.entries import Planned
 from servecheck.conformance.dspk.events import EVENTS
@@ -15,7 +14,8 @@ REACH = 6
 MOST_SLOTS = 16
 
 
-class Walk(NamedTuple):
+@dataclass(frozen=True)
+class Walk:
     steps: int
     full_windows: float
     """The share of slots that start with a full window, or nearly, and mostly keep it."""

@@ -25,12 +25,15 @@ SCHEMES = ("tcp", "ofl")
 _JOIN_BELOW = 1 << 16
 
 
-class Address(NamedTuple):
+class _Endpoint(NamedTuple):
     scheme: str
     host: str
     port: int
-    bind: str = ""
-    """The local IP address that a client connects from; any, if empty."""
+
+
+class Address(_Endpoint):
+    bind = ""
+    """The local IP address that a client connects from; any, if empty. Not a field, so an address unpacks as three."""
 
     @classmethod
     def parse(cls, url: str) -> Self:
@@ -48,14 +51,14 @@ class Address(NamedTuple):
             raise UsageError(f"{shown}: servecheck cannot speak RDMA; write o1tcp:// to use the same worker over TCP")
         if scheme not in SCHEMES or port is None or parts.path.strip("/") or parts.username:
             raise refusal
-        if not parts.query:
-            return cls(scheme, host, port)
-        if scheme != "ofl" or not parts.query.startswith("bind="):
+        if parts.query and (scheme != "ofl" or not parts.query.startswith("bind=")):
             raise refusal
+        address = cls(scheme, host, port)
         try:
-            return cls(scheme, host, port, str(ipaddress.ip_address(parts.query.removeprefix("bind=").strip("[]"))))
+            address.bind = parts.query and str(ipaddress.ip_address(parts.query.removeprefix("bind=").strip("[]")))
         except ValueError:
             raise UsageError(f"{shown}: bind takes one IP address of this machine, and is the only option") from None
+        return address
 
     @property
     def source(self) -> tuple[str, int] | None:

@@ -99,4 +99,11 @@ LEGAL = {
     "noisy-sampled": legal(drafter="Noisy", **SAMPLED),
     "jittery": legal(drafter="Jittery"),
     "smooth": legal(drafter="Smooth"),
+    "transformer": legal(drafter="Transformer"),
+    "transformer-exact": legal(drafter="ExactTransformer"),
+    "transformer-jittery": legal(drafter="JitteryTransformer"),
+    "transformer-sharp": legal(drafter="SharpTransformer"),
+    "transformer-faint": legal(drafter="FaintTransformer", shape={"window": 32, "max_rows_per_step": 128}),
+    "transformer-sampled": legal(drafter="Transformer", **SAMPLED),
+    "transformer-jittery-sampled": legal(drafter="JitteryTransformer", **SAMPLED),
 }

@@ -123,10 +123,8 @@ def command(name):
 
 def serve(name):
     from tests.dspk import faulty, lapses, legal
-    from tests.dspk.faults.transformer import TRANSFORMER
-    from tests.dspk.legal_transformers import LEGAL_TRANSFORMERS
 
-    chosen = (faulty.FAULTS | lapses.LAPSES | legal.LEGAL | TRANSFORMER | LEGAL_TRANSFORMERS)[name]
+    chosen = (faulty.FAULTS | lapses.LAPSES | legal.LEGAL)[name]
     sys.meta_path.insert(0, _Finder(chosen.edits))
     from servecheck.reference.dspk import load_profile, server, transport, worker
     from tests.dspk import drafters
