@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from servecheck.reference.cache.trace import Record, Trace
+from servecheck.reference.cache.records import Record, Trace
 from servecheck.reference.errors import InputError
 from servecheck.spec.cache.constants import NO_LOGIT
 

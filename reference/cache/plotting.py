@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from servecheck.reference.cache import Policy
 from servecheck.reference.cache.sweep import Point
 from servecheck.reference.plots import save_figure
 from servecheck.reference.text import printable
+from servecheck.spec.cache.constants import Policy
 
 COLUMNS = 3
 # Okabe and Ito's palette, which colour-blind readers can tell apart. Dashes show curves that coincide.

@@ -1,11 +1,10 @@
 """Replay on the native core."""
 
-import threading
 from array import array
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import accumulate
-from typing import TypeVar
 
 from servecheck.native import cache as core
 from servecheck.reference.cache.keep import KeepMap, kept_experts
@@ -16,7 +15,6 @@ from servecheck.reference.cores import cores
 from servecheck.reference.errors import UsageError
 from servecheck.spec.cache.constants import MIN_SPREAD, NEAR_CREDIT, RESCALE_ABOVE
 
-T = TypeVar("T")
 _EVERY_CAPACITY = 0
 
 
@@ -103,10 +101,13 @@ def _run(
             portable=not simd,
         )
 
-    try:
-        bad_records = [place for place in _on_threads(run_share, shares) if place]
-    finally:
-        stop[0] = 1  # after Ctrl-C the threads are still at work
+    with ThreadPoolExecutor(shares) as pool:  # this thread only waits, so it hears Ctrl-C
+        try:
+            bad_records = [place for place in pool.map(run_share, range(shares)) if place]
+        except MemoryError:
+            raise UsageError("not enough memory for this replay") from None
+        finally:
+            stop[0] = 1  # after Ctrl-C the threads are still at work
     if bad_records:
         token, layer = min(bad_records)
         raise trace.error_at(token, layer, trace.record(token, layer).fault(trace.experts, options.uses_logits))
@@ -121,24 +122,3 @@ def _keep_table(keep: KeepMap | None, trace: Trace) -> "array[int]":
         for place, expert in enumerate(kept_experts(keep, trace, layer)):
             table[layer * trace.experts + int(expert)] = place
     return table
-
-
-def _on_threads(job: Callable[[int], T], count: int) -> list[T]:
-    """The caller only waits, so it hears Ctrl-C. An executor would do, but importing one costs a tenth of a replay."""
-    results: list[T] = []
-    errors: list[Exception] = []
-
-    def work(share: int) -> None:
-        try:
-            results.append(job(share))
-        except Exception as error:  # noqa: BLE001 (raised again below)
-            errors.append(error)
-
-    workers = [threading.Thread(target=work, args=(share,)) for share in range(count)]
-    for worker in workers:
-        worker.start()
-    for worker in workers:
-        worker.join()
-    if errors:
-        raise UsageError("not enough memory for this replay") if isinstance(errors[0], MemoryError) else errors[0]
-    return results

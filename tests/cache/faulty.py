@@ -22,8 +22,8 @@ def _faults(module, *rows):
 
 
 REFUSE = "raise InputError('refused')"
-MODEL, TRACE, KEEP, OPTIONS, RESULT = (
-    f"reference/cache/{name}.py" for name in ("model", "trace", "keep", "options", "result")
+MODEL, TRACE, RECORDS, KEEP, OPTIONS, RESULT = (
+    f"reference/cache/{name}.py" for name in ("model", "trace", "records", "keep", "options", "result")
 )
 COMMAND = "commands/cache/replay.py"
 CHECK = "    options.check(trace, keep)\n"
@@ -38,16 +38,21 @@ def _logits(expression):
 FAULTS = {
     **_faults(
         TRACE,
-        ("layer-major", "file.layout", "token * self.layers + layer", "layer * self.tokens + token"),
         ("count-ignored", "file.token-count", "min(declared or held, held)", "held"),
         ("count-zero-is-empty", "file.count-zero", "declared or held", "declared"),
         ("cut-file-refused", "file.cut-short", "if not tokens:", "if not tokens or declared > held:"),
         ("magic-refused", "file.any-magic", "if not tokens:", "if not tokens or stranger:"),
-        ("subnormals-flushed", "file.fp16", VALUES, _logits("z * (abs(z) >= 2**-14)")),
-        ("negatives-clamped", "file.fp16", VALUES, _logits("max(z, 0.0)")),
         ("256-experts-at-most", "file.basic-shapes", "MAX_DIMENSION = 0xFFFF", "MAX_DIMENSION = 256"),
         ("512-experts-at-most", "file.large-shapes", "MAX_DIMENSION = 0xFFFF", "MAX_DIMENSION = 512"),
         ("no-layers-divides", "refuse.header", "if not 0 < count", "if not 0 <= count"),
+        ("silent-cut", "warn.cut-short", "elif leftover and not declared", "elif False"),
+        ("silent-magic", "warn.magic", "if (magic, version) != (MAGIC, FORMAT_VERSION)", "if False"),
+    ),
+    **_faults(
+        RECORDS,
+        ("layer-major", "file.layout", "token * self.layers + layer", "layer * self.tokens + token"),
+        ("subnormals-flushed", "file.fp16", VALUES, _logits("z * (abs(z) >= 2**-14)")),
+        ("negatives-clamped", "file.fp16", VALUES, _logits("max(z, 0.0)")),
         ("id-equal-to-experts", "refuse.id-range", "expert < experts", "expert <= experts"),
         ("only-picks-in-range", "refuse.id-range", "if not 0 <= expert", "if rank < 10 and not 0 <= expert"),
         ("only-picks-distinct", "refuse.repeated-id", "if expert in seen", "if rank < 10 and expert in seen"),
@@ -55,8 +60,6 @@ FAULTS = {
         ("ascent-accepted", "refuse.logits", "if rank and logit >", "if False and logit >"),
         ("logits-always-checked", "refuse.only-used-logits", "if check_logits else", "if True else"),
         ("no-place-named", "refuse.says-why", "token {token}, layer {layer}: {fault}", "bad record"),
-        ("silent-cut", "warn.cut-short", "elif leftover and not declared", "elif False"),
-        ("silent-magic", "warn.magic", "if (magic, version) != (MAGIC, FORMAT_VERSION)", "if False"),
     ),
     **_faults(
         KEEP,
