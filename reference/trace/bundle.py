@@ -9,20 +9,23 @@ from typing import Any, NamedTuple
 
 from servecheck.reference.errors import InputError, UsageError
 from servecheck.reference.files import MAX_LINE_BYTES, read_json
+from servecheck.reference.findings import Finding
 from servecheck.reference.schemas import schema_fault
-from servecheck.reference.text import printable
-from servecheck.reference.trace.records import (
-    CSV_HEADER,
-    MANIFEST,
-    PRIVATE,
-    PUBLIC,
-    block_count,
-    data_file,
-    threshold_name,
-)
+from servecheck.reference.trace.checks import MEANINGS
+from servecheck.reference.trace.records import CSV_HEADER, MANIFEST, PRIVATE, PUBLIC, block_count, data_file
 from servecheck.spec.trace.layouts import IDENTITY_BYTES
 
 _CSV_ROW = re.compile(rb"(-?\d{1,309}\.\d{12}),(\d{1,18}),(\d{1,18}),(-?\d{1,99}),([\d|]*)\n")
+# The parts of a schema's complaint that do not quote the value.
+_SCHEMA_CAUSE = re.compile(r"^at /[\w/]*|'\w+' is a required property$|is not of type [\w', ]+$|is \w+ than \D+\d+$")
+
+
+class Fault(InputError):
+    """A rule that a bundle breaks. It quotes numbers but no text, since any text could be a prompt's."""
+
+    def __init__(self, rule: str, where: object, expected: str, actual: object) -> None:
+        super().__init__(f"{where}: expected {expected}, got {actual}")
+        self.finding = Finding(f"trace.{rule}", expected, str(actual), str(where))
 
 
 class PublicRow(NamedTuple):
@@ -46,10 +49,11 @@ class Bundle:
         self.private = None if only_public or not (folder / PRIVATE).is_dir() else folder / PRIVATE
         self.manifest_path = self.public / MANIFEST.name
         if not self.manifest_path.is_file():
-            raise InputError(f"{folder}: no bundle here, for {MANIFEST} is missing")
+            raise Fault("manifest.keys", folder, f"a bundle, with {MANIFEST}", "no such file")
         self.manifest = read_json(self.manifest_path)
         if fault := schema_fault("trace", "manifest", self.manifest):
-            raise InputError(f"{self.manifest_path}, {fault}")
+            actual = "a fault " + ": ".join(_SCHEMA_CAUSE.findall(fault))
+            raise Fault("manifest.keys", self.manifest_path, "JSON that follows the schema", actual)
         self.block_size = int(self.manifest["block_contract"]["runtime_block_size"])
         self.thresholds: list[dict[str, Any]] = sorted(self.manifest["thresholds"], key=lambda t: t["sampling_u_max"])
 
@@ -62,17 +66,17 @@ class Bundle:
         if sampling_u_max is None:
             return self.thresholds[-1]
         for entry in self.thresholds:
-            if threshold_name(entry["sampling_u_max"]) == threshold_name(sampling_u_max):
+            if data_file(PUBLIC, entry["sampling_u_max"]) == data_file(PUBLIC, sampling_u_max):
                 return entry
         offered = ", ".join(str(entry["sampling_u_max"]) for entry in self.thresholds)
         raise UsageError(f"{self.manifest_path}: no threshold {sampling_u_max}; the bundle has {offered}")
 
     def require_pass(self) -> None:
         failures = self.manifest["block_contract"]["failures"]
-        counts = [f"{printable(name, 80)} is {count}" for name, count in failures.items() if count]
+        counts = [f"{name if name in MEANINGS else 'a count'} is {count}" for name, count in failures.items() if count]
         if counts or self.manifest["status"] != "pass":
-            cause = ", ".join(counts) or "its status is fail"
-            raise InputError(f"{self.manifest_path}: the trace failed its contract checks: {cause}")
+            actual = f"one that failed its contract checks: {', '.join(counts) or 'its status is fail'}"
+            raise Fault("checks.verdict", self.manifest_path, "a trace that passed", actual)
 
     def rows(self, threshold: dict[str, Any]) -> Iterator[PublicRow]:
         """The rows of a threshold's CSV. Raises InputError unless the file is the one that the manifest describes."""
@@ -81,35 +85,35 @@ class Bundle:
         line = 1
         with path.open("rb") as stream:
             if stream.readline(len(CSV_HEADER)) != CSV_HEADER:
-                raise InputError(f"{path}, line 1: the header must be {CSV_HEADER.decode().strip()}, ended by LF")
+                raise Fault("files.frontier", f"{path}, line 1", f"the header {CSV_HEADER.decode()!r}", "another")
             for line, text in enumerate(iter(lambda: stream.readline(MAX_LINE_BYTES), b""), 2):
                 yield self._parse(f"{path}, line {line}", line, text)
-        if line - 1 != threshold["selected_requests"]:
-            raise InputError(f"{path}: {line - 1} rows, but selected_requests is {threshold['selected_requests']}")
+        if line - 1 != (stated := threshold["selected_requests"]):
+            raise Fault("manifest.facts", path, f"the {stated} rows of selected_requests", line - 1)
 
     def _parse(self, place: str, line: int, text: bytes) -> PublicRow:
         if not (cells := _CSV_ROW.fullmatch(text)) or not math.isfinite(float(cells[1])):
-            raise InputError(f"{place}: expected a time with 12 decimals, three whole numbers and ids joined by |")
+            form = "a time with 12 decimals, three whole numbers and ids joined by |"
+            raise Fault("files.frontier", place, form, "a line of another form")
         try:
             identities = list(map(int, cells[5].split(b"|"))) if cells[5] else []
         except ValueError:
-            raise InputError(f"{place}: block_hash_ids has an id that is empty or far too long") from None
-        if max(identities, default=0) >> 8 * IDENTITY_BYTES:
-            raise InputError(f"{place}: block_hash_ids has an id of more than {8 * IDENTITY_BYTES} bits")
+            raise Fault("files.frontier", place, "decimal ids", "an id that is empty or far too long") from None
+        if (bits := max(identities, default=0).bit_length()) > 8 * IDENTITY_BYTES:
+            raise Fault("identity.hash", place, f"ids of {8 * IDENTITY_BYTES} bits", f"one of {bits}")
         row = PublicRow(line, float(cells[1]), int(cells[2]), int(cells[3]), int(cells[4]), identities, text)
         if len(identities) != (blocks := block_count(row.input_length, self.block_size)):
-            need = f"{row.input_length} tokens in blocks of {self.block_size} need {blocks}"
-            raise InputError(f"{place}: block_hash_ids has {len(identities)} ids, but {need}")
+            need = f"{blocks} ids for {row.input_length} tokens in blocks of {self.block_size}"
+            raise Fault("identity.blocks", place, need, len(identities))
         return row
 
 
 def require_digest(path: Path, expected: str | None) -> None:
     if not path.is_file():
-        raise InputError(f"{path}: missing, though the manifest describes it")
+        raise Fault("files.layout", path, "the file that the manifest describes", "no such file")
     with path.open("rb") as stream:
-        actual = hashlib.file_digest(stream, "sha256").hexdigest()
-    if actual != expected:
-        raise InputError(f"{path}: changed since the manifest was written: its SHA-256 is {actual}, not {expected}")
+        if (actual := hashlib.file_digest(stream, "sha256").hexdigest()) != expected:
+            raise Fault("manifest.digests", path, f"the manifest's SHA-256 {expected}", actual)
 
 
 class DenseIds(dict[int, int]):

@@ -2,7 +2,7 @@
 
 import hashlib
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -71,12 +71,14 @@ class Chain:
         return spans
 
     def _hash_span(self, parent: bytes, payload: bytes) -> Span:
+        blocks = [payload[start : start + self._block_bytes] for start in range(0, len(payload), self._block_bytes)]
+        return self.link(parent, [block_head(len(block) // TOKEN_BYTES) + block for block in blocks])
+
+    def link(self, parent: bytes, blocks: Iterable[bytes]) -> Span:
+        """Hash each block, given with its head, onto the one before it, and enter it in the ledger."""
         digests = []
-        for start in range(0, len(payload), self._block_bytes):
-            block = payload[start : start + self._block_bytes]
-            hashed = parent + block_head(len(block) // TOKEN_BYTES) + block
-            parent = self._hash_of(hashed)
-            digests.append(parent)
+        for block in blocks:
+            digests.append(parent := self._hash_of(hashed := parent + block))
             self.ledger.witnesses.append(hash(hashed))
         span = span_of(digests)
         self.ledger.identities += span.digests

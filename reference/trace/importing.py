@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 from servecheck.reference.errors import UsageError
 from servecheck.reference.progress import Progress, no_progress
 from servecheck.reference.trace.checks import ContractChecks
-from servecheck.reference.trace.identity import blake2b_128, block_head, span_of
-from servecheck.reference.trace.ledger import Ledger
-from servecheck.reference.trace.records import PUBLIC, Request, block_count, ordered_thresholds
+from servecheck.reference.trace.identity import Chain, block_head
+from servecheck.reference.trace.records import PUBLIC, block_count, ordered_thresholds
 from servecheck.reference.trace.source import Eligibility, Row, Sessions, SourceFile
 from servecheck.reference.trace.spool import Pending, Spool, spool_in
 from servecheck.reference.trace.staging import staging
@@ -65,14 +64,13 @@ def import_trace(
     with staging(Path(output_root)) as stage, spool_in(stage.folder(PUBLIC)) as spool:
         writer = BundleWriter(stage, thresholds, None, options.redact)
         roots = _read(source.rows(progress), form, eligibility, spool)
-        chain = _SourceIdChain(form.block_size, options.runtime_block_size)
+        chain, source_ids = Chain(form.block_size, options.runtime_block_size), set()
         with progress("Chaining", len(spool)) as advance:
             for row in spool:
                 session = roots.get(row.chat_id, row.chat_id)
-                request = Request(
-                    row.source_index, row.arrival, row.input_length, row.output_length, session, chain.identities(row)
-                )
-                writer.add(request, _sampling_u(options.seed, session))
+                source_ids.update(row.hash_ids)
+                identities = _identities(chain, row, form.block_size, options.runtime_block_size)
+                writer.add(row.request(session, identities), _sampling_u(options.seed, session))
                 advance(1)
         particulars: dict[str, dict[str, Any]] = {
             "execution": {"transformers": None, "tokenizer": None},
@@ -82,7 +80,7 @@ def import_trace(
                 "runtime_block_size": options.runtime_block_size,
                 "identity": "BLAKE2b-128 of the parent's identity, the block's length and its source id",
                 **ContractChecks().conclude(chain.ledger.audit()),
-                "unique_source_relations": len(chain.source_ids),
+                "unique_source_relations": len(source_ids),
             },
         }
         return writer.commit(source, eligibility, options.window_seconds, particulars)
@@ -111,25 +109,10 @@ def _sampling_u(seed: int, session: int) -> float:
     return ((int.from_bytes(hashlib.sha256(f"{seed}:{session}".encode()).digest()[:8]) >> 11) + 1) / 2**53
 
 
-class _SourceIdChain:
+def _identities(chain: Chain, row: Pending, source_size: int, size: int) -> str:
     """Chains ids that may depend on content alone, with the source id standing in for a block's tokens."""
-
-    def __init__(self, source_size: int, runtime_size: int) -> None:
-        self.ledger = Ledger()
-        self.source_ids: set[int] = set()
-        self._source_size, self._runtime_size = source_size, runtime_size
-
-    def identities(self, row: Pending) -> str:
-        self.source_ids.update(row.hash_ids)
-        labels = [str(source_id).encode() for source_id in row.hash_ids]
-        parent, digests = IMPORT_ROOT, []
-        for start in range(0, row.input_length, self._runtime_size):
-            head = block_head(min(self._runtime_size, row.input_length - start))
-            hashed = parent + head + labels[start // self._source_size]
-            parent = blake2b_128(hashed)
-            digests.append(parent)
-            self.ledger.witnesses.append(hash(hashed))
-        span = span_of(digests)
-        self.ledger.identities += span.digests
-        self.ledger.close_line(row.line)
-        return span.decimal
+    labels, starts = [str(source_id).encode() for source_id in row.hash_ids], range(0, row.input_length, size)
+    blocks = (block_head(min(size, row.input_length - start)) + labels[start // source_size] for start in starts)
+    span = chain.link(IMPORT_ROOT, blocks)
+    chain.ledger.close_line(row.line)
+    return span.decimal

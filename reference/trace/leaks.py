@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from servecheck.reference.errors import InputError
+from servecheck.reference.trace.bundle import Fault
 
+RULE = "privacy.no-public-text"
 WINDOW = 32
 SHORTEST = 16
 MAX_CHARACTERS = 2 << 20
@@ -28,7 +29,7 @@ class LeakSearch:
     """
 
     def __init__(self) -> None:
-        self.found: dict[Path, str] = {}
+        self.found: dict[Path, Fault] = {}
         self._texts: list[tuple[Path, str]] = []
         self._windows: dict[str, Path] = {}
         self._phrases: dict[str, Path] = {}
@@ -36,7 +37,7 @@ class LeakSearch:
 
     def add_manifest(self, path: Path, manifest: Any) -> None:
         if _PROMPT_FIELD.search(json.dumps(manifest)):
-            self.found[path] = "has a prompt field"
+            self.found[path] = Fault(RULE, path, "no prompt text", "a prompt field")
         for key, text in _strings("", manifest):
             # A prompt that is just a word of a path, a name or a description is no leak.
             self._add(path, text, whole_prompts=key not in _DESCRIPTIVE_KEYS)
@@ -44,7 +45,7 @@ class LeakSearch:
     def add_file(self, path: Path) -> None:
         """A file that is no part of the bundle. Long runs of numbers, as in an export, are passed over."""
         if path.is_dir():
-            raise InputError(f"{path}: a link to a folder, which cannot be searched for prompts; move it away")
+            raise Fault(RULE, path, "files that can be searched for prompts", "a link to a folder; move it away")
         data = b""
         if path.is_file():
             with path.open("rb") as stream:
@@ -52,14 +53,14 @@ class LeakSearch:
                     data += _NUMBERS.sub(b" ", chunk)
         text = data.decode(errors="replace")
         if _PROMPT_FIELD.search(text):
-            self.found[path] = "has a prompt field"
-            return
+            self.found[path] = Fault(RULE, path, "no prompt text", "a prompt field")
+            data, text = b"", ""  # its name is still to be searched
         self._phrases.update(dict.fromkeys(filter(None, map(str.strip, _PHRASE_ENDS.split(text))), path))
         for variant in {path.name, text, _JSON_ESCAPES.sub(_unescape, text), text.replace('""', '"')}:
             self._add(path, variant, whole_prompts=True)
         self._characters += len(data)
         if self._characters > MAX_CHARACTERS:
-            raise InputError(f"{path}: over {MAX_CHARACTERS >> 20} MiB of other files to search; move them away")
+            raise Fault(RULE, path, f"at most {MAX_CHARACTERS >> 20} MiB of other files", "more; move them away")
 
     def _add(self, path: Path, text: str, whole_prompts: bool) -> None:
         if whole_prompts:
@@ -76,7 +77,10 @@ class LeakSearch:
         elif len(prompt) < SHORTEST and prompt.strip() in self._phrases:
             paths.append(self._phrases[prompt.strip()])
         for path in paths:
-            self.found.setdefault(path, f"holds text of the prompt in {place}")
+            in_name = any(path.name[at : at + SHORTEST] in prompt for at in range(len(path.name) - SHORTEST + 1))
+            if in_name or path not in self.found:
+                where = f"{path.parent}, a file's name" if in_name else path
+                self.found[path] = Fault(RULE, where, "no prompt text", f"text of the prompt in {place}")
 
 
 def _unescape(escapes: re.Match[str]) -> str:

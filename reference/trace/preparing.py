@@ -10,7 +10,7 @@ from servecheck.reference.errors import UsageError
 from servecheck.reference.progress import Progress, no_progress
 from servecheck.reference.trace.checks import ContractChecks
 from servecheck.reference.trace.identity import TOKEN_BYTES, Chain
-from servecheck.reference.trace.records import PRIVATE, Request, ordered_thresholds
+from servecheck.reference.trace.records import PRIVATE, ordered_thresholds
 from servecheck.reference.trace.source import Eligibility, Row, Sessions, SourceFile
 from servecheck.reference.trace.spool import Pending, Spool, spool_in
 from servecheck.reference.trace.staging import staging
@@ -63,10 +63,7 @@ def prepare(
             for row, tokens in _tokenised(spool, encoder_for(tokenizer), options.batch_size):
                 spans = chain.spans(tokens, row.line)
                 checks.check(row.line, row.input_length, row.hash_ids, len(tokens) // TOKEN_BYTES, spans)
-                identities = "|".join([span.decimal for span in spans])
-                request = Request(
-                    row.source_index, row.arrival, row.input_length, row.output_length, roots[row.chat_id], identities
-                )
+                request = row.request(roots[row.chat_id], "|".join([span.decimal for span in spans]))
                 writer.add(request, row.sampling_u, row.prompt)
                 advance(1)
         particulars: dict[str, dict[str, Any]] = {
@@ -86,30 +83,19 @@ def _read(rows: Iterable[Row], eligibility: Eligibility, spool: Spool) -> dict[i
     """Check every row and spool the eligible ones. Returns the session of each chat."""
     sessions = Sessions()
     for index, row in enumerate(rows):
-        chat_id, input_length, output_length = (
-            sessions.add(row),
-            row.length("input_length"),
-            row.integer("output_length"),
-        )
+        chat_id = sessions.add(row)
+        input_length, output_length = row.length("input_length"), row.integer("output_length")
         if eligibility.admits(input_length, output_length):
             rest = row.integers("hash_ids"), row.fraction("sampling_u"), row.text("prompt")
             spool.append(Pending(row.line, index, chat_id, row.number("timestamp"), input_length, output_length, *rest))
     return sessions.roots()
 
 
-def _tokenised(rows: Iterable[Pending], encode: Encoder, batch_size: int) -> Iterator[tuple[Pending, bytes]]:
-    for batch in _batches(rows, batch_size):
-        yield from zip(batch, encode([row.prompt for row in batch]), strict=True)
-
-
-def _batches(rows: Iterable[Pending], batch_size: int) -> Iterator[list[Pending]]:
-    batch: list[Pending] = []
-    characters = 0
-    for row in rows:
+def _tokenised(rows: Spool, encode: Encoder, batch_size: int) -> Iterator[tuple[Pending, bytes]]:
+    batch, characters = [], 0
+    for number, row in enumerate(rows, 1):
         batch.append(row)
         characters += len(row.prompt)
-        if len(batch) == batch_size or characters > _MAX_BATCH_CHARACTERS:
-            yield batch
+        if len(batch) == batch_size or characters > _MAX_BATCH_CHARACTERS or number == len(rows):
+            yield from zip(batch, encode([each.prompt for each in batch]), strict=True)
             batch, characters = [], 0
-    if batch:
-        yield batch

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
+from servecheck.reference.trace.records import Request
+
 
 class Pending(NamedTuple):
     """An eligible row whose session is not yet known."""
@@ -20,6 +22,9 @@ class Pending(NamedTuple):
     hash_ids: list[int]
     sampling_u: float = 0.0
     prompt: str = ""
+
+    def request(self, session: int, identities: str) -> Request:
+        return Request(self.source_index, self.arrival, self.input_length, self.output_length, session, identities)
 
 
 class Spool:

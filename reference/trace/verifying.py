@@ -6,20 +6,27 @@ import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import pairwise, repeat
+from itertools import pairwise, repeat, zip_longest
 from pathlib import Path
 from typing import Any
 
 from servecheck.reference.errors import InputError
 from servecheck.reference.files import json_lines
+from servecheck.reference.findings import Finding
 from servecheck.reference.progress import Advance, Progress, no_progress
-from servecheck.reference.trace.bundle import Bundle, PublicRow, require_digest
+from servecheck.reference.trace.bundle import Bundle, Fault, PublicRow, require_digest
 from servecheck.reference.trace.leaks import LeakSearch
 from servecheck.reference.trace.ledger import Ledger
 from servecheck.reference.trace.records import Request, threshold_name
 from servecheck.reference.trace.source import Row
 from servecheck.reference.trace.staging import STAGE
 from servecheck.spec.trace.layouts import IDENTITY_BYTES
+
+_NEED_SOURCE = "trace.identity.hash", "trace.selection.threshold"
+_NEED_PRIVATE = "trace.files.requests", "trace.selection.order", "trace.privacy.no-public-text"
+_OF_FILES = "trace.files.layout", "trace.files.frontier", "trace.manifest.facts", "trace.manifest.digests"
+_OF_ROWS = "trace.selection.output", "trace.selection.length-limit", "trace.identity.blocks", *_NEED_PRIVATE
+RULES = "trace.manifest.keys", "trace.checks.verdict", *_OF_FILES, *_OF_ROWS, *_NEED_SOURCE
 
 
 @dataclass
@@ -30,22 +37,31 @@ class Verification:
     requests: dict[float, int] = field(default_factory=dict)
     """The number of requests of each threshold that is sound."""
     private_checked: bool = False
+    findings: list[Finding] = field(default_factory=list)
+    """The same problems, each with the one of RULES that it breaks."""
+    undecided: dict[str, str] = field(default_factory=dict)
+    """Why a rule is not shown to be kept, even if it has no finding."""
 
 
 def verify(folder: str | Path, *, progress: Progress = no_progress) -> Verification:
     """Check a whole bundle, or its public half alone, wherever it lies now."""
-    result = Verification()
-    with _noting(result):
+    result = Verification(undecided=dict.fromkeys(_NEED_SOURCE, "only the source trace could show it kept"))
+    with _noting(result, *RULES, form="manifest.keys"):
         _Verifier(Bundle(folder), result).run(progress)
+    result.problems = [f"{each.where}: expected {each.expected}, got {each.actual}" for each in result.findings]
     return result
 
 
 @contextlib.contextmanager
-def _noting(result: Verification) -> Iterator[None]:
+def _noting(result: Verification, *rules: str, form: str = "files.requests") -> Iterator[None]:
+    """A step ends at its first fault, which leaves `rules` open. What a reader of JSON refuses breaks `form`."""
     try:
         yield
     except InputError as error:
-        result.problems.append(str(error))
+        place, _, cause = str(error).partition(": ")
+        fault = error if isinstance(error, Fault) else Fault(form, place, "the given form", f"another: {cause}")
+        result.findings.append(fault.finding)
+        result.undecided = dict.fromkeys(rules, f"its check ended early, at {fault.finding.rule}") | result.undecided
 
 
 class _Verifier:
@@ -59,42 +75,40 @@ class _Verifier:
     def run(self, progress: Progress) -> None:
         bundle, result = self._bundle, self._result
         result.private_checked = self._private is not None
+        result.undecided |= dict.fromkeys(() if self._private else _NEED_PRIVATE, "it needs the private half")
         for step in (bundle.require_pass, self._check_manifest, self._gather_public_text):
             with _noting(result):
                 step()
         with progress("Verifying", sum(entry["selected_requests"] for entry in bundle.thresholds)) as advance:
             for entry in reversed(bundle.thresholds):
-                with _noting(result):
+                with _noting(result, *_OF_FILES, *_OF_ROWS):
                     self._check_threshold(entry, advance)
                     result.requests[entry["sampling_u_max"]] = entry["selected_requests"]
-        result.problems += [f"{path}: public, but {cause}" for path, cause in self._leaks.found.items()]
+        result.findings += [fault.finding for fault in self._leaks.found.values()]
 
-    def _require(self, holds: object, cause: str) -> None:
+    def _require(self, holds: object, key: str, expected: str, actual: object) -> None:
         if not holds:
-            raise InputError(f"{self._bundle.manifest_path}: {cause}")
+            raise Fault("manifest.facts", f"{self._bundle.manifest_path}, {key}", expected, actual)
 
     def _check_manifest(self) -> None:
-        entries, source = self._bundle.thresholds, self._bundle.manifest["source"]
-        eligible, dropped = source["eligible_requests"], source.get("dropped_requests")
-        source_block_size = self._bundle.manifest["block_contract"]["source_block_size"]
-        self._require(
-            source_block_size % self._bundle.block_size == 0, "the runtime block size must divide the source's"
-        )
-        self._require(eligible <= source["requests"], "eligible_requests is above requests")
-        if dropped is not None:
-            self._require(eligible + sum(dropped.values()) == source["requests"], "dropped_requests does not add up")
+        entries, source, size = self._bundle.thresholds, self._bundle.manifest["source"], self._bundle.block_size
+        total, eligible, dropped = source["requests"], source["eligible_requests"], source.get("dropped_requests")
+        source_size = self._bundle.manifest["block_contract"]["source_block_size"]
+        self._require(source_size % size == 0, "source_block_size", f"a multiple of {size}", source_size)
+        self._require(eligible <= total, "eligible_requests", f"at most {total}", eligible)
+        lost = total - eligible if dropped is None else sum(dropped.values())
+        self._require(lost == total - eligible, "dropped_requests", f"{total - eligible} in all", lost)
         names = {threshold_name(entry["sampling_u_max"]) for entry in entries}
-        self._require(len(names) == len(entries), "two thresholds share a folder")
+        self._require(len(names) == len(entries), "thresholds", "a folder for each", "two that share a folder")
         # Another producer need not state its window, but all its rates must have the same one.
         widest = entries[-1]
         window = source.get("window_seconds") or widest["selected_requests"] / (widest["request_rate"] or math.inf)
         for entry in entries:
             threshold, selected, rate = entry["sampling_u_max"], entry["selected_requests"], entry["request_rate"]
+            key, share = f"threshold {threshold}", "all" if threshold == 1 else "a share from 0 to 1"
             fits = selected == eligible if threshold == 1 else 0 <= threshold < 1 and selected <= eligible
-            self._require(fits, f"threshold {threshold} cannot select {selected} of {eligible} eligible requests")
-            self._require(
-                math.isclose(rate * window, selected), f"request_rate {rate} does not fit {selected} requests"
-            )
+            self._require(fits, key, f"{share} of the {eligible} eligible requests", selected)
+            self._require(math.isclose(rate * window, selected), key, f"request_rate {selected} / {window}", rate)
 
     def _gather_public_text(self) -> None:
         bundle = self._bundle
@@ -115,13 +129,15 @@ class _Verifier:
         pairs = self._beside_private(entry, self._private) if self._private else zip(bundle.rows(entry), repeat(None))
         for row, request in pairs:
             place = f"{path}, line {row.line}"
-            if row.output_length == 0 or (limit is not None and row.input_length + row.output_length > limit):
-                raise InputError(f"{place}: the request has no output, or is longer than max_model_len")
+            if row.output_length == 0:
+                raise Fault("selection.output", place, "an output of 1 token or more", 0)
+            if limit is not None and (total := row.input_length + row.output_length) > limit:
+                raise Fault("selection.length-limit", place, f"at most the {limit} tokens of max_model_len", total)
             hashes.append(hash((row.text, request)))
             if wider is None:
                 self._enter_blocks(ledger, row)
             elif hashes[-1] not in wider:
-                raise InputError(f"{place}: the next larger threshold lacks this request, or has it elsewhere")
+                raise Fault("selection.threshold", place, "rows of the next larger threshold, in order", "another")
             advance(1)
         if wider is None:
             self._check_identities(path, ledger, entry)
@@ -137,11 +153,12 @@ class _Verifier:
     def _check_identities(self, path: Path, ledger: Ledger, entry: dict[str, Any]) -> None:
         unique, clash_lines = ledger.audit()
         if clash_lines:
-            raise InputError(f"{path}, line {clash_lines[0]}: an id had another parent or another length before")
+            actual = "an id that had another parent or another length before"
+            raise Fault("identity.hash", f"{path}, line {clash_lines[0]}", "one id for one prefix", actual)
         stated = self._bundle.manifest["block_contract"]["unique_runtime_identities"]
         has_all = entry["selected_requests"] == self._bundle.manifest["source"]["eligible_requests"]
         if unique > stated or (has_all and unique != stated):
-            raise InputError(f"{path}: {unique} different ids, but unique_runtime_identities is {stated}")
+            raise Fault("manifest.facts", path, f"the {stated} different ids of unique_runtime_identities", unique)
 
     def _beside_private(self, entry: dict[str, Any], half: Path) -> Iterator[tuple[PublicRow, object]]:
         """Each public row, with what its private request adds, once the two are seen to agree."""
@@ -153,7 +170,7 @@ class _Verifier:
             private_rows = (Row(str(path), *each) for each in json_lines(stream, str(path)))
             for public in self._bundle.rows(entry):
                 if (private := next(private_rows, None)) is None:
-                    raise InputError(f"{path}: ends before the request in line {public.line} of the public CSV")
+                    raise Fault("files.requests", path, f"the request in line {public.line} of the CSV", "its end")
                 request, prompt = _agreed_request(public, private)
                 vector.update(request.vector_line())
                 indexes.append(request.source_index)
@@ -161,37 +178,30 @@ class _Verifier:
                     self._leaks.search(prompt, f"{path}, line {private.line}")
                 yield public, (request.source_index, prompt)
             if extra := next(private_rows, None):
-                raise InputError(f"{path}, line {extra.line}: the public CSV lacks this request")
-        if any(a >= b for a, b in pairwise([*indexes, self._bundle.manifest["source"]["requests"]])):
-            raise InputError(f"{path}: source_index must rise from row to row, and stay below the number of requests")
-        if vector.hexdigest() != entry["row_vector_sha256"]:
-            raise InputError(f"{path}: the rows give row_vector_sha256 {vector.hexdigest()}, not the manifest's")
+                raise Fault("files.requests", f"{path}, line {extra.line}", "its end", "a request that the CSV lacks")
+        for before, index in pairwise([*indexes, total := self._bundle.manifest["source"]["requests"]]):
+            if before >= index:
+                raise Fault("selection.order", path, f"source_index to rise, below {total}", f"{before}, then {index}")
+        if (digest := vector.hexdigest()) != entry["row_vector_sha256"]:
+            raise Fault("manifest.digests", path, f"rows with row_vector_sha256 {entry['row_vector_sha256']}", digest)
 
 
 def _agreed_request(public: PublicRow, private: Row) -> tuple[Request, str]:
-    arrival = private.number("arrived_at")
-    agreements = {
-        "arrived_at": float(f"{arrival:.12f}") == public.arrival,
-        "input_length": private.integer("input_length") == public.input_length,
-        "output_length": private.integer("output_length") == public.output_length,
-        "session_id": private.integer("session_id") == public.session_id,
-        "runtime_block_ids": private.integers("runtime_block_ids") == public.identities,
-    }
-    for name, agrees in agreements.items():
-        if not agrees:
-            private.refuse(name, f"differs from line {public.line} of the public CSV")
     if not isinstance(fields := private.fields.get("body"), dict):
         private.refuse("body", "must be an object")
-    body = Row(private.file, private.line, fields)
+    arrival, body = private.number("arrived_at"), Row(private.file, private.line, fields)
+    ids = zip_longest(public.identities, private.integers("runtime_block_ids"), fillvalue="no id")
+    for name, expected, actual in (
+        ("arrived_at", public.arrival, float(f"{arrival:.12f}")),
+        *((key, getattr(public, key), private.integer(key)) for key in ("input_length", "output_length", "session_id")),
+        ("runtime_block_ids with", *next((pair for pair in ids if pair[0] != pair[1]), (0, 0))),
+        *((key, public.output_length, body.integer(key)) for key in ("min_tokens", "max_tokens")),
+        *((key, "true", "true" if fields.get(key) is True else "another value") for key in ("ignore_eos", "stream")),
+    ):
+        if actual != expected:
+            place = f"{private.file}, line {private.line}, against line {public.line} of the CSV"
+            raise Fault("files.requests", place, f"{name} {expected}", actual)
     body.text("model")
-    for name in ("min_tokens", "max_tokens"):
-        if body.integer(name) != public.output_length:
-            body.refuse(name, "must equal output_length")
-    for name in ("ignore_eos", "stream"):
-        if fields.get(name) is not True:
-            body.refuse(name, "must be true")
     identities = public.text.rpartition(b",")[2].decode().rstrip()
-    lengths = public.input_length, public.output_length
-    return Request(private.length("source_index"), arrival, *lengths, public.session_id, identities), body.text(
-        "prompt"
-    )
+    known = public.input_length, public.output_length, public.session_id, identities
+    return Request(private.length("source_index"), arrival, *known), body.text("prompt")

@@ -12,6 +12,9 @@ from typing import Annotated, Any
 import typer
 
 from servecheck.commands.common import command_line
+from servecheck.commands.reporting import HtmlReport, JsonReport, conclude
+from servecheck.conformance.results import CaseResult, Report, Status
+from servecheck.conformance.settings import Settings
 from servecheck.reference import trace as library
 from servecheck.reference.errors import InputError, UsageError
 from servecheck.reference.files import check_outputs
@@ -20,6 +23,8 @@ from servecheck.reference.text import counted, printable
 from servecheck.reference.trace import PrepareOptions, plotting
 from servecheck.reference.trace.checks import MEANINGS
 from servecheck.reference.trace.importing import FORMATS
+from servecheck.reference.trace.records import FILE_NAMES, MANIFEST
+from servecheck.reference.trace.verifying import RULES
 from servecheck.terminal import complain, progress, warn
 
 app = command_line()
@@ -138,17 +143,20 @@ def _conclude(trace: Path, manifest: dict[str, Any]) -> None:
 
 
 @app.command()
-def verify(folder: Folder) -> None:
+def verify(folder: Folder, json: JsonReport = None, html: HtmlReport = None) -> None:
     """Check any producer's bundle: digests, block counts, public against private, and no prompt in public."""
-    result = library.verify(folder, progress=progress)
+    check_outputs([json, html], (path for name in (MANIFEST.name, *FILE_NAMES.values()) for path in folder.rglob(name)))
+    result, verdict = library.verify(folder, progress=progress), Report(Settings(), targets={"trace": str(folder)})
     for warning in result.warnings:
         warn(warning)
-    for problem in result.problems:
-        print("FAILED ", printable(problem))
-    if result.problems:
-        raise typer.Exit(InputError.exit_code)
-    sizes = ", ".join(f"{counted(count, 'request')} at {u:g}" for u, count in sorted(result.requests.items()))
-    print(f"verified {'both halves' if result.private_checked else 'the public half alone'}: {sizes}")
+    for rule in RULES:
+        findings, reason = tuple(each for each in result.findings if each.rule == rule), result.undecided.get(rule, "")
+        outcome = Status.UNDECIDED if reason else Status.PASSED
+        verdict.cases.append(CaseResult(rule, (rule,), outcome, findings, reason="" if findings else reason))
+    if not result.findings:
+        sizes = ", ".join(f"{counted(count, 'request')} at {u:g}" for u, count in sorted(result.requests.items()))
+        print(f"verified {'both halves' if result.private_checked else 'the public half alone'}: {sizes}")
+    conclude(verdict, json, html)
 
 
 @app.command()
