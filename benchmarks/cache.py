@@ -1,13 +1,7 @@
-"""Cache replay against a baseline simulator: speed, memory and agreement.
-
-python -m benchmarks.cache --baseline PROGRAM --trace big.q4rt [--measure speed memory agreement]
-
-Times are CPU seconds, user and system. Both sides run on one thread, so no time is spent spinning or sharing a core.
-"""
+"""Cache replay on a generated trace: speed, memory and agreement. Times are CPU seconds on one thread."""
 
 import argparse
-import os
-import resource
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -19,124 +13,157 @@ from statistics import geometric_mean
 
 import numpy as np
 
-from servecheck.reference.cache import Options, Policy, miss_curve, model, read_keep_map, read_trace, replay
+from benchmarks.cost import SERVECHECK, cost_of
+from servecheck.reference.cache import Options, Policy, miss_curve, model, read_trace, replay, write_trace
+from servecheck.reference.cache.arrays import ids_of
 from servecheck.reference.cache.trace import HEADER
 from servecheck.spec.cache.constants import DEFAULT_TOP_K, FORMAT_VERSION, MAGIC
 from servecheck.vectors.cache.traces import keep_text, random_tokens, trace_bytes
 
-COMMAND = [sys.executable, "-P", "-m", "servecheck", "cache", "replay"]
-CAPACITIES, BONUSES, TOP_J = (32, 128, 256), (0, 0.5), 2
+COMMAND = (*SERVECHECK, "cache", "replay")
+EXPERTS, TOP_M, TOPIC_TOKENS = 512, 64, 50
+BONUSES, TOP_J = (0, 0.5), 2
+ORACLE_GENERAL = np.dtype([("time", "<u4"), ("id", "<u8"), ("size", "<u4"), ("next_use", "<i8")])
+"""A request in libCacheSim's own binary format."""
 
 
-def arguments_of(path, options, keep="NONE"):
-    return [str(each) for each in (path, keep, options.capacity, options.policy.value, options.bonus, options.top_j)]
+def router(tokens, layers):
+    """A logit is the sum of an expert's popularity, its fit to the current topic, and noise."""
+    rng = np.random.default_rng(0)
+    popularity = rng.standard_normal((layers, EXPERTS), np.float32)
+    for first in range(0, tokens, TOPIC_TOKENS):
+        topic = rng.standard_normal(popularity.shape, np.float32)
+        noise = rng.standard_exponential((min(TOPIC_TOKENS, tokens - first), layers, EXPERTS), np.float32)
+        logits = 0.7 * (popularity + topic) + noise
+        ids = np.argsort(-logits)[..., :TOP_M]
+        yield ids, np.take_along_axis(logits, ids, -1)
 
 
-def timed_command(command):
-    before = resource.getrusage(resource.RUSAGE_CHILDREN)
-    done = subprocess.run(
-        command, capture_output=True, text=True, check=True, env=os.environ | {"OMP_NUM_THREADS": "1"}
-    )
-    after = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime, done.stdout
+def run(command, path, options, *more, keep="NONE"):
+    six = path, keep, options.capacity, options.policy.value, options.bonus, options.top_j
+    return cost_of(*command, *six, *more, OMP_NUM_THREADS="1")
 
 
 def timed_call(function, path, options):
-    """Opening and closing the trace are part of the call."""
+    """Opening, validating and closing the trace are part of the call."""
     start = time.process_time()
     result = function(read_trace(path), options, threads=1)
     return time.process_time() - start, result
 
 
-def check_same(line, result):
-    if any(abs(float(a) - float(b)) > 1.5e-6 for a, b in zip(line.split(), result.line().split(), strict=True)):
-        sys.exit(f"{result.options}: {result.line()}, but the other printed {line}")
+def check_same(options, *lines):
+    first, second = (map(float, line.split()) for line in lines)
+    if any(abs(a - b) > 1.5e-6 for a, b in zip(first, second, strict=True)):
+        sys.exit(f"{options}: the results differ: {lines}")
 
 
-def speed(baseline, path):
-    experts = read_trace(path).experts
-    timed_call(replay, path, Options(experts))  # into the page cache
-    ratios, unsteered = [], {}
-    print("policy      lambda capacity  baseline  library  command   ratios")
-    for policy, bonus, capacity in product(Policy, BONUSES, CAPACITIES):
+def speed(path, args):
+    """Command against command."""
+    run(COMMAND, path, Options(EXPERTS))  # fills the page cache
+    ratios = []
+    for policy, bonus, capacity in product(Policy, BONUSES, args.capacities):
         options = Options(capacity, policy, bonus, TOP_J)
-        theirs, line = timed_command([baseline, *arguments_of(path, options)])
-        library, result = timed_call(replay, path, options)
-        command, own_line = timed_command([*COMMAND, *arguments_of(path, options), "--threads", "1"])
-        check_same(line, result)
-        check_same(own_line, result)
-        ratios.append((theirs / library, theirs / command))
-        if not bonus:
-            unsteered[policy, capacity] = theirs, line
-        times = f"{theirs:9.2f} {library:8.3f} {command:8.3f}"
-        print(f"{policy.label:11} {bonus:6} {capacity:8} {times} {ratios[-1][0]:6.1f} {ratios[-1][1]:5.1f}", flush=True)
-    for name, values in zip(("library", "command"), zip(*ratios, strict=True), strict=True):
-        print(f"{name}: geometric mean {geometric_mean(values):.1f}, least {min(values):.1f}")
+        ours = run(COMMAND, path, options, "--threads", "1")
+        line = f"{policy.label:10} lambda {bonus:<3} capacity {capacity:3}: hit rate {ours.stdout.split()[1]}"
+        line += f", command {ours.seconds:.2f} s"
+        if args.baseline:
+            theirs = run(args.baseline, path, options)
+            check_same(options, theirs.stdout, ours.stdout)
+            ratios.append(theirs.seconds / ours.seconds)
+            line += f", baseline's command {theirs.seconds:.2f} s, ratio {ratios[-1]:.1f}"
+        print(line, flush=True)
+    if ratios:
+        print(f"command against command: geometric mean {geometric_mean(ratios):.1f}, least {min(ratios):.1f}")
 
-    # One baseline run for each capacity would take hours, so its time is interpolated between five of them.
-    sampled = DEFAULT_TOP_K, *CAPACITIES, experts - 1
+
+def curve(path, _):
+    """Library against library: every capacity in one pass, beside a replay of one."""
     for policy in Policy:
-        for capacity in sampled[0], sampled[-1]:
-            unsteered[policy, capacity] = timed_command([baseline, *arguments_of(path, Options(capacity, policy))])
-        ours, curve = timed_call(miss_curve, path, Options(DEFAULT_TOP_K, policy))
-        for capacity in sampled:
-            check_same(unsteered[policy, capacity][1], curve[capacity - DEFAULT_TOP_K])
-        theirs = np.interp(range(DEFAULT_TOP_K, experts), sampled, [unsteered[policy, at][0] for at in sampled]).sum()
-        print(f"curve {policy.label:11} baseline {theirs:6.0f}  one pass {ours:5.2f}  {theirs / ours:5.0f}", flush=True)
+        whole, results = timed_call(miss_curve, path, Options(DEFAULT_TOP_K, policy))
+        single, result = timed_call(replay, path, Options(128, policy))
+        check_same(result.options, result.line(), results[128 - DEFAULT_TOP_K].line())
+        print(f"curve {policy.label:10} {len(results)} capacities in {whole:.2f} s, or {whole / single:.1f} replays")
 
 
-def memory(_, path):
+def libcachesim(path, args):
+    """Library against library. Its input is converted beforehand, so its loop runs wholly in C."""
+    try:
+        from libcachesim import LRU, TraceReader, TraceType
+    except ImportError:
+        print("libCacheSim: not measured; pip install libcachesim")
+        return
+    picks, files = ids_of(read_trace(path))[..., :DEFAULT_TOP_K], []
+    for layer in range(picks.shape[1]):
+        requests = np.ones(len(picks) * DEFAULT_TOP_K, ORACLE_GENERAL)
+        requests["id"] = picks[:, layer].ravel()
+        files.append(str(path.with_name(f"layer{layer}.bin")))
+        requests.tofile(files[-1])
+    for capacity in args.capacities:
+        start = time.process_time()
+        # Its default table of 2^24 buckets would double its time.
+        misses = [
+            LRU(capacity, hashpower=12).process_trace(TraceReader(file, TraceType.ORACLE_GENERAL_TRACE))[0]
+            for file in files
+        ]
+        theirs = time.process_time() - start
+        ours, result = timed_call(replay, path, Options(capacity, warmup=0))
+        print(
+            f"lru capacity {capacity:3}: library {ours:.2f} s, hit rate {result.hit_rate:.4f}; "
+            f"libCacheSim {theirs:.2f} s, hit rate {1 - np.mean(misses):.4f}; ratio {theirs / ours:.1f}"
+        )
+
+
+def memory(path, _):
     """Peak resident memory, mapped pages aside, on the trace and on ten copies of it end to end. Linux only."""
-    trace = read_trace(path)
-    with tempfile.NamedTemporaryFile(suffix=".q4rt") as longer:
-        longer.write(HEADER.pack(MAGIC, FORMAT_VERSION, trace.layers, trace.experts, trace.top_m, 0))
-        for _ in range(10):
-            longer.write(trace.records)
-        longer.flush()
-        for policy, (name, file) in product((Policy.INV_ROUTER, Policy.BELADY), (("1x", path), ("10x", longer.name))):
-            peak, command = 0, [*COMMAND, *arguments_of(file, Options(128, policy))]
-            with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
-                while process.poll() is None:
-                    status = Path(f"/proc/{process.pid}/status").read_text().splitlines()
-                    peak = max([peak, *(int(line.split()[1]) for line in status if line.startswith("RssAnon"))])
-                    time.sleep(0.01)
-            if process.returncode:
-                sys.exit(f"{command} failed")
-            print(f"memory {policy.label:11} {name:4}{peak / 1024:7.1f} MiB", flush=True)
+    trace, longer = read_trace(path), path.with_name("longer.q4rt")
+    with longer.open("wb") as stream:
+        stream.write(HEADER.pack(MAGIC, FORMAT_VERSION, trace.layers, trace.experts, trace.top_m, 0))
+        stream.writelines([trace.records] * 10)
+    for policy, (name, file) in product((Policy.INV_ROUTER, Policy.BELADY), (("1x", path), ("10x", longer))):
+        peak, command = 0, [*COMMAND, file, "NONE", "128", policy.label, "0", "0", "--threads", "2"]
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+            while process.poll() is None:
+                status = Path(f"/proc/{process.pid}/status").read_text().splitlines()
+                peak = max([peak, *(int(line.split()[1]) for line in status if line.startswith("RssAnon"))])
+                time.sleep(0.01)
+        if process.returncode:
+            sys.exit(f"{command} failed")
+        print(f"memory {policy.label:11} {name:4}{peak / 1024:7.1f} MiB", flush=True)
 
 
-def agreement(baseline, path):
-    """The native core, its portable path, the model and the baseline, on the trace and on two that are full of ties."""
-    random, runs = Random(0), 0
-    with tempfile.TemporaryDirectory() as scratch:
-        paths, keep_path = [path], Path(scratch, "keep.txt")
-        for logits in "ties", "zeros":
-            paths.append(Path(scratch, f"{logits}.q4rt"))
-            paths[-1].write_bytes(trace_bytes(random_tokens(random, 3, 48, 32, 400, logits, skew=0.1), 48))
-        for each, policy, bonus, prunes in product(paths, Policy, BONUSES, (False, True)):
-            trace, options = read_trace(each), Options(random.randint(11, 20), policy, bonus, TOP_J)
-            groups = [random.sample(range(trace.experts), trace.experts * 3 // 4) for _ in range(trace.layers)]
-            keep_path.write_text(keep_text(groups))
-            keep = read_keep_map(keep_path, trace) if prunes else None
-            result = model.replay(trace, options, keep)
-            if not result == replay(trace, options, keep) == replay(trace, options, keep, simd=False):
-                sys.exit(f"{each}, {options}: the native core and the model disagree")
-            check_same(
-                timed_command([baseline, *arguments_of(each, options, keep_path if prunes else "NONE")])[1], result
-            )
-            runs += 1
-    print(f"agreement: all {runs} runs")
+def agreement(path, args):
+    """The native core, its portable path, the Python model and any baseline, on small traces, two full of ties."""
+    random, small, keep_path = Random(0), path.with_name("small.q4rt"), path.with_name("keep.txt")
+    settings = list(product(("smooth", "ties", "zeros"), Policy, BONUSES, (False, True)))
+    for logits, policy, bonus, prunes in settings:
+        tokens = random_tokens(random, min(args.layers, 3), 48, 32, min(args.tokens, 400), logits, skew=0.1)
+        small.write_bytes(trace_bytes(tokens, 48))
+        trace, options = read_trace(small), Options(random.randint(11, 20), policy, bonus, TOP_J)
+        keep = [random.sample(range(48), 36) for _ in range(trace.layers)] if prunes else None
+        result = model.replay(trace, options, keep)
+        if not result == replay(trace, options, keep) == replay(trace, options, keep, simd=False):
+            sys.exit(f"{logits} logits, {options}: the native core and the model disagree")
+        if args.baseline:
+            keep_path.write_text(keep_text(keep or []))
+            theirs = run(args.baseline, small, options, keep=keep_path if prunes else "NONE")
+            check_same(options, theirs.stdout, result.line())
+    print(f"agreement: all {len(settings)} runs")
 
 
-def main():
-    measures = {each.__name__: each for each in (speed, memory, agreement)}
+def main(arguments=None):
+    measures = {each.__name__: each for each in (speed, curve, libcachesim, memory, agreement)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--baseline", required=True, help="A simulator that takes the six arguments.")
-    parser.add_argument("--trace", type=Path, required=True)
-    parser.add_argument("--measure", nargs="+", choices=measures, default=["speed"])
-    arguments = parser.parse_args()
-    for name in arguments.measure:
-        measures[name](arguments.baseline, arguments.trace)
+    parser.add_argument("--baseline", type=shlex.split, metavar="CMD", help="a simulator that takes the six arguments")
+    parser.add_argument("--tokens", type=int, default=32_000)
+    parser.add_argument("--layers", type=int, default=48)
+    parser.add_argument("--capacities", type=int, nargs="+", default=[32, 128, 256])
+    parser.add_argument("--measure", nargs="+", choices=measures, default=list(measures))
+    args = parser.parse_args(arguments)
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch, "router.q4rt")
+        write_trace(path, EXPERTS, router(args.tokens, args.layers))
+        for name in args.measure:
+            measures[name](path, args)
 
 
 if __name__ == "__main__":

@@ -89,7 +89,7 @@ def passes(program, trial, arguments):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--source", type=Path, required=True)
-    parser.add_argument("--sample", type=int, help="Try this many mutants, chosen at random.")
+    parser.add_argument("--sample", type=int, default=40, help="Try this many mutants, chosen at random.")
     arguments = parser.parse_args()
     lines = arguments.source.read_text().splitlines()
     chosen = list(mutants(lines))

@@ -1,4 +1,4 @@
-"""The speed of the DSPK and PP3Q codecs at 4 requests, as a ratio to the baselines. Exits 1 if a target is missed."""
+"""The speed of the DSPK and PP3Q codecs at 4 requests, beside any baseline. Exits 1 if a target is missed."""
 
 import statistics
 import sys
@@ -15,17 +15,17 @@ from servecheck.reference import dspk, pp3q
 from servecheck.spec.dspk.layouts import EntryFlag, ReplyFlag
 
 REQUESTS, NEW_ROWS = 4, 4
-ROUNDS, ROUND_SECONDS = 31, 0.01
+ROUND_SECONDS = 0.01
 
 
 class Contest(NamedTuple):
     name: str
-    baseline: Callable[[], object]
+    baseline: Callable[[], object] | None
     ours: Callable[[], object]
     target: float = 1.0
 
 
-def contests(old: ModuleType, old_pp3q: ModuleType) -> Iterator[Contest]:
+def contests(old: ModuleType | None, old_pp3q: ModuleType | None) -> Iterator[Contest]:
     profile = dspk.load_profile()
     limits = dspk.Limits(profile.row_bytes, profile.max_slots, profile.max_rows_per_step)
 
@@ -47,16 +47,20 @@ def contests(old: ModuleType, old_pp3q: ModuleType) -> Iterator[Contest]:
 
     yield Contest(
         "decode a STEP and its reply",
-        lambda: (old.decode_step(step, *limits), old.decode_step_reply(reply)),
+        old and (lambda: (old.decode_step(step, *limits), old.decode_step_reply(reply))),
         lambda: (dspk.decode_step(step, limits), dspk.decode_step_reply(reply)),
     )
     for name, body in ("a STEP", step), ("a full batch", full), ("a sampled STEP", sampled_step):
         yield Contest(
-            f"decode {name}", lambda b=body: old.decode_step(b, *limits), lambda b=body: dspk.decode_step(b, limits)
+            f"decode {name}",
+            old and (lambda b=body: old.decode_step(b, *limits)),
+            lambda b=body: dspk.decode_step(b, limits),
         )
     for name, body in ("a reply", reply), ("a reply with margins", margins):
         yield Contest(
-            f"decode {name}", lambda b=body: old.decode_step_reply(b), lambda b=body: dspk.decode_step_reply(b)
+            f"decode {name}",
+            old and (lambda b=body: old.decode_step_reply(b)),
+            lambda b=body: dspk.decode_step_reply(b),
         )
 
     mask, drafted, at = np.ones(REQUESTS, np.int32), np.ones(REQUESTS, bool), len(reply)
@@ -65,29 +69,33 @@ def contests(old: ModuleType, old_pp3q: ModuleType) -> Iterator[Contest]:
     checks = tokens, drafted, profile.vocab_size, mask
     yield Contest(
         "unpack and validate PP3Q",
-        lambda: old_pp3q.validate(*old_pp3q.unpack_q(sampled, at, *shape), *checks),
+        old_pp3q and (lambda: old_pp3q.validate(*old_pp3q.unpack_q(sampled, at, *shape), *checks)),
         lambda: pp3q.validate_trailer(pp3q.decode_trailer(sampled, at, *shape), *checks),
         target=3.0,
     )
 
 
-def measure(contest: Contest) -> tuple[float, float, float]:
-    """The medians of the baseline's CPU time for one call, of ours, and of their ratio. The two take turns."""
-    timers = [timeit.Timer(job, timer=time.process_time) for job in (contest.baseline, contest.ours)]
-    calls = max(1, round(ROUND_SECONDS * 200 / timers[0].timeit(200)))
-    rounds = [[timer.timeit(calls) / calls for timer in timers] for _ in range(ROUNDS)]
-    old, new = map(statistics.median, zip(*rounds, strict=True))
-    return old, new, statistics.median(theirs / ours for theirs, ours in rounds)
+def measure(contest: Contest, rounds: int) -> list[list[float]]:
+    """For each round, the CPU time of one call of ours and then of any baseline's."""
+    timers = [timeit.Timer(job, timer=time.process_time) for job in (contest.ours, contest.baseline) if job]
+    calls = max(1, round(ROUND_SECONDS * 200 / timers[-1].timeit(200)))
+    return [[timer.timeit(calls) / calls for timer in timers] for _ in range(rounds)]
 
 
-def main() -> int:
-    options, missed = baseline_parser(__doc__).parse_args(), False
-    print(f"{'':30}{'baseline':>12}{'ours':>12}{'ratio':>8}{'target':>8}")
+def main(arguments=None) -> int:
+    parser = baseline_parser(__doc__, required=False)
+    parser.add_argument("--rounds", type=int, default=31)
+    options, missed = parser.parse_args(arguments), False
     for contest in contests(options.baseline, options.pp3q_baseline):
-        old, new, ratio = measure(contest)
-        missed |= ratio < contest.target
-        verdict = "met" if ratio >= contest.target else "MISSED"
-        print(f"{contest.name:30}{old * 1e6:9.2f} us{new * 1e6:9.2f} us{ratio:8.2f}{contest.target:8.1f}  {verdict}")
+        rounds = measure(contest, options.rounds)
+        micros = [statistics.median(column) * 1e6 for column in zip(*rounds, strict=True)]
+        line = f"{contest.name:28}{micros[0]:7.1f} us"
+        if contest.baseline:
+            ratio = statistics.median(theirs / ours for ours, theirs in rounds)
+            missed |= ratio < contest.target
+            line += f", baseline {micros[1]:5.1f} us, ratio {ratio:.2f}, target {contest.target:g}"
+            line += " MISSED" * (ratio < contest.target)
+        print(line)
     return int(missed)
 
 

@@ -167,7 +167,7 @@ def trailer_verdicts(old: ModuleType, body: bytes, context: forms.Form) -> tuple
 
 
 def main() -> int:
-    parser = baseline_parser(__doc__)
+    parser = baseline_parser(__doc__, required=True)
     parser.add_argument("captures", type=Path, nargs="*", help="one named *-session must be rebuilt byte for byte")
     parser.add_argument("--count", type=int, default=2000, help="generated messages of each kind")
     parser.add_argument("--seed", type=int, default=0)

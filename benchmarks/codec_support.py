@@ -7,10 +7,10 @@ from pathlib import Path
 from types import ModuleType
 
 
-def baseline_parser(description: str | None) -> argparse.ArgumentParser:
+def baseline_parser(description: str | None, *, required: bool) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--baseline", type=load, required=True, metavar="PATH", help="dspk_codec.py")
-    parser.add_argument("--pp3q-baseline", type=load, required=True, metavar="PATH", help="pp3q_codec.py")
+    parser.add_argument("--baseline", type=load, required=required, metavar="PATH", help="dspk_codec.py")
+    parser.add_argument("--pp3q-baseline", type=load, required=required, metavar="PATH", help="pp3q_codec.py")
     return parser
 
 

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from servecheck.reference.dspk import load_profile
@@ -34,24 +35,25 @@ def measure(rounds: int, *options: str) -> str:
             assert tap.stdout
             try:
                 with Client(tap.stdout.readline(), profile, timeout=60) as client:
-                    start = cpu_seconds(tap.pid)
+                    start, own_start = cpu_seconds(tap.pid), time.process_time()
                     for done in range(1, rounds + 1):
                         client.step([Update(slot, rows, 7, done * NEW_ROWS) for slot in range(profile.max_slots)])
                         if done % ROUNDS_BETWEEN_RECONNECTS == 0:
                             client.close()  # the resync is a full batch
                         if done in (rounds // 4, rounds):
                             peaks.append(f"{peak_mebibytes(tap.pid)} MiB after {done} rounds")
-                    spent = cpu_seconds(tap.pid) - start
+                    spent, own = cpu_seconds(tap.pid) - start, time.process_time() - own_start
             finally:
                 tap.terminate()
             verdict = tap.stdout.read().split()[-1]
-    return f"{1000 * spent / rounds:.2f} ms of CPU a round; peak {', '.join(peaks)}; {verdict}"
+    cost = f"{1000 * spent / rounds:.2f} ms of CPU a round, {spent / own:.1f} times the client's and worker's together"
+    return f"{cost}; peak {', '.join(peaks)}; {verdict}"
 
 
-def main() -> None:
+def main(arguments=None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=2400)
-    rounds = parser.parse_args().rounds
+    rounds = parser.parse_args(arguments).rounds
     print("judging:  ", measure(rounds))
     with tempfile.TemporaryDirectory() as folder:
         print("capturing:", measure(rounds, "--capture", f"{folder}/capture.jsonl"))

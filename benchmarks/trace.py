@@ -1,20 +1,16 @@
-"""`servecheck trace prepare` against a baseline preparer: the same bytes, CPU time and peak memory.
-
-python -m benchmarks.trace --baseline prepare_trace.py --model NAME TRACE [TRACE ...]
-"""
+"""`servecheck trace prepare` on generated chats, with and without shared prefixes: CPU time and peak memory."""
 
 import argparse
 import filecmp
 import json
-import os
-import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-SERVECHECK = (sys.executable, "-P", "-m", "servecheck", "trace", "prepare")
+from benchmarks.cost import SERVECHECK, cost_of
+
 _FREE_KEYS = {
     "execution",
     "identity",
@@ -24,24 +20,6 @@ _FREE_KEYS = {
     "frontier_csv",
     "real_requests_private",
 }
-
-
-class Cost(NamedTuple):
-    seconds: float
-    mebibytes: float
-
-    def __str__(self) -> str:
-        return f"{self.seconds:.1f} s of CPU, {self.mebibytes:.0f} MiB"
-
-
-def measure(command: Sequence[str | Path]) -> Cost:
-    """Of the whole process, with all its threads."""
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
-        sys.exit(f"{command[1]} exited with status {process.returncode}")
-    return Cost(usage.ru_utime + usage.ru_stime, usage.ru_maxrss / (1 << (20 if sys.platform == "darwin" else 10)))
 
 
 def manifest_differences(theirs: Any, ours: Any, pointer: str = "", free: bool = False) -> Iterator[str]:
@@ -66,24 +44,30 @@ def differences(theirs: Path, ours: Path) -> Iterator[str]:
     )
 
 
-def main() -> None:
+def main(arguments=None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("traces", nargs="+", type=Path)
-    parser.add_argument("--baseline", type=Path, help="a Python script; without it, only servecheck is measured")
-    parser.add_argument("--model", required=True)
-    args = parser.parse_args()
-    for trace in args.traces:
-        options = "--trace", trace, "--model", args.model, "--sampling-u-max", "0.25", "--sampling-u-max", "1"
-        with tempfile.TemporaryDirectory() as scratch:
+    parser.add_argument("--baseline", type=Path, help="a preparer in Python, whose bundles must be the same")
+    parser.add_argument("--model", help="a tokenizer's folder or name; by default one is trained on the chats' words")
+    parser.add_argument("--requests", type=int, default=8000)
+    args = parser.parse_args(arguments)
+    with tempfile.TemporaryDirectory() as scratch:
+        # In a process of its own, or its memory would count as the preparers'.
+        made = cost_of(sys.executable, "-m", "benchmarks.chats", scratch, args.requests, *filter(None, [args.model]))
+        print(made.stdout, end="")
+        for name in "shared", "unshared":
             ours, theirs = Path(scratch, "ours"), Path(scratch, "theirs")
-            cost = measure([*SERVECHECK, *options, "--output-root", ours])
-            print(f"{trace.name}: servecheck {cost}", flush=True)
+            options = "--trace", Path(scratch, f"{name}.jsonl"), "--model", args.model or Path(scratch, "tokenizer")
+            options += "--sampling-u-max", "0.25", "--sampling-u-max", "1", "--output-root"
+            cost = cost_of(*SERVECHECK, "trace", "prepare", *options, ours)
+            print(f"{name}: command {cost.seconds:.1f} s, {cost.mebibytes:.0f} MiB", flush=True)
             if args.baseline:
-                base = measure([sys.executable, args.baseline, *options, "--output-root", theirs])
+                base = cost_of(sys.executable, args.baseline, *options, theirs)
                 if different := list(differences(theirs, ours)):
-                    sys.exit(f"{trace.name}: differs from the baseline in {', '.join(different)}")
-                ratios = f"{base.seconds / cost.seconds:.2f} times as fast in {cost.mebibytes / base.mebibytes:.0%}"
-                print(f"{trace.name}: baseline {base}; the same bytes, {ratios} of the memory", flush=True)
+                    sys.exit(f"{name}: differs from the baseline in {', '.join(different)}")
+                print(
+                    f"{name}: baseline's command {base.seconds:.1f} s, {base.mebibytes:.0f} MiB; the same bytes; "
+                    f"ratio {base.seconds / cost.seconds:.1f}, in {cost.mebibytes / base.mebibytes:.0%} of the memory"
+                )
 
 
 if __name__ == "__main__":
