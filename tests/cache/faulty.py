@@ -6,8 +6,13 @@ python faulty.py NAME TRACE KEEP CAPACITY POLICY LAMBDA TOP_J
 # ruff: noqa: E501
 
 import sys
-from importlib.machinery import SourceFileLoader
+from pathlib import Path
 from typing import NamedTuple
+
+if __name__ == "__main__":
+    sys.path.insert(0, str(Path(__file__).parents[2]))
+
+from tests.patching import import_patched, patched
 
 
 class Fault(NamedTuple):
@@ -144,20 +149,16 @@ LEGAL = {
 
 
 def changed(source, change):
-    if change.old not in source:
-        raise LookupError(f"{change.module} no longer has {change.old!r}")
-    return source.replace(change.old, change.new, 1)
+    return patched(source, change.old, change.new)
 
 
 def main(name, *arguments):
-    change, unchanged = (FAULTS | LEGAL)[name], SourceFileLoader.get_code
-
-    def get_code(loader, module):
-        if not loader.path.endswith(change.module):
-            return unchanged(loader, module)
-        return compile(changed(loader.get_source(module), change), loader.path, "exec")
-
-    SourceFileLoader.get_code = get_code
+    change = (FAULTS | LEGAL)[name]
+    module, path = (
+        change.module.removesuffix(".py").replace("/", "."),
+        Path(__file__).parents[2] / "servecheck" / change.module,
+    )
+    import_patched({f"servecheck.{module}": (path, changed(path.read_text(encoding="utf-8"), change))})
     from servecheck import cli
     from servecheck.commands.cache import replay
     from servecheck.reference.cache import model

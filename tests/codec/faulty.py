@@ -7,6 +7,7 @@ import shlex
 import sys
 from typing import NamedTuple
 
+from tests.patching import write_patched
 from tests.support import ROOT
 
 EXAMPLE = ROOT / "examples" / "codec"
@@ -24,13 +25,7 @@ class Variant(NamedTuple):
 
 def command(folder, *variants):
     """Write the edited example into the folder, and return the command that runs it."""
-    sources = {name: (EXAMPLE / name).read_text() for name in ("adapter.py", "codec.py")}
-    for variant in variants:
-        assert sum(text.count(variant.old) for text in sources.values()) == 1, variant.old
-        sources = {name: text.replace(variant.old, variant.new) for name, text in sources.items()}
-    for name, text in sources.items():
-        compile(text, name, "exec")
-        (folder / name).write_text(text)
+    write_patched(folder, {name: EXAMPLE / name for name in ("adapter.py", "codec.py")}, variants)
     return shlex.join([sys.executable, "-S", "-B", str(folder / "adapter.py")])
 
 

@@ -4,11 +4,11 @@
 """
 
 import dataclasses
-import importlib.util
 import shlex
 import sys
-from importlib.machinery import SourceFileLoader
 from pathlib import Path
+
+from tests.patching import import_patched, patched
 
 ROOT = Path(__file__).parents[2]
 PACKAGE = "servecheck.reference.dspk."
@@ -86,11 +86,7 @@ def decoding(expression):
 
 def edited(source, edits):
     for old, new in edits:
-        assert source.count(old) == 1, f"{old!r} stands {source.count(old)} times in the reference"
-        if isinstance(new, tuple):
-            indent = source[: source.index(old)].rpartition("\n")[2]
-            new = f"\n{indent}".join(new)
-        source = source.replace(old, new)
+        source = patched(source, old, new)
     return PRELUDE + source
 
 
@@ -103,19 +99,6 @@ def sources(edits):
     }
 
 
-class _Finder:
-    def __init__(self, edits):
-        self._sources = sources(edits)
-
-    def find_spec(self, name, path, target=None):
-        if name not in self._sources:
-            return None
-        file, source = self._sources[name]
-        loader = SourceFileLoader(name, str(file))
-        loader.get_code = lambda _: compile(source, str(file), "exec")
-        return importlib.util.spec_from_file_location(name, file, loader=loader)
-
-
 def command(name):
     code = f"import sys; sys.path.insert(0, {str(ROOT)!r}); from tests.dspk.variant import serve; serve({name!r})"
     return shlex.join([sys.executable, "-P", "-c", code])
@@ -125,7 +108,7 @@ def serve(name):
     from tests.dspk import faulty, lapses, legal
 
     chosen = (faulty.FAULTS | lapses.LAPSES | legal.LEGAL)[name]
-    sys.meta_path.insert(0, _Finder(chosen.edits))
+    import_patched(sources(chosen.edits))
     from servecheck.reference.dspk import load_profile, server, transport, worker
     from tests.dspk import drafters
 

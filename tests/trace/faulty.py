@@ -5,6 +5,8 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+from tests.patching import write_patched
+
 PLAIN = Path(__file__).with_name("plain_preparer.py")
 
 
@@ -15,11 +17,7 @@ class Fault(NamedTuple):
 
 
 def command(folder, fault=None):
-    source = PLAIN.read_text()
-    if fault:
-        assert source.count(fault.old) == 1, fault.old
-        source = source.replace(fault.old, fault.new)
-    (folder / "preparer.py").write_text(source)
+    write_patched(folder, {"preparer.py": PLAIN}, [fault] if fault else [])
     return shlex.join([sys.executable, str(folder / "preparer.py")])
 
 
