@@ -25,7 +25,7 @@ STOP_SECONDS = 10.0
 LINES_KEPT, LONGEST_LINE = 20, 1 << 16
 QUIET_SECONDS = 0.5
 """After so long a silence, a line without an end is taken to be whole."""
-FIRST_PROGRESS_SECONDS, PROGRESS_SECONDS = 3.0, 10.0
+FIRST_PROGRESS_SECONDS, PROGRESS_SECONDS = 5.0, 10.0
 _ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)|\x1b\(B")
 
 

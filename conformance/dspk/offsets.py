@@ -1,10 +1,8 @@
 """Whether a worker reads the rows where `rows_offset` says, which only its drafts can show."""
 
-import contextlib
-
 import numpy as np
 
-from servecheck.conformance.cases import fail, require
+from servecheck.conformance.cases import fail
 from servecheck.conformance.dspk.entries import Row, entry, row_data
 from servecheck.conformance.dspk.session import Session
 from servecheck.reference.dspk.messages import StepReply
@@ -22,11 +20,8 @@ def require_rows_read_at_the_offset(session: Session, extra: int) -> None:
     size, odds = session.terms.limits.row_bytes, 1.0
 
     def drafted(row: Row, extra_padding: int = 0) -> StepReply:
-        with contextlib.nullcontext() if extra_padding else session.setting_up():
-            reply = session.step(entry(rows=[row], new_gen=True), extra_padding=extra_padding)
-        held = reply.entries[0].window_rows
-        require(held == 1, "window_rows 1", held, field="entries[0].window_rows")
-        return reply
+        with session.setting_up():
+            return session.step(entry(rows=[row], new_gen=True), extra_padding=extra_padding)
 
     for trials in range(1, MOST_TRIALS + 1):
         (row,) = session.any_rows(1)

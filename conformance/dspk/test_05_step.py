@@ -40,11 +40,10 @@ def test_ends_of_the_vocabulary(session: Session) -> None:
 @each("extra", {"64": ROWS_ALIGNMENT, "4096": 4096, "above-16-bits": 1 << 16})
 @each("rows", {"rows": 1, "no-rows": 0})
 def test_larger_offset(session: Session, extra: int, rows: int) -> None:
+    session.fill()
+    assert session.step(entry(first_pos=HELD, rows=rows), extra_padding=extra).entries[0].window_rows == HELD + rows
     if rows:
         require_rows_read_at_the_offset(session, extra)
-    else:
-        session.fill()
-        assert session.step(entry(first_pos=HELD, rows=0), extra_padding=extra).entries[0].window_rows == HELD
 
 
 @rule("dspk.step.capacity")

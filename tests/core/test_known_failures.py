@@ -20,6 +20,16 @@ STORED = Path(__file__).parent / "stored"
         ("passes", "\ngate:typo", [], 1, "line 2: gate:typo matches no case and no rule"),
         ("passes", "gate.toy.typo", [], 1, "matches no case and no rule"),
         ("passes keeps_must", "gate:keeps_must\ncache:elsewhere", ["-k", "passes"], 0, "1 passed"),
+        ("breaks_must rests_on_must", "gate:breaks_must", [], 0, "1 known, 1 not-run"),
+        (
+            "breaks_must rests_on_must avoids_must",
+            "gate:breaks_must\ngate:rests_on_must\ngate:avoids_must",
+            [],
+            0,
+            "PASS",
+        ),
+        ("breaks_must rests_on_must", "", [], 1, "so not-run gate.toy.sound"),
+        ("keeps_must rests_on_must", "", [], 0, "2 passed"),
         ("has_a_bug", "gate:has_a_bug", [], 2, "could not run"),
     ],
 )

@@ -24,6 +24,8 @@ def plain_pytest(lab, folder, cases, *arguments):
         ("passes breaks_should", [], 0, "2 passed, 1 xfailed"),
         ("breaks_should", ["--servecheck-strict"], 1, "WARNED  gate.toy.should (SHOULD)"),
         ("breaks_must", [], 1, ">>> status=BAD <<<"),
+        ("breaks_must rests_on_must", [], 1, "1 failed, 1 passed, 1 skipped"),
+        ("does_not_apply", [], 1, "no rule applied"),
         ("skips", [], 1, "could not run"),
         ("runs_command", ["--servecheck-gate-cmd=false"], 1, "gate tests false"),
         ("breaks_must", ["--servecheck-known-failures=known.txt"], 0, "1 passed, 1 xfailed"),

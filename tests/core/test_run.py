@@ -60,6 +60,12 @@ def test_a_case_that_did_not_run_is_no_pass(lab, tmp_path, case):
     assert done.stderr.count("\n") == 1
 
 
+def test_a_run_in_which_no_rule_applied_is_no_pass(lab, tmp_path):
+    done, report = lab.report(tmp_path, "does_not_apply")
+    assert (done.returncode, report["verdict"], done.stdout) == (2, "not-run", "")
+    assert done.stderr == "servecheck: error: no rule applied, so nothing was tested\n"
+
+
 def test_a_rule_whose_case_broke_another_says_why_it_is_not_passed(lab):
     assert (
         "not-run   gate.toy.sound (MUST): gate:cut_short ended early, at gate.toy.must" in lab.run("cut_short").stdout

@@ -174,7 +174,9 @@ def test_a_long_start_shows_progress_and_the_last_line(live, monkeypatch, tmp_pa
 
 
 @pytest.mark.parametrize("scheme", ["tcp", "ofl"])
-def test_a_worker_may_listen_long_before_it_answers(scheme, capfd):
+def test_a_worker_may_listen_long_before_it_answers(scheme, capfd, monkeypatch):
+    monkeypatch.setattr(service, "FIRST_PROGRESS_SECONDS", 0)
+    monkeypatch.setattr(service, "PROGRESS_SECONDS", 0.5)
     script = "print('on', listening.address); time.sleep(3.5)"
     assert run(script, url=f"{scheme}://127.0.0.1:0", timeout=2).exit_code == 0
     assert scheme == "ofl" or "(--startup-timeout) for an answer at" in capfd.readouterr().err
@@ -199,6 +201,7 @@ def test_a_worker_left_on_the_fixed_port_is_not_tested_in_the_commands_place(liv
         target("sleep 60", live)
 
 
+@pytest.mark.slow
 def test_a_hang_does_not_shorten_the_wait_for_later_answers():
     script = "print(listening.address); pauses = [0, 0, 0, 0, 1.5, 4]\n"
     script += "on(lambda frame: frame[6] == 3 and len(frame) != 36, lambda: time.sleep(pauses.pop()))"

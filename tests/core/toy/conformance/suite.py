@@ -34,6 +34,16 @@ def cut_short():
     require(False, "OK", "BAD", rule="gate.toy.must")
 
 
+@rule("gate.toy.sound")
+def rests_on_must(servecheck_case):
+    servecheck_case.rests_on("gate.toy.must")
+
+
+@rule("gate.toy.sound")
+def avoids_must(servecheck_case):
+    require(servecheck_case.is_broken("gate.toy.must"), "OK", "BAD", rule="gate.toy.must")
+
+
 @rule("gate.toy.must")
 def keeps_must():
     require(True, "OK", "OK")
