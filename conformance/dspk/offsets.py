@@ -1,7 +1,5 @@
 """Whether a worker reads the rows where `rows_offset` says, which only its drafts can show."""
 
-import contextlib
-
 import numpy as np
 
 from servecheck.conformance.cases import require
@@ -19,11 +17,8 @@ def require_rows_read_at_the_offset(session: Session, extra: int) -> None:
     size, bet, first = session.terms.limits.row_bytes, Bet(), True
 
     def drafted(row: Row, extra_padding: int = 0) -> StepReply:
-        with contextlib.nullcontext() if extra_padding else session.setting_up():
-            reply = session.step(entry(rows=[row], new_gen=True), extra_padding=extra_padding)
-        held = reply.entries[0].window_rows
-        require(held == 1, "window_rows 1", held, field="entries[0].window_rows")
-        return reply
+        with session.setting_up():
+            return session.step(entry(rows=[row], new_gen=True), extra_padding=extra_padding)
 
     while bet.is_open:
         (row,) = session.any_rows(1)

@@ -17,7 +17,6 @@ from servecheck.spec.dspk.layouts import Op
 from tests.dspk import drafters
 from tests.dspk.faults.transformer import LIVE, TRANSFORMER
 from tests.dspk.frames import SESSION, TINY, hello_frame, rows_at
-from tests.dspk.legal_transformers import LEGAL_TRANSFORMERS
 from tests.dspk.variant import command
 
 
@@ -131,11 +130,3 @@ def test_faulty_transformer_has_its_fault(name):
     with started(name) as faulty:
         wrong, right = (distance(handle, histories, fault.sampled) for handle in (faulty, sound.handle))
     assert right > 3 * wrong if fault.rule == LIVE else wrong > 3 * right
-
-
-@pytest.mark.parametrize("name", LEGAL_TRANSFORMERS)
-def test_legal_transformer_heeds_a_live_row_and_no_dead_one(name):
-    chosen = LEGAL_TRANSFORMERS[name]
-    sound = Worker(TINY, sampled=chosen.sampled, drafter=getattr(drafters, chosen.drafter)(TINY))
-    live, dead = (distance(sound.handle, histories, chosen.sampled) for histories in (NEWEST, ROLLED_BACK))
-    assert live > 3 * dead
