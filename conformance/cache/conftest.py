@@ -6,7 +6,7 @@ import pytest
 
 from servecheck.conformance.cache import judge
 from servecheck.conformance.cache.generated import TRIALS, Recipe
-from servecheck.conformance.cache.simulator import Run, Simulator, Trial
+from servecheck.conformance.cache.target import Run, Simulator, Trial
 from servecheck.conformance.command import Command, side_by_side
 from servecheck.conformance.settings import Settings
 from servecheck.vectors.store import Vector, load

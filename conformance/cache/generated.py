@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from random import Random
 from typing import Any
 
-from servecheck.conformance.cache.simulator import Trial
+from servecheck.conformance.cache.target import Trial
 from servecheck.reference.cache import Policy, model
 from servecheck.spec.cache.constants import DEFAULT_TOP_K
 from servecheck.vectors.cache.builder import expectation

@@ -3,7 +3,7 @@
 import re
 from fractions import Fraction
 
-from servecheck.conformance.cache.simulator import Run
+from servecheck.conformance.cache.target import Run
 from servecheck.conformance.cases import Case, fail, require
 from servecheck.conformance.command import Completed
 from servecheck.reference.findings import Finding, Message

@@ -6,7 +6,7 @@ import pytest
 
 from servecheck.conformance.cache import judge
 from servecheck.conformance.cache.generated import RECIPES, Recipe
-from servecheck.conformance.cache.simulator import Run
+from servecheck.conformance.cache.target import Run
 from servecheck.conformance.cases import Case, each_vector, not_applicable, rule
 from servecheck.vectors.cache.valid import POLICY_RULES
 from servecheck.vectors.store import Vector, load

@@ -3,7 +3,7 @@
 import json
 
 from servecheck.conformance.cache import judge
-from servecheck.conformance.cache.simulator import Run
+from servecheck.conformance.cache.target import Run
 from servecheck.conformance.cases import Case, each_vector, fail, not_applicable, require
 from servecheck.conformance.command import Completed
 from servecheck.reference.cache.result import RESULT_FORMAT

@@ -3,7 +3,7 @@
 import re
 
 from servecheck.conformance.cache import judge
-from servecheck.conformance.cache.simulator import Run
+from servecheck.conformance.cache.target import Run
 from servecheck.conformance.cases import Case, each_vector, require
 from servecheck.vectors.store import Vector, load
 

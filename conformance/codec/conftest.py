@@ -3,8 +3,8 @@ from collections.abc import Iterator
 import pytest
 
 from servecheck.conformance.cases import Case
-from servecheck.conformance.codec.adapter import Adapter
-from servecheck.conformance.codec.examiner import Examiner
+from servecheck.conformance.codec.judge import Examiner
+from servecheck.conformance.codec.target import Adapter
 from servecheck.conformance.command import Command
 from servecheck.conformance.settings import Settings
 

@@ -3,9 +3,9 @@
 import pytest
 
 from servecheck.conformance.cases import Case, rule
-from servecheck.conformance.codec import generate
-from servecheck.conformance.codec.examiner import Examiner
+from servecheck.conformance.codec import generated
 from servecheck.conformance.codec.golden import about, each, expecting
+from servecheck.conformance.codec.judge import Examiner
 from servecheck.reference.dspk.adapter import decode
 from servecheck.reference.wire import CodecError
 from servecheck.spec.dspk.layouts import ROWS_ALIGNMENT
@@ -23,7 +23,7 @@ def _invalid(question: Form) -> Form:
     return {"result": "invalid"}
 
 
-def _valid(sample: generate.Sample) -> Form:
+def _valid(sample: generated.Sample) -> Form:
     return {"result": "valid", "fields": sample.form}
 
 
@@ -47,7 +47,7 @@ def test_decode_or_refuse(codec: Examiner, vector: Vector) -> None:
 def test_decode_generated(codec: Examiner, servecheck_case: Case, codec_rounds: range, message: str) -> None:
     rng = servecheck_case.random()
     for number in codec_rounds:
-        sample, offset = generate.sample(rng, message), None
+        sample, offset = generated.sample(rng, message), None
         if message.endswith("step"):
             end = padding_offset(sample.form)
             offset = end + -end % ROWS_ALIGNMENT + ROWS_ALIGNMENT * rng.choice([0, 0, 1, 9])
@@ -58,14 +58,14 @@ def test_decode_generated(codec: Examiner, servecheck_case: Case, codec_rounds: 
 @rule(DECODE)
 @pytest.mark.parametrize("message", ["step", "step_reply"])
 def test_decode_every_slot(codec: Examiner, message: str) -> None:
-    sample = generate.every_slot(message)
+    sample = generated.every_slot(message)
     codec.decodes(sample.question(), _valid(sample), "256 entries")
 
 
 @rule(DECODE)
 def test_decode_full_batch(codec: Examiner, servecheck_case: Case) -> None:
     codec.needs("decode", "step")
-    sample = generate.full_batch(servecheck_case.random())
+    sample = generated.full_batch(servecheck_case.random())
     codec.decodes(sample.question(), _valid(sample), "a STEP of 15.7 MB")
 
 
@@ -73,7 +73,7 @@ def test_decode_full_batch(codec: Examiner, servecheck_case: Case) -> None:
 @pytest.mark.parametrize("message", MESSAGES)
 def test_refuse_truncated(codec: Examiner, servecheck_case: Case, codec_rounds: range, message: str) -> None:
     rng = servecheck_case.random()
-    sample = generate.sample(rng, message)
+    sample = generated.sample(rng, message)
     data = build(message, sample.form)
     for length in sorted({*range(min(len(data), 200)), *(rng.randrange(len(data)) for _ in codec_rounds)}):
         question = sample.question(data[:length])
@@ -85,10 +85,10 @@ def test_refuse_truncated(codec: Examiner, servecheck_case: Case, codec_rounds: 
 def test_damaged(codec: Examiner, servecheck_case: Case, codec_rounds: range, message: str) -> None:
     rng = servecheck_case.random()
     for number in codec_rounds:
-        sample = generate.sample(rng, message)
+        sample = generated.sample(rng, message)
         whole = build(message, sample.form)
         for attempt in range(2):
-            data = generate.damaged(rng, whole)
+            data = generated.damaged(rng, whole)
             if message == "sampled_step_reply" and attempt:
                 data = resealed(data)  # or the CRC would hide every other check
             form = parse(message, data, sample.limits)

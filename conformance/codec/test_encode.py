@@ -3,9 +3,9 @@
 import pytest
 
 from servecheck.conformance.cases import Case, rule
-from servecheck.conformance.codec import generate
-from servecheck.conformance.codec.examiner import Examiner
+from servecheck.conformance.codec import generated
 from servecheck.conformance.codec.golden import about, each
+from servecheck.conformance.codec.judge import Examiner
 from servecheck.vectors.dspk.forms import MESSAGES
 from servecheck.vectors.dspk.outcomes import ENCODE
 from servecheck.vectors.store import Vector
@@ -21,16 +21,16 @@ def test_encode(codec: Examiner, vector: Vector) -> None:
 def test_encode_generated(codec: Examiner, servecheck_case: Case, codec_rounds: range, message: str) -> None:
     rng = servecheck_case.random()
     for number in codec_rounds:
-        codec.encodes(message, generate.sample(rng, message).form, f"generated message {number}")
+        codec.encodes(message, generated.sample(rng, message).form, f"generated message {number}")
 
 
 @rule(ENCODE)
 @pytest.mark.parametrize("message", ["step", "step_reply"])
 def test_encode_every_slot(codec: Examiner, message: str) -> None:
-    codec.encodes(message, generate.every_slot(message).form, "256 entries")
+    codec.encodes(message, generated.every_slot(message).form, "256 entries")
 
 
 @rule(ENCODE)
 def test_encode_full_batch(codec: Examiner, servecheck_case: Case) -> None:
     codec.needs("encode", "step")
-    codec.encodes("step", generate.full_batch(servecheck_case.random()).form, "a STEP of 15.7 MB")
+    codec.encodes("step", generated.full_batch(servecheck_case.random()).form, "a STEP of 15.7 MB")

@@ -5,10 +5,10 @@ from collections.abc import Callable
 import pytest
 
 from servecheck.conformance.cases import Case, rule
-from servecheck.conformance.codec import generate
-from servecheck.conformance.codec.defects import reply_defects, trailer_defects
-from servecheck.conformance.codec.examiner import Examiner
+from servecheck.conformance.codec import generated
+from servecheck.conformance.codec.generated import reply_defects, trailer_defects
 from servecheck.conformance.codec.golden import about, each, expecting
+from servecheck.conformance.codec.judge import Examiner
 from servecheck.vectors.dspk.forms import Form
 from servecheck.vectors.dspk.outcomes import ACCEPT_VALID, CLEAN_ERROR
 from servecheck.vectors.dspk.replies import Exchange
@@ -66,7 +66,7 @@ def test_refuse_q(codec: Examiner, vector: Vector) -> None:
 def test_accept_generated(codec: Examiner, servecheck_case: Case, codec_rounds: range, kind: str) -> None:
     rng = servecheck_case.random()
     for number in codec_rounds:
-        _validate(codec, kind, generate.exchange(rng, sampled=kind != "reply"), {"result": "valid"}, number)
+        _validate(codec, kind, generated.exchange(rng, sampled=kind != "reply"), {"result": "valid"}, number)
 
 
 @rule(CLEAN_ERROR)
@@ -74,7 +74,7 @@ def test_accept_generated(codec: Examiner, servecheck_case: Case, codec_rounds: 
 def test_refuse_generated(codec: Examiner, servecheck_case: Case, codec_rounds: range, kind: str) -> None:
     rng = servecheck_case.random()
     for number in codec_rounds:
-        valid = generate.exchange(rng, sampled=kind != "reply")
+        valid = generated.exchange(rng, sampled=kind != "reply")
         defects = list((trailer_defects if kind == "q" else reply_defects)(rng, valid))
         for defect in rng.sample(defects, min(len(defects), _DEFECTS_PER_EXCHANGE)):
             _validate(codec, kind, defect.applied_to(valid), defect.expect, number)

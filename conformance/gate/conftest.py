@@ -3,8 +3,8 @@ from collections.abc import Iterator
 import pytest
 
 from servecheck.conformance.command import Command, Completed, side_by_side
-from servecheck.conformance.gate.checker import Checker
 from servecheck.conformance.gate.judge import Outcomes
+from servecheck.conformance.gate.target import Checker
 from servecheck.conformance.settings import Settings
 from servecheck.vectors.store import Vector
 

@@ -1,8 +1,8 @@
 """The verdict on each vector, and the result of each pass."""
 
 from servecheck.conformance.cases import Case, each_vector, rule
-from servecheck.conformance.gate.checker import Checker
 from servecheck.conformance.gate.judge import Outcomes, printed, require_pass, require_refusal
+from servecheck.conformance.gate.target import Checker
 from servecheck.conformance.settings import Settings
 from servecheck.reference.findings import Finding
 from servecheck.reference.gate.values import member

@@ -7,7 +7,7 @@ from servecheck.conformance.cases import Case
 from servecheck.conformance.command import Command, side_by_side
 from servecheck.conformance.referee import CASE, REFEREE
 from servecheck.conformance.settings import Settings
-from servecheck.conformance.trace.running import TIMEOUT_FACTOR, Bench, Run, Trial
+from servecheck.conformance.trace.target import TIMEOUT_FACTOR, Bench, Run, Trial
 
 
 @pytest.hookimpl(trylast=True)

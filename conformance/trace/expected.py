@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from servecheck.conformance.trace.running import Run
+from servecheck.conformance.trace.target import Run
 from servecheck.reference.trace.records import CSV_HEADER, MANIFEST, PRIVATE, PUBLIC, data_file
 from servecheck.reference.trace.writing import PREPARED_SCHEMA
 from servecheck.spec.trace.layouts import DEFAULT_WINDOW_SECONDS

@@ -3,9 +3,9 @@
 import json
 
 from servecheck.conformance.cases import require, rule
-from servecheck.conformance.trace import judging, trials
-from servecheck.conformance.trace.judging import dig, shown
-from servecheck.conformance.trace.running import Run
+from servecheck.conformance.trace import judge, trials
+from servecheck.conformance.trace.judge import dig, shown
+from servecheck.conformance.trace.target import Run
 from servecheck.conformance.trace.trials import each_trial, each_trial_by_its_rules
 from servecheck.reference.trace.checks import COLLISIONS
 from servecheck.vectors.trace.drafting import MARKED_LINE
@@ -14,8 +14,8 @@ from servecheck.vectors.trace.invalid import CHECK_RULES
 
 @each_trial_by_its_rules(trials.FAILING)
 def test_counts(trace_run: Run) -> None:
-    judging.require_no_crash(trace_run)
-    manifest, verdict = judging.manifest_of(trace_run), "trace.checks.verdict"
+    judge.require_no_crash(trace_run)
+    manifest, verdict = judge.manifest_of(trace_run), "trace.checks.verdict"
     for check, expected in trace_run.expect["failures"].items():
         count, broken = (
             dig(manifest, "block_contract", "failures", check),
@@ -29,13 +29,13 @@ def test_counts(trace_run: Run) -> None:
 @rule("trace.checks.collisions")
 @each_trial([trials.CONVERSATIONS])
 def test_no_false_collision(trace_run: Run) -> None:
-    judging.require_no_crash(trace_run)
-    judging.require_within({"block_contract": {"failures": {COLLISIONS: 0}}}, judging.manifest_of(trace_run))
+    judge.require_no_crash(trace_run)
+    judge.require_within({"block_contract": {"failures": {COLLISIONS: 0}}}, judge.manifest_of(trace_run))
 
 
 @rule("trace.checks.names-lines")
 @each_trial(trials.FAILING[:-1])
 def test_names_line(trace_run: Run) -> None:
-    judging.require_no_crash(trace_run)
-    said = f"{trace_run.done.stdout} {trace_run.done.stderr} {json.dumps(judging.loose_manifest(trace_run))}"
-    require(judging.names_line(said, MARKED_LINE), f"line {MARKED_LINE} to be named", "no such number", field="stderr")
+    judge.require_no_crash(trace_run)
+    said = f"{trace_run.done.stdout} {trace_run.done.stderr} {json.dumps(judge.loose_manifest(trace_run))}"
+    require(judge.names_line(said, MARKED_LINE), f"line {MARKED_LINE} to be named", "no such number", field="stderr")

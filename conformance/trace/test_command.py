@@ -1,24 +1,24 @@
 """The command: its exit, its options and what it prints."""
 
 from servecheck.conformance.cases import require, rule
-from servecheck.conformance.trace import judging, trials
-from servecheck.conformance.trace.judging import dig, shown
-from servecheck.conformance.trace.running import Run
+from servecheck.conformance.trace import judge, trials
+from servecheck.conformance.trace.judge import dig, shown
+from servecheck.conformance.trace.target import Run
 from servecheck.conformance.trace.trials import each_trial
 
 
-@rule("trace.command.succeeds", judging.NO_CRASH)
+@rule("trace.command.succeeds", judge.NO_CRASH)
 @each_trial(trials.VALID)
 def test_succeeds(trace_run: Run) -> None:
-    judging.require_success(trace_run)
+    judge.require_success(trace_run)
 
 
 @rule("trace.command.summary")
 @each_trial([*trials.VALID[:2], trials.FAILING[-1]])
 def test_summary(trace_run: Run) -> None:
-    judging.require_no_crash(trace_run)
-    manifest, stdout = judging.manifest_of(trace_run), trace_run.done.stdout
-    printed = [judging.json_or_none(text) for text in (stdout, *stdout.splitlines())]
+    judge.require_no_crash(trace_run)
+    manifest, stdout = judge.manifest_of(trace_run), trace_run.done.stdout
+    printed = [judge.json_or_none(text) for text in (stdout, *stdout.splitlines())]
     summary = next((each for each in printed if dig(each, "status")), None)
     require(summary, "a JSON object with a status", "none", field="stdout")
     for *outer, key in (("status",), ("block_contract", "failures"), ("thresholds",)):
@@ -31,18 +31,18 @@ def test_summary(trace_run: Run) -> None:
 def test_runs_no_code(trace_run: Run) -> None:
     was_run = (trace_run.folder / trials.CODE_MARKER).exists()
     require(not was_run, "own_code.py in the tokenizer's folder to be left alone", "it run")
-    judging.require_no_crash(trace_run)
+    judge.require_no_crash(trace_run)
 
 
 @rule("trace.command.extra-options")
 @each_trial([trials.WINDOW, trials.REDACT])
 def test_accepts(trace_run: Run) -> None:
-    judging.require_no_crash(trace_run)
+    judge.require_no_crash(trace_run)
     require(trace_run.done.exit_code == 0, "exit status 0", trace_run.done.exit_code)
 
 
 @rule("trace.command.window")
 @each_trial([trials.WINDOW])
 def test_rate(trace_run: Run) -> None:
-    judging.require_option(trace_run)
-    judging.require_whole_bundle(trace_run, trials.WINDOW_SECONDS)
+    judge.require_option(trace_run)
+    judge.require_whole_bundle(trace_run, trials.WINDOW_SECONDS)

@@ -3,57 +3,57 @@
 from pathlib import Path
 
 from servecheck.conformance.cases import require, rule
-from servecheck.conformance.trace import judging, trials
+from servecheck.conformance.trace import judge, trials
 from servecheck.conformance.trace.expected import data_files, facts
-from servecheck.conformance.trace.judging import dig, shown
-from servecheck.conformance.trace.running import Run
+from servecheck.conformance.trace.judge import dig, shown
+from servecheck.conformance.trace.target import Run
 from servecheck.conformance.trace.trials import each_trial
 
 
 @rule("trace.files.frontier", "trace.files.layout")
 @each_trial(trials.VALID)
 def test_frontier_csv(trace_run: Run) -> None:
-    judging.require_success(trace_run)
-    judging.require_bytes(trace_run, 0)
+    judge.require_success(trace_run)
+    judge.require_bytes(trace_run, 0)
 
 
 @rule("trace.files.requests", "trace.files.layout")
 @each_trial(trials.VALID)
 def test_real_requests(trace_run: Run) -> None:
-    judging.require_success(trace_run)
-    judging.require_bytes(trace_run, 1)
+    judge.require_success(trace_run)
+    judge.require_bytes(trace_run, 1)
 
 
 @rule("trace.files.frontier", "trace.files.requests", "trace.manifest.keys")
 @each_trial(trials.FAILING[-1:])
 def test_failed_bundle(trace_run: Run) -> None:
     """A preparer may withhold the data files of a trace that fails its checks. Those that it writes are as ever."""
-    judging.require_no_crash(trace_run)
+    judge.require_no_crash(trace_run)
     if any(path.exists() for path in data_files(trace_run, trace_run.expect["thresholds"][0])):
-        judging.require_bytes(trace_run, 0)
-        with judging.blaming("trace.files.requests"):
-            judging.require_bytes(trace_run, 1)
-        judging.require_schema(trace_run)
+        judge.require_bytes(trace_run, 0)
+        with judge.blaming("trace.files.requests"):
+            judge.require_bytes(trace_run, 1)
+        judge.require_schema(trace_run)
 
 
 @rule("trace.manifest.keys")
 @each_trial(trials.VALID)
 def test_manifest_keys(trace_run: Run) -> None:
-    judging.require_success(trace_run)
-    judging.require_schema(trace_run)
+    judge.require_success(trace_run)
+    judge.require_schema(trace_run)
 
 
 @rule("trace.manifest.facts")
 @each_trial(trials.VALID)
 def test_manifest_facts(trace_run: Run) -> None:
-    judging.require_success(trace_run)
-    manifest = judging.manifest_of(trace_run)
-    judging.require_within(facts(trace_run.expect), manifest)
+    judge.require_success(trace_run)
+    manifest = judge.manifest_of(trace_run)
+    judge.require_within(facts(trace_run.expect), manifest)
     elapsed, limit = dig(manifest, "execution", "elapsed_seconds"), trace_run.command.timeout
     require(
         isinstance(elapsed, int | float) and elapsed <= limit, "the run's time", shown(elapsed), where="elapsed_seconds"
     )
-    for key, path, stated in judging.stated_paths(trace_run):
+    for key, path, stated in judge.stated_paths(trace_run):
         # Under a wrapper, such as a container, the same file can have another beginning.
         tail = path.parts[-2:] if key.startswith("/thresholds") else path.parts[-1:]
         fits = isinstance(stated, str) and Path(stated).parts[-len(tail) :] == tail
@@ -63,15 +63,15 @@ def test_manifest_facts(trace_run: Run) -> None:
 @rule("trace.manifest.digests")
 @each_trial(trials.VALID)
 def test_manifest_digests(trace_run: Run) -> None:
-    judging.require_success(trace_run)
-    judging.require_digests(trace_run)
+    judge.require_success(trace_run)
+    judge.require_digests(trace_run)
 
 
 @rule("trace.manifest.absolute-paths")
 @each_trial([trials.RELATIVE])
 def test_manifest_paths(trace_run: Run) -> None:
-    judging.require_success(trace_run)
-    for key, path, stated in judging.stated_paths(trace_run):
+    judge.require_success(trace_run)
+    for key, path, stated in judge.stated_paths(trace_run):
         fits = (
             isinstance(stated, str)
             and stated.isprintable()
@@ -84,14 +84,14 @@ def test_manifest_paths(trace_run: Run) -> None:
 @rule("trace.manifest.dropped")
 @each_trial([trials.DEFAULTS])
 def test_manifest_dropped(trace_run: Run) -> None:
-    judging.require_success(trace_run)
+    judge.require_success(trace_run)
     expected = {"source": {"dropped_requests": trace_run.expect["dropped_requests"]}}
-    judging.require_within(expected, judging.manifest_of(trace_run))
+    judge.require_within(expected, judge.manifest_of(trace_run))
 
 
 @rule("trace.manifest.facts")
 @each_trial(trial for trial in trials.FAILING if trial.id == "source-to-runtime")
 def test_failed_manifest(trace_run: Run) -> None:
-    judging.require_no_crash(trace_run)
+    judge.require_no_crash(trace_run)
     expected = facts(trace_run.expect)
-    judging.require_within({key: expected[key] for key in ("source", "block_contract")}, judging.manifest_of(trace_run))
+    judge.require_within({key: expected[key] for key in ("source", "block_contract")}, judge.manifest_of(trace_run))

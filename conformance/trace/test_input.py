@@ -1,8 +1,8 @@
 """Reading the trace, and refusing bad traces and options."""
 
 from servecheck.conformance.cases import require, rule
-from servecheck.conformance.trace import judging, trials
-from servecheck.conformance.trace.running import Run
+from servecheck.conformance.trace import judge, trials
+from servecheck.conformance.trace.target import Run
 from servecheck.conformance.trace.trials import each_trial, each_trial_by_its_rules
 from servecheck.reference.trace.records import MANIFEST
 
@@ -10,41 +10,41 @@ from servecheck.reference.trace.records import MANIFEST
 @rule("trace.input.saved-forms")
 @each_trial(trials.SAVED_FORMS)
 def test_saved_as(trace_run: Run) -> None:
-    with judging.blaming("trace.input.saved-forms"):
-        judging.require_whole_bundle(trace_run)
+    with judge.blaming("trace.input.saved-forms"):
+        judge.require_whole_bundle(trace_run)
 
 
 @rule("trace.input.any-locale")
 @each_trial([trials.C_LOCALE])
 def test_reads_utf8(trace_run: Run) -> None:
-    with judging.blaming("trace.input.any-locale"):
-        judging.require_whole_bundle(trace_run)
+    with judge.blaming("trace.input.any-locale"):
+        judge.require_whole_bundle(trace_run)
 
 
 @rule("trace.input.pipe")
 @each_trial([trials.PIPE])
 def test_reads_pipe(trace_run: Run) -> None:
-    with judging.blaming("trace.input.pipe"):
-        judging.require_whole_bundle(trace_run)
+    with judge.blaming("trace.input.pipe"):
+        judge.require_whole_bundle(trace_run)
 
 
 @rule("trace.input.fields", "trace.selection.output")
 @each_trial([trials.TOLERATED])
 def test_refuses_or_reads(trace_run: Run) -> None:
-    judging.require_no_crash(trace_run)
+    judge.require_no_crash(trace_run)
     if trace_run.done.exit_code == 0 or (trace_run.root / MANIFEST).exists():
-        judging.require_whole_bundle(trace_run)
+        judge.require_whole_bundle(trace_run)
 
 
 @each_trial_by_its_rules(trials.REFUSED)
 def test_refuses(trace_run: Run) -> None:
-    judging.require_refusal(trace_run)
+    judge.require_refusal(trace_run)
 
 
-@rule(judging.NO_CRASH)
+@rule(judge.NO_CRASH)
 @each_trial(trials.REFUSED)
 def test_no_crash(trace_run: Run) -> None:
-    judging.require_no_crash(trace_run)
+    judge.require_no_crash(trace_run)
 
 
 @rule("trace.input.names-place")
@@ -53,4 +53,4 @@ def test_names_place(trace_run: Run) -> None:
     done, line, field = trace_run.done, trace_run.expect["line"], trace_run.expect["field"]
     wanted, said = f"a refusal that names line {line} {field and f'and {field}'}".strip(), done.stdout + done.stderr
     require(done.exit_code and not done.crash, wanted, done.crash or "no refusal")
-    require(judging.names_line(said, line) and field in said, wanted, "another message", field="stderr")
+    require(judge.names_line(said, line) and field in said, wanted, "another message", field="stderr")

@@ -3,10 +3,10 @@
 import json
 
 from servecheck.conformance.cases import fail, require, rule
-from servecheck.conformance.trace import judging, trials
+from servecheck.conformance.trace import judge, trials
 from servecheck.conformance.trace.expected import data_files
-from servecheck.conformance.trace.judging import dig, shown
-from servecheck.conformance.trace.running import Run
+from servecheck.conformance.trace.judge import dig, shown
+from servecheck.conformance.trace.target import Run
 from servecheck.conformance.trace.trials import each_trial
 
 
@@ -15,12 +15,12 @@ from servecheck.conformance.trace.trials import each_trial
 def test_selection(trace_run: Run) -> None:
     # A row that should have been dropped can fail the contract checks, and the files then show which it was.
     if not all(data_files(trace_run, threshold)[1].exists() for threshold in trace_run.expect["thresholds"]):
-        judging.require_success(trace_run)
-    judging.require_no_crash(trace_run)
+        judge.require_success(trace_run)
+    judge.require_no_crash(trace_run)
     rows = [json.loads(line) for line in trace_run.vector.input["trace"].split("\n") if line]
     limit = trace_run.expect["max_model_len"]
     for threshold in trace_run.expect["thresholds"]:
-        where, requests = judging.requests_of(trace_run, threshold)
+        where, requests = judge.requests_of(trace_run, threshold)
         expected, actual = threshold["selected"], [request["source_index"] for request in requests]
         if len(actual) == len(expected) and set(actual) != set(expected):
             # The right rows under other numbers are a fault of the file's form.
@@ -41,8 +41,8 @@ def test_selection(trace_run: Run) -> None:
 
 
 def _require_sessions(run: Run) -> None:
-    judging.require_success(run)
-    for where, expected, actual in judging.paired_requests(run):
+    judge.require_success(run)
+    for where, expected, actual in judge.paired_requests(run):
         session = actual.get("session_id")
         require(session == expected["session_id"], f"session_id {expected['session_id']}", shown(session), where=where)
 
@@ -57,14 +57,14 @@ def test_sessions(trace_run: Run) -> None:
 @each_trial([trials.CHILD_FIRST])
 def test_sessions_in_any_order(trace_run: Run) -> None:
     _require_sessions(trace_run)
-    judging.require_whole_bundle(trace_run)
+    judge.require_whole_bundle(trace_run)
 
 
 @rule("trace.identity.hash", "trace.identity.blocks", "trace.identity.tokens")
 @each_trial(trial for trial in trials.VALID if trial.id != "nothing-eligible")
 def test_identities(trace_run: Run) -> None:
-    judging.require_success(trace_run)
-    for where, request, actual in judging.paired_requests(trace_run):
+    judge.require_success(trace_run)
+    for where, request, actual in judge.paired_requests(trace_run):
         expected, identities = request["runtime_block_ids"], actual.get("runtime_block_ids")
         count = len(identities) if isinstance(identities, list) else shown(identities)
         wanted = f"{len(expected)} identities for {request['input_length']} tokens"
@@ -77,5 +77,5 @@ def test_identities(trace_run: Run) -> None:
 @rule("trace.identity.tokens")
 @each_trial([trials.CONFIG_TOKEN])
 def test_tokens(trace_run: Run) -> None:
-    judging.require_success(trace_run)
-    judging.require_bytes(trace_run, 0)
+    judge.require_success(trace_run)
+    judge.require_bytes(trace_run, 0)

@@ -15,7 +15,7 @@ import pytest
 from servecheck.conformance.cases import rule
 from servecheck.conformance.trace import generated
 from servecheck.conformance.trace.expected import data_files, plant_bundle
-from servecheck.conformance.trace.running import Run, Trial
+from servecheck.conformance.trace.target import Run, Trial
 from servecheck.vectors.store import Vector, load
 
 VECTORS = {vector.id: vector for group in ("bundles", "refusals") for vector in load("trace", group)}

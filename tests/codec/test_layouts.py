@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from servecheck.conformance.codec import generate
-from servecheck.conformance.codec.compare import differences
+from servecheck.conformance.codec import generated
+from servecheck.conformance.codec.judge import differences
 from servecheck.reference import dspk, pp3q
 from servecheck.reference.dspk import CodecError, adapter, codec, transport
 from servecheck.reference.pp3q import draw, trailer
@@ -67,7 +67,7 @@ def test_a_value_that_does_not_fit_is_refused_by_name(packer):
 @each_message
 @given(rng=generators)
 def test_a_valid_message_is_read_and_written_as_the_layouts_do(message, rng):
-    sample = generate.sample(rng, message)
+    sample = generated.sample(rng, message)
     question = sample.question()
     assert list(differences(sample.form, adapter.decode(question))) == []
     written = bytes.fromhex(adapter.encode({"message": message, "fields": sample.form}))
@@ -78,10 +78,10 @@ def test_a_valid_message_is_read_and_written_as_the_layouts_do(message, rng):
 @each_message
 @given(rng=generators)
 def test_damage_is_taken_or_refused_as_the_layouts_do(message, rng):
-    sample = generate.sample(rng, message)
+    sample = generated.sample(rng, message)
     whole = forms.build(message, sample.form)
     for attempt in range(4):
-        data = generate.damaged(rng, whole)
+        data = generated.damaged(rng, whole)
         if message == "sampled_step_reply" and attempt:
             data = forms.resealed(data)
         if (form := forms.parse(message, data, sample.limits)) is None:
@@ -102,11 +102,11 @@ def test_any_bytes_raise_only_the_codec_error(data):
 @pytest.mark.filterwarnings("error")
 @given(rng=generators, sampled=st.booleans())
 def test_validating_any_reply_raises_only_the_codec_error(rng, sampled):
-    exchange = generate.exchange(rng, sampled=sampled)
+    exchange = generated.exchange(rng, sampled=sampled)
     question, whole = exchange.reply_question(), exchange.body
     assert adapter.validate_reply(question)
     for _ in range(10):
-        data = generate.damaged(rng, whole)
+        data = generated.damaged(rng, whole)
         with contextlib.suppress(CodecError):
             adapter.validate_reply(question | {"hex": (forms.resealed(data) if sampled else data).hex()})
 

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from servecheck.conformance.codec import generate
-from servecheck.conformance.codec.defects import reply_defects
+from servecheck.conformance.codec import generated
+from servecheck.conformance.codec.generated import reply_defects
 from servecheck.reference import pp3q
 from servecheck.reference.dspk import adapter
 from servecheck.reference.pp3q import CodecError
@@ -28,7 +28,7 @@ pytestmark = pytest.mark.filterwarnings("error")
 
 @given(rng=generators, sampled=st.booleans())
 def test_each_generated_defect_breaks_the_rule_that_it_names(rng, sampled):
-    valid = generate.exchange(rng, sampled=sampled)
+    valid = generated.exchange(rng, sampled=sampled)
     for defect in reply_defects(rng, valid):
         with pytest.raises(CodecError) as caught:
             adapter.validate_reply(defect.applied_to(valid).reply_question())

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from servecheck.conformance.codec import adapter
+from servecheck.conformance.codec import target
 from servecheck.conformance.results import Status
 from servecheck.conformance.settings import Settings
 from servecheck.runner import run
@@ -143,7 +143,7 @@ def test_a_senseless_answer_is_a_finding(tmp_path, value):
 def test_hangs_cost_a_bounded_number_of_timeouts(tmp_path):
     report = judge(tmp_path, answering("time.sleep(60)"), timeout=0.05)
     assert report.exit_code == 1
-    assert statuses(report).count(Status.FAILED) == adapter.RUN_BUDGET // adapter.HANG_COST
+    assert statuses(report).count(Status.FAILED) == target.RUN_BUDGET // target.HANG_COST
     assert Status.PASSED not in statuses(report)
 
 

@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from servecheck.conformance.codec.compare import differences
+from servecheck.conformance.codec.judge import differences
 from servecheck.reference.dspk import adapter, codec, transport
 from servecheck.reference.dspk.messages import Limits
 from servecheck.reference.dspk.validation import step_reply_faults

@@ -14,7 +14,7 @@ from typing import Any
 
 from servecheck.conformance.cases import Violation, fail, not_applicable, require
 from servecheck.conformance.trace.expected import DIGESTS, PATHS, contents, data_files, facts
-from servecheck.conformance.trace.running import Run
+from servecheck.conformance.trace.target import Run
 from servecheck.reference.errors import InputError
 from servecheck.reference.files import parse_json
 from servecheck.reference.schemas import schema_fault

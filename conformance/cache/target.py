@@ -1,4 +1,4 @@
-"""Running a simulator on an input."""
+"""Runs a simulator on an input."""
 
 import tempfile
 from collections.abc import Iterable

@@ -1,0 +1,40 @@
+"""Modules that have moved since a release. An old name imports the very module that now holds its contents.
+
+To move a module, add a row. Its old parent must still be a package, or have a row that leads to one.
+"""
+
+import sys
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+MOVES = {
+    f"servecheck.{old}": f"servecheck.{new}"
+    for old, new in {
+        "conformance.cache.simulator": "conformance.cache.target",
+        "conformance.codec.adapter": "conformance.codec.target",
+        "conformance.codec.compare": "conformance.codec.judge",
+        "conformance.codec.defects": "conformance.codec.generated",
+        "conformance.codec.examiner": "conformance.codec.judge",
+        "conformance.codec.generate": "conformance.codec.generated",
+        "conformance.codec.process": "conformance.codec.target",
+        "conformance.gate.checker": "conformance.gate.target",
+        "conformance.trace.judging": "conformance.trace.judge",
+        "conformance.trace.running": "conformance.trace.target",
+    }.items()
+}
+
+
+class OldNames:
+    """A finder for `sys.meta_path`, and its loader."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        # A loader needs no base class, and importlib.abc is slow to import.
+        return ModuleSpec(name, self) if name in MOVES else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, placeholder: ModuleType) -> None:
+        # An import gives whatever stands under its name in sys.modules once this returns.
+        sys.modules[placeholder.__name__] = import_module(MOVES[placeholder.__name__])
