@@ -1,13 +1,20 @@
 """The entry point: loads only the command that was asked for, and turns errors into one line and an exit code."""
 
+import atexit
+import gc
 import io
 import os
 import signal
 import sys
 from importlib import import_module
 from itertools import pairwise
+from typing import Annotated
+
+import typer
+from typer.core import TyperCommand
 
 from servecheck import __version__
+from servecheck.commands.common import command_line
 from servecheck.reference.errors import InputError, ServecheckError, UsageError
 from servecheck.spec import SpecError
 from servecheck.terminal import complain
@@ -25,11 +32,14 @@ COMMANDS = {
     "vectors": "Check, regenerate and export the golden vectors.",
 }
 INTERRUPTED = 130
+_APPS = {"cache": "cache.app"}
+"""The module in `commands` that holds a command's typer `app`, where it has another name than the command."""
 
 
 def main(arguments: list[str] | None = None) -> int:
     if arguments is None and sys.argv[1:2] == ["run"]:
         _restart_without_python_settings()
+    atexit.register(gc.freeze)  # or Python spends a tenth of a short run on collecting its modules
     # A CI job's cancellation, or a closed terminal, must clean up as Ctrl-C does.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:
@@ -68,41 +78,47 @@ def _restart_without_python_settings() -> None:
         os.execve(sys.executable, [sys.executable, "-P", "-m", "servecheck", *sys.argv[1:]], kept)
 
 
+def load_app(name: str) -> typer.Typer:
+    app: typer.Typer = import_module(f"servecheck.commands.{_APPS.get(name, name)}").app
+    return app
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"servecheck {__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    """The options that come before a command."""
+
+
 def _dispatch(arguments: list[str]) -> int:
-    if not arguments:
-        print(_usage(), file=sys.stderr)
-        return UsageError.exit_code
-    name, *rest = arguments
-    if name in ("-h", "--help", "--version"):
-        print(f"servecheck {__version__}" if name == "--version" else _usage())
-        return 0
-    if name not in COMMANDS:
-        raise UsageError(f"no command {name!r}; the commands are {', '.join(COMMANDS)}")
     _refuse_empty(arguments)
-    command = import_module(f"servecheck.commands.{name}")
+    app = command_line("A specification-first conformance kit for LLM serving.")
+    app.callback()(_root)
+    root = typer.main.get_group(app)
+    # The help needs only the summaries of the commands that were not asked for.
+    root.commands = {name: TyperCommand(name, short_help=summary) for name, summary in COMMANDS.items()}
+    if asked := next(filter(COMMANDS.get, arguments), None):
+        root.commands[asked] = typer.main.get_command(load_app(asked))
     try:
-        if hasattr(command, "main"):
-            return int(command.main(rest))
-        command.app(rest, prog_name=f"servecheck {name}")
+        root(arguments, prog_name="servecheck")
     except SystemExit as stop:  # how typer always ends
+        if isinstance(stop.__context__, BrokenPipeError):  # its exit code for that is 1, which here is a verdict
+            raise stop.__context__ from None
         return int(stop.code or 0)
     return 0
 
 
 def _refuse_empty(arguments: list[str]) -> None:
     """An unset variable in a script must not stand for the working folder, or switch an option off."""
-    for before, word in pairwise(arguments):
+    for before, word in pairwise(["servecheck", *arguments]):
         if word.startswith("--") and word.partition("=")[1:] == ("=", ""):
             before, word = word[:-1], ""
         # The shell checker takes an empty BINARY for none, and its result says so.
         no_binary = arguments[:2] == ["gate", "check"] and not before.startswith("-")
         if not (word or no_binary or before in ("-k", "--served-model-name")):
             raise UsageError(f"the argument after {before} is empty")
-
-
-def _usage() -> str:
-    rows = "\n".join(f"  {name:9}{summary}" for name, summary in COMMANDS.items())
-    return (
-        "Usage: servecheck COMMAND [ARGS]...\n\n  A specification-first conformance kit for LLM serving.\n\n"
-        f"Commands:\n{rows}\n\nRun `servecheck COMMAND --help` for more, or `servecheck --version`."
-    )

@@ -11,6 +11,8 @@ from types import ModuleType
 MOVES = {
     f"servecheck.{old}": f"servecheck.{new}"
     for old, new in {
+        "commands.gate.options": "commands.gate",
+        "commands.gate.output": "commands.gate",
         "conformance.cache.simulator": "conformance.cache.target",
         "conformance.codec.adapter": "conformance.codec.target",
         "conformance.codec.compare": "conformance.codec.judge",

@@ -9,9 +9,12 @@ from servecheck.reference.errors import UsageError
 from servecheck.spec import CONTRACTS
 
 
-def command_line() -> typer.Typer:
+def command_line(description: str | None = None) -> typer.Typer:
+    """The one parser. `description` is for a command that has subcommands."""
     return typer.Typer(
+        help=description,
         add_completion=False,
+        no_args_is_help=True,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},

@@ -16,13 +16,8 @@ from servecheck.spec.rules import Rule, all_rules
 if TYPE_CHECKING:
     from servecheck.conformance.coverage import Coverage
 
-app = command_line()
+app = command_line("List, show and export the rules and layouts.")
 Scopes = Annotated[list[str] | None, typer.Argument(metavar="[CONTRACT|SECTION|RULE]...", help="By default, all.")]
-
-
-@app.callback()
-def spec() -> None:
-    """List, show and export the rules and layouts."""
 
 
 @app.command("list")

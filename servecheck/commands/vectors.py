@@ -14,13 +14,8 @@ from servecheck.terminal import complain, warn
 from servecheck.vectors import lifecycle, store
 from servecheck.vectors.export import export as export_vectors
 
-app = command_line()
+app = command_line("Check, regenerate or export the golden vectors.")
 Contracts = Annotated[list[str] | None, typer.Argument(metavar="[CONTRACT]...", help="By default, all of them.")]
-
-
-@app.callback()
-def vectors() -> None:
-    """Check, regenerate or export the golden vectors."""
 
 
 @app.command()

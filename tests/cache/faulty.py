@@ -21,6 +21,7 @@ def _faults(module, *rows):
     return {name: Fault(rule and f"cache.{rule}", module, old, new) for name, rule, old, new in rows}
 
 
+OPEN = "trace = open_trace(path)"
 REFUSE = "raise InputError('refused')"
 MODEL, TRACE, KEEP, OPTIONS, RESULT = (
     f"reference/cache/{name}.py" for name in ("model", "trace", "keep", "options", "result")
@@ -126,7 +127,7 @@ FAULTS = {
         ("hang", "command.ends", PRINT, "import time; time.sleep(1000)"),
         ("chatter-on-stdout", "command.line", PRINT, f"print('replaying'); {PRINT}"),
         ("binary-on-stdout", "command.line", PRINT, "import os; os.write(1, bytes(range(256)))"),
-        ("no-window-option", "command.options-offered", "    given = ", "    if '--window' in arguments: return 2\n    given = "),
+        ("no-window-option", "command.options-offered", OPEN, f"if window != DEFAULT_WINDOW: raise SystemExit(2)\n    {OPEN}"),
     ),
 }  # fmt: skip
 
@@ -134,8 +135,8 @@ LEGAL = {
     **_faults(
         COMMAND,
         ("last-digit-and-chatter", "", PRINT, "warn('done'); print(f'{result.misses_per_token + 9e-7:.6f} {result.hit_rate - 9e-7:.6f}', end='\\r\\n')"),
-        ("six-arguments-only", "", "parse_intermixed_args(arguments)", "parse_args(arguments if len(arguments) == 6 and '-' not in arguments[4][0] + arguments[5] else [])"),
-        ("options-ignored", "", "parse_intermixed_args(arguments)", "parse_args(arguments[:6])"),
+        ("six-arguments-only", "", "for word in args]", "for word in args if len(args) == 6 and '-' not in args[4][0] + args[5]]"),
+        ("options-ignored", "", "for word in args]", "for word in args[:6]]"),
     ),
 }  # fmt: skip
 

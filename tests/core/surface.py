@@ -6,8 +6,7 @@ from importlib import import_module
 
 import typer
 
-from servecheck.cli import COMMANDS
-from servecheck.commands.cache import replay
+from servecheck.cli import COMMANDS, load_app
 
 MODULES = [
     "runner",
@@ -23,20 +22,13 @@ MODULES = [
     "reference.cache.model",
     "reference.gate.compare",
 ]
-APPS = {"cache": "cache.app", "gate": "gate.options"}
 
 
 def current_surface():
     """Each name, with the parameters of a callable or a command. `?` marks an optional one, and `=` a keyword."""
     surface = {}
     for name in COMMANDS:
-        app = import_module(f"servecheck.commands.{APPS.get(name, name)}").app
-        surface |= _commands(f"servecheck {name}", typer.main.get_command(app))
-    actions = replay._parser()._actions
-    surface["servecheck cache replay"] = " ".join(
-        [f"{each.metavar}" for each in actions if not each.option_strings]
-        + [f"{flag}=?" for each in actions for flag in each.option_strings]
-    )
+        surface |= _commands(f"servecheck {name}", typer.main.get_command(load_app(name)))
     for module in (import_module(f"servecheck.{name}") for name in MODULES):
         own = [name for name, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
         for name in getattr(module, "__all__", own):
@@ -56,6 +48,8 @@ def _commands(name, command):
         for each in command.params
         for flag in (*each.opts, *each.secondary_opts)
     ]
+    if name == "servecheck cache replay":  # recorded with its arguments as the spec writes them, and its help
+        words[:6] = [*(each.metavar for each in command.params[:6]), "-h=?", "--help=?"]
     return {name: " ".join(words)}
 
 

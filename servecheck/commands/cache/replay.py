@@ -1,42 +1,35 @@
 """`servecheck cache replay`."""
 
-import argparse
 import json
+import re
 from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand
 
 from servecheck.reference.cache import KeepMap, Options, Trace, read_keep_map, read_trace, replay
 from servecheck.reference.cache.options import parse_decimal, parse_integer, parse_policy
 from servecheck.spec.cache.constants import DEFAULT_DECAY, DEFAULT_TOP_K, DEFAULT_WARMUP, DEFAULT_WINDOW, Policy
 from servecheck.terminal import warn
 
-SUMMARY = "Replay a trace through one cache a layer. Prints misses per token and the hit rate."
 NO_KEEP_MAP = "NONE"
-HELP = {
-    "top_j": "The best candidates that get the bonus even when they are not cached.",
-    "top_k": "The model's picks a token.",
-    "warmup": "Tokens that are replayed but not counted.",
-    "decay": "What a score keeps from one token to the next.",
-    "window": "Candidates that near-pick credits.",
-    "threads": "Threads across layers; by default one a core.",
-}
+TOP_J_HELP = "The best candidates that get the bonus even when they are not cached."
+POLICIES = ", ".join(f"{each.label} or {each.value}" for each in Policy)
+
+TracePath = Annotated[str, typer.Argument(metavar="TRACE", help="A Q4RT file.")]
+TopK = Annotated[int, typer.Option(metavar="N", help="The model's picks a token.")]
+Warmup = Annotated[int, typer.Option(metavar="N", help="Tokens that are replayed but not counted.")]
+Decay = Annotated[float, typer.Option(metavar="X", help="What a score keeps from one token to the next.")]
+Window = Annotated[int, typer.Option(metavar="N", help="Candidates that near-pick credits.")]
+Threads = Annotated[int | None, typer.Option(min=1, metavar="N", help="Threads across layers; by default one a core.")]
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("servecheck cache replay", description=SUMMARY, allow_abbrev=False)
-    parser.add_argument("trace", metavar="TRACE", help="A Q4RT file.")
-    parser.add_argument("keep", metavar="KEEP", help=f"A keep map, or {NO_KEEP_MAP}.")
-    parser.add_argument("capacity", metavar="CAPACITY", help="Experts in each layer's cache.")
-    parser.add_argument("policy", metavar="POLICY", help=", ".join(f"{each.label} or {each.value}" for each in Policy))
-    parser.add_argument("bonus", metavar="LAMBDA", help="The bonus for cached experts; 0 leaves routing alone.")
-    parser.add_argument("top_j", metavar="TOP_J", help=HELP["top_j"])
-    defaults = {"top_k": DEFAULT_TOP_K, "warmup": DEFAULT_WARMUP, "decay": DEFAULT_DECAY, "window": DEFAULT_WINDOW}
-    for name, default in defaults.items():
-        flag = "--" + name.replace("_", "-")
-        parser.add_argument(flag, default=str(default), metavar="N", help=f"{HELP[name]} Default: {default}.")
-    parser.add_argument("--threads", type=int, metavar="N", help=HELP["threads"])
-    parser.add_argument("--no-simd", action="store_true", help="Use the portable code. The result is the same.")
-    parser.add_argument("--json", action="store_true", help="Print integer counts for each layer instead.")
-    return parser
+class TakingNegativeNumbers(TyperCommand):
+    """The spec allows a negative LAMBDA or TOP_J. A space before it keeps typer from taking it for an option."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        return super().parse_args(ctx, [re.sub(r"^-\.?[0-9]", r" \g<0>", word) for word in args])
 
 
 def open_trace(path: str) -> Trace:
@@ -57,25 +50,31 @@ def warn_of_unranked_picks(trace: Trace, top_k: int) -> None:
         warn(f"{trace.name}: using the first {top_k} of {trace.top_m} picks, which an ids-only trace may not rank")
 
 
-def main(arguments: list[str]) -> int:
-    given = _parser().parse_intermixed_args(arguments)
-    options = Options(
-        parse_integer(given.capacity, "the capacity"),
-        parse_policy(given.policy),
-        parse_decimal(given.bonus, "lambda"),
-        parse_integer(given.top_j, "top-j"),
-        top_k=parse_integer(given.top_k, "--top-k"),
-        warmup=parse_integer(given.warmup, "--warmup"),
-        decay=parse_decimal(given.decay, "--decay"),
-        window=parse_integer(given.window, "--window"),
-    )
-    trace = open_trace(given.trace)
-    result = replay(trace, options, open_keep_map(given.keep, trace), threads=given.threads, simd=not given.no_simd)
+def replay_(
+    path: TracePath,
+    keep: Annotated[str, typer.Argument(metavar="KEEP", help=f"A keep map, or {NO_KEEP_MAP}.")],
+    capacity: Annotated[str, typer.Argument(metavar="CAPACITY", help="Experts in each layer's cache.")],
+    policy: Annotated[str, typer.Argument(metavar="POLICY", help=f"{POLICIES}.")],
+    bonus: Annotated[str, typer.Argument(metavar="LAMBDA", help="A bonus for cached experts; 0 leaves routing alone.")],
+    top_j: Annotated[str, typer.Argument(metavar="TOP_J", help=TOP_J_HELP)],
+    top_k: TopK = DEFAULT_TOP_K,
+    warmup: Warmup = DEFAULT_WARMUP,
+    decay: Decay = DEFAULT_DECAY,
+    window: Window = DEFAULT_WINDOW,
+    threads: Threads = None,
+    no_simd: Annotated[bool, typer.Option("--no-simd", help="Use the portable code. The result is the same.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print integer counts for each layer instead.")] = False,
+) -> None:
+    """Replay a trace through one cache a layer. Prints misses per token and the hit rate."""
+    size, best = parse_integer(capacity, "the capacity"), parse_integer(top_j, "top-j")
+    steer = parse_decimal(bonus, "lambda")
+    options = Options(size, parse_policy(policy), steer, best, top_k=top_k, warmup=warmup, decay=decay, window=window)
+    trace = open_trace(path)
+    result = replay(trace, options, open_keep_map(keep, trace), threads=threads, simd=not no_simd)
     warn_of_unranked_picks(trace, options.top_k)
     for warning in result.warnings:
         warn(warning)
-    if given.json:
+    if as_json:
         print(json.dumps(result.to_json() | {"warnings": [*trace.warnings, *result.warnings]}))
     else:
         print(result.line())
-    return 0

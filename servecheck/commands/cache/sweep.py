@@ -7,23 +7,25 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
-from servecheck.commands.cache.replay import HELP, NO_KEEP_MAP, open_keep_map, open_trace, warn_of_unranked_picks
+from servecheck.commands.cache import replay
+from servecheck.commands.cache.replay import NO_KEEP_MAP, open_keep_map, open_trace, warn_of_unranked_picks
 from servecheck.commands.common import file_option
-from servecheck.reference.cache import Options, Policy, Trace, plotting
-from servecheck.reference.cache import sweep as sweeping
+from servecheck.reference.cache import Options, Policy, Trace
 from servecheck.reference.cache.options import parse_decimal, parse_policy
 from servecheck.reference.cache.result import RESULT_FORMAT
-from servecheck.reference.cache.sweep import Point
 from servecheck.reference.errors import UsageError
 from servecheck.reference.files import atomic_path, check_outputs, write_text
 from servecheck.reference.plots import check_plottable
 from servecheck.reference.text import printable
 from servecheck.spec.cache.constants import DEFAULT_DECAY, DEFAULT_TOP_K, DEFAULT_WARMUP, DEFAULT_WINDOW
 from servecheck.terminal import progress, warn
+
+if TYPE_CHECKING:
+    from servecheck.reference.cache.sweep import Point
 
 T = TypeVar("T")
 DEFAULT_STEPS = 16
@@ -35,7 +37,7 @@ def _list(*flags: str, about: str) -> Any:
 
 
 def sweep(
-    path: Annotated[str, typer.Argument(metavar="TRACE")],
+    path: replay.TracePath,
     policies: Annotated[list[str] | None, _list("--policies", about="Default: all that the trace supports.")] = None,
     capacities: Annotated[
         list[str] | None,
@@ -43,12 +45,12 @@ def sweep(
     ] = None,
     lambdas: Annotated[list[str] | None, _list("--lambdas", about="Such as 0,0.25,0.5. Default: 0.")] = None,
     keep: Annotated[list[str] | None, file_option("--keep", f"A keep map or {NO_KEEP_MAP}; repeat to compare.")] = None,
-    top_j: Annotated[int, typer.Option(help=HELP["top_j"])] = 0,
-    top_k: Annotated[int, typer.Option(help=HELP["top_k"])] = DEFAULT_TOP_K,
-    warmup: Annotated[int, typer.Option(help=HELP["warmup"])] = DEFAULT_WARMUP,
-    decay: Annotated[float, typer.Option(help=HELP["decay"])] = DEFAULT_DECAY,
-    window: Annotated[int, typer.Option(help=HELP["window"])] = DEFAULT_WINDOW,
-    threads: Annotated[int | None, typer.Option(min=1, help=HELP["threads"])] = None,
+    top_j: Annotated[int, typer.Option(metavar="N", help=replay.TOP_J_HELP)] = 0,
+    top_k: replay.TopK = DEFAULT_TOP_K,
+    warmup: replay.Warmup = DEFAULT_WARMUP,
+    decay: replay.Decay = DEFAULT_DECAY,
+    window: replay.Window = DEFAULT_WINDOW,
+    threads: replay.Threads = None,
     scheduler: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run the jobs on a Dask cluster.")] = None,
     csv_path: Annotated[Path | None, file_option("--csv", "Write a row for each combination.")] = None,
     json_path: Annotated[Path | None, file_option("--json", "Write the same as JSON.")] = None,
@@ -58,6 +60,9 @@ def sweep(
 
     Prints a table of misses per token, unless --csv or --json is given. A LIST is separated by commas.
     """
+    from servecheck.reference.cache import plotting
+    from servecheck.reference.cache import sweep as sweeping
+
     trace = open_trace(path)
     common = Options(top_k, top_j=top_j, top_k=top_k, warmup=warmup, decay=decay, window=window)
     common.check(trace, None)
@@ -124,7 +129,7 @@ def _even_steps(top_k: int, experts: int) -> list[int]:
     return sorted({top_k, *range(experts, top_k, -step)})
 
 
-def _write_csv(path: Path, points: Sequence[Point]) -> None:
+def _write_csv(path: Path, points: Sequence["Point"]) -> None:
     with atomic_path(path) as staged, staged.open("w", encoding="utf-8", newline="") as stream:
         writer = csv.writer(stream, lineterminator="\n")
         writer.writerow(["keep", *points[0].result.summary()])
@@ -134,7 +139,7 @@ def _write_csv(path: Path, points: Sequence[Point]) -> None:
             writer.writerow([name, *point.result.summary().values()])
 
 
-def _print_table(points: Sequence[Point], policies: Sequence[Policy]) -> None:
+def _print_table(points: Sequence["Point"], policies: Sequence[Policy]) -> None:
     rows: dict[tuple[str, float, int], list[str]] = defaultdict(list)
     for point in points:
         options = point.result.options

@@ -3,12 +3,11 @@
 import json
 import sys
 from pathlib import Path
-from statistics import fmean
 from typing import Annotated
 
 import typer
 
-from servecheck.commands.cache.replay import HELP, open_trace
+from servecheck.commands.cache.replay import TracePath, open_trace
 from servecheck.reference.cache.trace import MAX_DIMENSION
 from servecheck.reference.errors import InputError
 from servecheck.reference.files import check_outputs, inherited_descriptor, read_text
@@ -76,11 +75,13 @@ def _shape(*sizes: int) -> str:
 
 
 def info(
-    path: Annotated[str, typer.Argument(metavar="TRACE")],
-    top_k: Annotated[int | None, typer.Option(help=f"{HELP['top_k']} Default: as replay, or all candidates.")] = None,
+    path: TracePath,
+    top_k: Annotated[int | None, typer.Option(help="Picks a token. Default: as replay, or all candidates.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with each layer's skew.")] = False,
 ) -> None:
     """Show a trace's shape, validity and expert skew. Exit code 1 if it is invalid."""
+    from statistics import fmean
+
     from servecheck.reference.cache.info import describe
 
     trace = open_trace(path)
