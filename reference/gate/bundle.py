@@ -4,13 +4,14 @@ import contextlib
 import os
 import stat
 from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
 from typing import IO
 
 from servecheck.reference.files import MAX_TEXT_BYTES
-from servecheck.reference.gate import schema, values
-from servecheck.reference.gate.faults import MAX_FAULTS_PER_FILE, Faults, Field
+from servecheck.reference.gate import values
+from servecheck.reference.gate.faults import Faults, Field
+from servecheck.reference.gate.schema import mismatches
+from servecheck.reference.schemas import load_schema
 
 MAX_JSON_BYTES = 32 << 20
 MAX_LOG_BYTES = 256 << 20
@@ -104,15 +105,17 @@ class Bundle:
             expected = f"at most {values.MAX_DEPTH} levels of nesting"
             self.faults.add("gate.files.limits", Field(name, line=line), expected, "more")
             return Field.unreadable(name)
-        rejected: set[str] = set()
-        for each in islice(schema.mismatches(schema.load(f"{schema_name}.schema.json"), value), MAX_FAULTS_PER_FILE):
-            if each.pointer not in rejected:
-                rejected.add(each.pointer)
-                at = Field(name, each.value, line)
-                at.pointer = each.pointer
-                self.faults.add(each.rule, at, each.expected)
-        # Past the cap, the rest of the value is unchecked, so no other check may lean on it.
-        return Field.unreadable(name) if self.faults.full(name) else Field(name, value, line, rejected)
+        schema, rejected = load_schema("gate", schema_name), set()
+        for broken in schema.errors(value):
+            for each in mismatches(schema.contents, broken):
+                if each.pointer not in rejected:
+                    rejected.add(each.pointer)
+                    at = Field(name, each.value, line)
+                    at.pointer = each.pointer
+                    self.faults.add(each.rule, at, each.expected)
+            if self.faults.full(name):  # the rest of the value is unchecked, so no other check may lean on it
+                return Field.unreadable(name)
+        return Field(name, value, line, rejected)
 
     def _decoded(self, data: bytes, name: str, line: int | None = None) -> str | None:
         try:

@@ -6,7 +6,6 @@ from sseclient import SSEClient
 
 from servecheck.reference.gate.faults import Field
 from servecheck.reference.gate.run import Run
-from servecheck.reference.gate.values import MISSING
 
 DONE = "[DONE]"
 VISIBLE_DELTAS = ("content", "reasoning_content", "reasoning", "refusal", "tool_calls", "function_call")
@@ -36,12 +35,11 @@ def check_stream(run: Run, name: str, measurement: Field) -> None:
     for line, kind, data in _events(lines):
         if faults.full(name):
             return
-        at = Field(name, data, line)
         if done_at:
-            faults.add("gate.stream.done", at, f"no event after the {DONE} on line {done_at}")
+            faults.add("gate.stream.done", Field(name, data, line), f"no event after the {DONE} on line {done_at}")
             done_at = None
         if kind == "error":
-            faults.add("gate.stream.no-error", at, "no error event")
+            faults.add("gate.stream.no-error", Field(name, data, line), "no error event")
         elif data == DONE:
             done_at, response.saw_done = line, True
         elif chunk := run.bundle.parsed(data, name, "stream-chunk", line, "gate.stream.chunks"):
@@ -75,17 +73,24 @@ class _Response:
             faults.equal("gate.stream.one-response", chunk["model"], self._served_model)
         if chunk.value.get("usage") is not None:
             self._usage = chunk["usage"]
-        listed = chunk["choices"]
-        choices = [listed[index] for index in range(len(listed.value))] if isinstance(listed.value, list) else []
-        if visible := [choice["delta"] for choice in choices if _is_visible(choice["delta"].value)]:
+        # A stream has thousands of chunks, so a Field is made only for the few values that need their place.
+        choices = chunk.value.get("choices")
+        visible, finished = None, []
+        for index, choice in enumerate(choices) if type(choices) is list else ():
+            if type(choice) is dict:
+                if visible is None and _is_visible(choice.get("delta")):
+                    visible = index
+                if choice.get("finish_reason") is not None:
+                    finished.append(chunk["choices"][index]["finish_reason"])
+        if visible is not None:
             self._visible_events += 1
             if self._finish is not None:
-                faults.add("gate.stream.content", visible[0], f"no content after the finish reason {self._finish}")
-        for reason in (choice["finish_reason"] for choice in choices):
-            if reason.value not in (None, MISSING):
-                if self._finish is not None:
-                    faults.add("gate.stream.finish", reason, f"no finish reason after {self._finish}")
-                self._finish = reason
+                late = chunk["choices"][visible]["delta"]
+                faults.add("gate.stream.content", late, f"no content after the finish reason {self._finish}")
+        for reason in finished:
+            if self._finish is not None:
+                faults.add("gate.stream.finish", reason, f"no finish reason after {self._finish}")
+            self._finish = reason
 
     def compare(self, stream: Field, measurement: Field) -> None:
         faults = self._faults

@@ -51,7 +51,7 @@ def parse(text: str) -> Any:
         raise
     except ValueError:
         raise NotOneValue("a number with too many digits") from None
-    if text.count("[") + text.count("{") > MAX_DEPTH:
+    if len(text) > MAX_DEPTH and text.count("[") + text.count("{") > MAX_DEPTH:
         _limit_depth(value)
     return value
 

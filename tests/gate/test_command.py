@@ -29,7 +29,7 @@ def test_a_plain_check_loads_nothing_slow(tmp_path):
     argv = [sys.executable, "-P", "-c", script, "gate", "check", make_bundle(tmp_path)]
     loaded = set(subprocess.run(argv, capture_output=True, text=True, check=True).stderr.split())
     assert "sseclient" in loaded
-    assert not loaded & {"typer", "jsonschema", "rich", "tomllib", "dataclasses"}
+    assert not loaded & {"pydantic", "jsonschema", "rich", "tomllib", "numpy"}
 
 
 def test_a_refusal_in_every_form_keeps_hostile_text_as_text(tmp_path):

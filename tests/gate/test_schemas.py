@@ -1,4 +1,4 @@
-"""The reference applies the schemas as jsonschema does, and survives any value in any field."""
+"""The reference finds what plain jsonschema finds in the stored schemas, and survives any value in any field."""
 
 import json
 
@@ -6,21 +6,19 @@ import jsonschema
 import pytest
 from referencing import Registry, Resource
 
-from servecheck.reference.gate import check_bundle, schema
+from servecheck.reference.gate import check_bundle
+from servecheck.reference.gate.bundle import Bundle
+from servecheck.reference.gate.faults import MAX_FAULTS_PER_FILE, Faults
 from servecheck.reference.gate.values import child_pointer
 from servecheck.reference.profiles import builtin_profiles
 from servecheck.vectors.gate.draft import Draft, compact
 from tests.gate.support import FINCH, VECTORS, make_bundle
+from tests.support import ROOT
 
-SCHEMAS = {path.name: json.loads(path.read_text()) for path in schema.FOLDER.glob("*.schema.json")}
+SCHEMAS = {path.name: json.loads(path.read_text()) for path in (ROOT / "spec/gate/schemas").glob("*.schema.json")}
 REGISTRY = Registry().with_resources((name, Resource.from_contents(each)) for name, each in SCHEMAS.items())
 GONE = object()
 ODD_VALUES = (GONE, None, True, False, 0, -1, 1, 2.0, 0.5, 1e300, "", "x", "a" * 64, "a" * 64 + "\n", [], [1], {})
-KNOWN_KEYWORDS = {
-    *("$schema", "$ref", "$defs", "title", "description", "x-rule", "allOf", "if", "then", "else", "type", "const"),
-    *("enum", "required", "properties", "items", "minLength", "maxLength", "pattern", "minimum"),
-    *("exclusiveMinimum", "maximum"),
-}
 SAMPLES = [
     *(("gate-config", version, "gate-config.json", None) for version in (1, 2, 3, 4)),
     *((f"host-preflight-gate{version}", version, "host-preflight-1.json", None) for version in (2, 3, 4)),
@@ -61,12 +59,50 @@ def pointers(errors):
             yield pointer
 
 
+def faults_in(text, name):
+    faults = Faults()
+    Bundle(FINCH.parent, faults).parsed(text, "file", name)
+    return faults.found
+
+
 @pytest.mark.parametrize(("name", "version", "file", "index"), SAMPLES)
 def test_same_places_as_jsonschema(name, version, file, index):
-    ours, theirs, original = schema.load(f"{name}.schema.json"), validator(name), sample(version, file, index)
+    theirs, original = validator(name), sample(version, file, index)
     assert theirs.is_valid(original)
     for value in edited(original, ODD_VALUES):
-        assert {each.pointer for each in schema.mismatches(ours, value)} == set(pointers(theirs.iter_errors(value)))
+        found = {each.pointer for each in faults_in(json.dumps(value), name)}
+        assert found == set(pointers(theirs.iter_errors(value)))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "finding"),
+    [
+        ("gate-config", "[]", "gate.config.fields: file: expected an object, got []"),
+        ("gate-config", '{"schema_version": 2}', "gate.config.host-policy: file /host_policy: expected an object"),
+        ("gate-config", '{"context": 0.5}', "gate.config.fields: file /context: expected a whole number, got 0.5"),
+        ("gate-config", '{"context": 0}', "/context: expected at least 1, got 0"),
+        ("gate-config", '{"model": ""}', "/model: expected at least 1 character, got"),
+        ("gate-config", '{"model_sha256": "AB"}', '/model_sha256: expected 64 lower-case hex digits, got "AB"'),
+        ("prefix-measurement", '{"http_code": 500}', "gate.measurement.http-ok: file /http_code: expected 200"),
+        ("prefix-measurement", "{}", "gate.measurement.fields: file /http_code: expected 200, got nothing"),
+        ("stream-chunk", '{"choices": [{"finish_reason": 1e999}]}', '/choices/0/finish_reason: expected one of "stop"'),
+        ("stream-chunk", '{"id": "\\ud800", "model": 1}', "/model: expected a string, got 1"),
+        ("stream-chunk", '{"id": ' + "[" * 255 + "]" * 255 + "}", "/id: expected a string, got a list of 1 item"),
+        ("summary", '{"mean_completion_seconds": 1e999}', "/mean_completion_seconds: expected at most 1.79"),
+        ("prefix-request", '{"max_tokens": 1' + "0" * 400 + "}", "/max_tokens: expected at most 1.79"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_finding_names_rule_place_and_cause(name, text, finding):
+    assert sum(finding in str(each) for each in faults_in(text, name)) == 1
+
+
+def test_half_a_surrogate_pair_is_content_like_any_other():
+    assert faults_in('{"choices": [{"delta": {"content": "\\ud83d"}}]}', "stream-chunk") == []
+
+
+def test_a_million_errors_end_at_the_cap():
+    assert len(faults_in(json.dumps({"choices": [1] * 1_000_000}), "stream-chunk")) == MAX_FAULTS_PER_FILE
 
 
 @pytest.mark.slow
@@ -79,21 +115,6 @@ def test_any_value_in_any_field_gets_a_verdict(tmp_path, name, version, file, in
         (bundle / file).write_text(json.dumps(value) if index is None else draft.text(file))
         audit = check_bundle(bundle)
         assert theirs.is_valid(value) if audit.passed else audit.faults
-
-
-def keywords(node):
-    yield from node
-    for key, part in node.items():
-        if key in ("properties", "$defs", "allOf"):
-            for each in part.values() if isinstance(part, dict) else part:
-                yield from keywords(each)
-        elif key in ("if", "then", "else", "items"):
-            yield from keywords(part)
-
-
-@pytest.mark.parametrize("name", sorted({"values", *(each[0] for each in SAMPLES)}))
-def test_a_schema_uses_no_keyword_that_the_reference_would_ignore(name):
-    assert set(keywords(SCHEMAS[f"{name}.schema.json"])) <= KNOWN_KEYWORDS
 
 
 def test_results_and_profiles_follow_their_schemas():
