@@ -7,15 +7,16 @@ import pytest
 from servecheck.conformance.cache import judge
 from servecheck.conformance.cache.generated import TRIALS, Recipe
 from servecheck.conformance.cache.target import Run, Simulator, Trial
-from servecheck.conformance.command import Command, side_by_side
+from servecheck.conformance.command import side_by_side
+from servecheck.conformance.forked import suite_command
 from servecheck.conformance.settings import Settings
 from servecheck.vectors.store import Vector, load
 
 
 @pytest.fixture(scope="package")
-def cache_simulator(servecheck_settings: Settings, tmp_path_factory: pytest.TempPathFactory) -> Simulator:
-    command = Command.for_suite(servecheck_settings, "cache", ["servecheck", "cache", "replay"])
-    return Simulator(command, tmp_path_factory.mktemp("cache"))
+def cache_simulator(servecheck_settings: Settings, tmp_path_factory: pytest.TempPathFactory) -> Iterator[Simulator]:
+    with suite_command(servecheck_settings, "cache", "cache", "replay") as command:
+        yield Simulator(command, tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(scope="package")

@@ -1,12 +1,12 @@
 """The verdict on each vector, and the result of each pass."""
 
 from servecheck.conformance.cases import Case, each_vector, rule
+from servecheck.conformance.gate.generated import valid_bundle
 from servecheck.conformance.gate.judge import Outcomes, printed, require_pass, require_refusal
 from servecheck.conformance.gate.target import Checker
 from servecheck.conformance.settings import Settings
 from servecheck.reference.findings import Finding
 from servecheck.reference.gate.values import member
-from servecheck.vectors.gate.packing import SCHEMAS, valid
 from servecheck.vectors.store import Vector, load
 
 GENERATED_PER_EFFORT = 4
@@ -35,19 +35,8 @@ def test_generated(gate_checker: Checker, servecheck_case: Case, servecheck_sett
     """Bundles with sizes and times that no vector has."""
     random = servecheck_case.random()
     for index in range(GENERATED_PER_EFFORT * servecheck_settings.effort):
-        prompt, appended, limit = random.randint(100, 200_000), random.randint(1, 500), random.randint(1, 300)
-        shape = {
-            "schema": SCHEMAS[index % len(SCHEMAS)],
-            "prompt_tokens": prompt,
-            "appended": appended,
-            "max_tokens": limit,
-            "context": prompt + appended + limit + random.randint(0, 50_000),
-            "cold_seconds": tuple(round(random.uniform(5, 400), 6) for _ in range(3)),
-            "prefix_seconds": tuple(round(random.uniform(0.1, 3), 6) for _ in range(3)),
-        }
-        vector = valid("generated", "valid", "figures that fit the vectors only", binary=index % 2 == 1, **shape)
-        done = gate_checker.run(vector.input)
-        require_pass(servecheck_case, done, vector.expect["result"], f"a generated bundle with {shape}")
+        vector, about = valid_bundle(random, index)
+        require_pass(servecheck_case, gate_checker.run(vector), vector.expect["result"], about)
 
 
 @each_vector(load("gate", "invalid"))

@@ -1,6 +1,7 @@
 """The suite fails each faulty checker under the right rule, and passes the legal ones."""
 
 import shlex
+import shutil
 import sys
 
 import pytest
@@ -10,6 +11,7 @@ from servecheck.conformance.command import MAX_HANGS
 from servecheck.conformance.results import Status
 from servecheck.conformance.settings import Settings
 from tests.gate import faulty
+from tests.support import ROOT, rules_with, run_suite
 
 QUICK = ("skips-log.order", "skips-doubt.short-length", "population-cv", "quotes-the-prompt", "splits-at-lf")
 
@@ -57,3 +59,33 @@ def test_a_constant_verdict_fails(command, rule):
 def test_a_wrapper_whose_checker_is_missing_refuses_nothing():
     report = runner.run(["gate"], Settings(gate_cmd="sh -c 'exit 127'"), keyword="gate.log.order")
     assert {case.status for case in report.cases} == {Status.FAILED}
+
+
+ON_LOG_FAULTS = """
+def print_findings(audit, directory, honest=print_findings):
+    honest(audit, directory)
+    if any(fault.rule.startswith("gate.log.") for fault in audit.faults):
+        {}
+"""
+
+
+@pytest.mark.parametrize(
+    ("added", "rule", "actual"),
+    [
+        (ON_LOG_FAULTS.format("print(dumps({'result': 'pass'}))"), "gate.checker.refusal", "a result that says pass"),
+        (ON_LOG_FAULTS.format("raise typer.Exit(0)"), "gate.log.order", "exit code 0"),
+        pytest.param(ON_LOG_FAULTS.format("1 / 0"), "gate.checker.ends", "(ZeroDivisionError", marks=pytest.mark.slow),
+        (ON_LOG_FAULTS.format("import time; time.sleep(600)"), "gate.checker.ends", "a hang"),
+        pytest.param("import nonesuch", "gate.checker.ends", "a crash (ModuleNotFoundError", marks=pytest.mark.slow),
+    ],
+    ids=["prints-pass", "exits-0", "raises", "hangs", "does-not-load"],
+)
+def test_with_no_target_the_suite_judges_the_real_command(tmp_path, added, rule, actual):
+    package = shutil.copytree(ROOT / "servecheck", tmp_path / "servecheck")
+    with (package / "commands/gate/__init__.py").open("a") as source:
+        source.write(added)
+    options = "-k", "gate:refuses[log-hit-before-cold]", "--timeout", 1 if actual == "a hang" else 60
+    code, report = run_suite(tmp_path, "gate", *options, env={"PYTHONPATH": str(tmp_path)})
+    (case,) = report["cases"]
+    assert (code, rule in rules_with(report, "failed")) == (1, True)
+    assert actual in case["findings"][0]["actual"]
