@@ -54,7 +54,7 @@ def test_replay_imports_nothing_slow(cache):
     log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
     assert "servecheck.native.cache" in imported
-    assert not imported & {"numpy", "typer", "rich", "construct"}
+    assert not imported & {"numpy", "pydantic", "rich", "construct"}
 
 
 def test_replay_reads_a_pipe(cache, tmp_path):
@@ -72,7 +72,7 @@ def test_replay_reads_a_pipe(cache, tmp_path):
         ("replay t.q4rt t.q4rt 12 0 0 0", 1, "not UTF-8"),
         ("replay t.q4rt NONE 12 0 0,5 0", 2, "such as 0.5, not '0,5'"),
         ("replay t.q4rt NONE 20 0 0 0 --top-k 17", 1, "--top-k 16"),
-        ("replay t.q4rt NONE 12 0 0 0 --threads 0", 2, "at least 1"),
+        ("replay t.q4rt NONE 12 0 0 0 --threads 0", 2, "'--threads': 0 is not in the range"),
         ("sweep t.q4rt --capacities 20-12", 2, "'20-12' is not a capacity"),
         ("sweep t.q4rt --capacities 4,12", 2, "capacity 4 is below"),
         ("sweep t.q4rt --csv gone/out.csv", 2, "gone/out.csv: No such file"),
