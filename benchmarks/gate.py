@@ -1,76 +1,81 @@
-"""`servecheck gate check` against the shell checker: the same results, and the time of each whole command.
+"""The time of `servecheck gate check` as a whole command, alone or beside another checker.
 
-python -m benchmarks.gate --baseline verify_gate.sh --make-bundle make_bundle.py
-
-The baseline uses the first jq on PATH.
+python -m benchmarks.gate [--baseline "sh verify_gate.sh"] [--runs 5]
 """
 
 import argparse
+import hashlib
 import json
+import os
 import resource
+import shlex
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
 from pathlib import Path
+from random import Random
+
+from servecheck.vectors.gate.draft import Draft
+from servecheck.vectors.gate.unpack import BINARY, unpack_vector
 
 OURS = (sys.executable, "-P", "-m", "servecheck", "gate", "check")
-Words = Sequence[str | Path]
+BUNDLES = {"ordinary": (16, 1), "4,000 tokens a response": (4000, 1), "1 GiB model": (16, 1024)}
+"""The tokens of a response, and the model's MiB."""
 
 
-def output_of(*words: str | Path) -> str:
-    return subprocess.run(words, check=True, stdout=subprocess.PIPE, text=True).stdout
+def make_bundle(root, tokens, model_mib):
+    """Returns a checker's arguments."""
+    draft, block, digest = Draft(max_tokens=tokens), Random(0).randbytes(1 << 20), hashlib.sha256()
+    for _ in range(model_mib):
+        digest.update(block)
+    draft.files["gate-config.json"]["model_sha256"] = digest.hexdigest()
+    arguments = unpack_vector({"edits": [], "arguments": [draft.bundle, BINARY]}, root, draft.texts())
+    with (root / draft.model_file).open("wb") as model:
+        model.writelines([block] * model_mib)
+    return arguments
 
 
-def cpu_seconds() -> float:
+def cpu_seconds():
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)
     return usage.ru_utime + usage.ru_stime
 
 
-def timed(command: Words) -> tuple[float, float]:
-    """Wall and CPU seconds."""
-    wall, cpu = time.perf_counter(), cpu_seconds()
-    output_of(*command)
-    return time.perf_counter() - wall, cpu_seconds() - cpu
+def result_of(command):
+    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 
-def make_bundle(generator: Path, folder: Path, *options: str) -> Words:
-    output_of(sys.executable, generator, folder, *options)
-    return folder, folder / "inputs" / "gem"
+def timed(command):
+    """CPU and wall seconds."""
+    cpu, wall = cpu_seconds(), time.perf_counter()
+    result_of(command)
+    return cpu_seconds() - cpu, time.perf_counter() - wall
 
 
-def require_same_result(baseline: Words, bundle: Words, label: str) -> None:
-    theirs, ours = (json.loads(output_of(*checker, *bundle)) for checker in (baseline, OURS))
-    if theirs != ours:
-        sys.exit(f"{label}: the results differ:\n{theirs}\n{ours}")
+def race(label, commands, runs):
+    ours, *others = map(result_of, commands)  # this also fills the caches
+    if any(theirs != ours for theirs in others):
+        sys.exit(f"{label}: the results differ:\n{ours}\n{others[0]}")
+    rounds = [[timed(command) for command in commands] for _ in range(runs)]
+    for index, clock in enumerate(("CPU", "wall")):
+        ours, *others = (statistics.median(each[index] for each in side) for side in zip(*rounds, strict=True))
+        beside = "".join(f", baseline {theirs:.2f} s, {theirs / ours:.1f} times as fast" for theirs in others)
+        print(f"{label}, {clock}: servecheck {ours:.2f} s{beside}", flush=True)
 
 
-def race(baseline: Words, bundle: Words, label: str, runs: int) -> None:
-    require_same_result(baseline, bundle, label)
-    rounds = [(timed([*baseline, *bundle]), timed([*OURS, *bundle])) for _ in range(runs)]
-    for index, clock in enumerate(("wall", "CPU")):
-        theirs, ours = (statistics.median(each[index] for each in side) for side in zip(*rounds, strict=True))
-        print(f"{label}, {clock}: baseline {theirs:.3f} s, servecheck {ours:.3f} s, {theirs / ours:.1f} times as fast")
-
-
-def main() -> None:
+def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--baseline", type=Path, required=True, help="the shell checker")
-    parser.add_argument("--make-bundle", type=Path, required=True, help="the generator of its bundles")
+    parser.add_argument("--baseline", metavar="CMD", help="Another checker, which is run as CMD DIR BINARY.")
     parser.add_argument("--runs", type=int, default=5)
     options = parser.parse_args()
-    baseline = "sh", options.baseline
-    print(output_of("jq", "--version").strip())
+    checkers = [OURS, *([shlex.split(options.baseline)] if options.baseline else [])]
     with tempfile.TemporaryDirectory() as scratch:
-        for schema in "1234":
-            bundle = make_bundle(options.make_bundle, Path(scratch, schema), "--schema-version", schema)
-            require_same_result(baseline, bundle, f"gate schema {schema}")
-            print(f"gate schema {schema}: the same result")
-        race(baseline, bundle, "ordinary bundle", options.runs)
-        large = make_bundle(options.make_bundle, Path(scratch, "large"), "--model-bytes", str(1 << 30))
-        race(baseline, large, "1 GiB model", options.runs)
+        # An installed package has its bytecode, which a clone may lack.
+        os.environ.update(PYTHONDONTWRITEBYTECODE="", PYTHONPYCACHEPREFIX=f"{scratch}/bytecode")
+        for number, (label, shape) in enumerate(BUNDLES.items()):
+            arguments = make_bundle(Path(scratch, str(number)), *shape)
+            race(label, [[*checker, *arguments] for checker in checkers], options.runs)
 
 
 if __name__ == "__main__":
