@@ -12,7 +12,7 @@ from servecheck.reference.gate.values import shown
 from servecheck.reference.progress import Progress, no_progress
 
 RECEIPT = "live-binary-sha256.txt"
-BLOCK_BYTES = 1 << 20
+BLOCK_BYTES = 64 << 10  # small enough to stay in the processor's cache between reading and hashing
 PROGRESS_FROM_BYTES = 64 << 20
 _PATH_FIELDS = {"model": "model", "prompt": "prompt_file"}
 
