@@ -4,7 +4,6 @@ import contextlib
 import json
 import signal
 import subprocess
-import sys
 import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -18,7 +17,6 @@ from servecheck.conformance.settings import Settings
 class ForkedCommand(Command):
     """Each thread has a process that runs `servecheck/resident.py`. The verdict is always that of the real command."""
 
-    words: tuple[str, ...] = ()
     residents: dict[int, subprocess.Popen[bytes]] = field(default_factory=dict, compare=False, repr=False)
     _unfit: threading.Event = field(default_factory=threading.Event, compare=False, repr=False)
 
@@ -37,7 +35,8 @@ class ForkedCommand(Command):
 
     def _ask(self, arguments: list[str], timeout: float) -> bytes:
         if (thread := threading.get_ident()) not in self.residents:
-            resident = Command((sys.executable, "-P", "-m", "servecheck.resident", *self.words), timeout)
+            python, words = self.argv[:3], self.argv[4:]  # either side of the module's name
+            resident = Command((*python, "servecheck.resident", *words), timeout)
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
             self.residents[thread] = resident.start(env=self._environment, **pipes)
         process = self.residents[thread]
@@ -51,7 +50,7 @@ class ForkedCommand(Command):
 def suite_command(settings: Settings, suite: str, *words: str) -> Iterator[Command]:
     """The user's command for a suite; if there is none, `servecheck` with these words."""
     command = Command.for_suite(settings, suite, ("servecheck", *words))
-    forked = ForkedCommand(command.argv, command.timeout, words=words)
+    forked = ForkedCommand(command.argv, command.timeout)
     try:
         yield forked if settings.target(suite) is None else command
     finally:

@@ -23,6 +23,7 @@ MOVES = {
         "conformance.gate.checker": "conformance.gate.target",
         "conformance.trace.judging": "conformance.trace.judge",
         "conformance.trace.running": "conformance.trace.target",
+        "reference.gate.run": "reference.gate.bundle",
     }.items()
 }
 
@@ -35,7 +36,7 @@ class OldNames:
         return ModuleSpec(name, self) if name in MOVES else None  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:
-        return None
+        """Python makes the placeholder."""
 
     def exec_module(self, placeholder: ModuleType) -> None:
         # An import gives whatever stands under its name in sys.modules once this returns.

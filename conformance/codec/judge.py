@@ -4,12 +4,14 @@ import json
 import math
 import re
 import struct
+from bisect import bisect_left
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from servecheck.conformance.cases import Case, fail, not_applicable, undecided
 from servecheck.conformance.codec.target import Adapter, Answer
 from servecheck.reference.findings import Finding, Message
+from servecheck.reference.gate.values import same
 from servecheck.reference.text import printable
 from servecheck.spec.dspk import layouts
 from servecheck.spec.layout import fields
@@ -41,7 +43,7 @@ def shown(value: object) -> str:
 def differences(expected: Any, actual: Any, path: str = "", name: str = "") -> Iterator[Difference]:
     """Between a form and a decoder's answer, which may have more keys, and may leave out those that are empty."""
     if name == "stats":
-        if not _same_json(expected, actual):
+        if not same(expected, actual):
             yield Difference(path, shown(expected), shown(actual))
     elif isinstance(expected, dict) and isinstance(actual, dict):
         for key, value in expected.items():
@@ -60,14 +62,6 @@ def differences(expected: Any, actual: Any, path: str = "", name: str = "") -> I
 
 def _is_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
-
-
-def _same_json(expected: Any, actual: Any) -> bool:
-    if isinstance(expected, dict) and isinstance(actual, dict):
-        return expected.keys() == actual.keys() and all(_same_json(expected[key], actual[key]) for key in expected)
-    if isinstance(expected, list) and isinstance(actual, list):
-        return len(expected) == len(actual) and all(map(_same_json, expected, actual))
-    return bool(expected == actual) and _is_number(expected) == _is_number(actual)
 
 
 def _same_value(expected: Any, actual: Any, name: str) -> bool:
@@ -92,11 +86,9 @@ def _same_value(expected: Any, actual: Any, name: str) -> bool:
 
 
 def _first_byte_apart(path: str, expected: str, actual: str) -> Difference:
-    low, high = 0, min(len(expected), len(actual))
-    while low < high:  # halving, since the rows of a full batch are too long for a loop
-        middle = (low + high) // 2
-        low, high = (middle + 1, high) if expected[low : middle + 1] == actual[low : middle + 1] else (low, middle)
-    at = low - low % 2
+    # By halving, since the rows of a full batch are too long for a loop.
+    same_digits = bisect_left(range(len(expected)), True, key=lambda last: not actual.startswith(expected[: last + 1]))
+    at = same_digits - same_digits % 2
     wanted, got = (text[at : at + 16] or "the end" for text in (expected, actual))
     return Difference(path, f"{wanted} at byte {at // 2} of {len(expected) // 2}", f"{got} (of {len(actual) // 2})")
 

@@ -108,12 +108,6 @@ def parse_policy(text: str) -> Policy:
     raise UsageError(f"no policy '{printable(text.strip(), 40)}'; the policies are {known}")
 
 
-def parse_integer(text: str, name: str) -> int:
-    if not re.fullmatch(r"[+-]?[0-9]{1,18}", text.strip()):
-        raise UsageError(f"{name} must be a whole number of at most 18 digits, not '{printable(text.strip(), 40)}'")
-    return int(text)
-
-
 def parse_decimal(text: str, name: str) -> float:
     if not re.fullmatch(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?", text.strip()):
         raise UsageError(f"{name} must be a decimal number such as 0.5, not '{printable(text.strip(), 40)}'")

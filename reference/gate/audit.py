@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from servecheck.reference.errors import UsageError
 from servecheck.reference.gate import measurements
-from servecheck.reference.gate.bundle import Bundle
+from servecheck.reference.gate.bundle import Bundle, Run
 from servecheck.reference.gate.config import check_configs
 from servecheck.reference.gate.digests import verify_binary, verify_input
 from servecheck.reference.gate.faults import Fault, Faults, Field
@@ -13,7 +13,6 @@ from servecheck.reference.gate.figures import latency_figures, plain
 from servecheck.reference.gate.host import check_host
 from servecheck.reference.gate.logs import check_log
 from servecheck.reference.gate.profile import DEFAULT_PROFILE, load_profile, sample_numbers
-from servecheck.reference.gate.run import Run
 from servecheck.reference.gate.streams import check_stream
 from servecheck.reference.gate.summaries import check_summaries
 from servecheck.reference.progress import Progress, no_progress

@@ -5,7 +5,7 @@ import os
 import stat
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 from servecheck.reference.files import MAX_TEXT_BYTES
 from servecheck.reference.gate import values
@@ -107,12 +107,10 @@ class Bundle:
             return Field.unreadable(name)
         schema, rejected = load_schema("gate", schema_name), set()
         for broken in schema.errors(value):
-            for each in mismatches(schema.contents, broken):
-                if each.pointer not in rejected:
-                    rejected.add(each.pointer)
-                    at = Field(name, each.value, line)
-                    at.pointer = each.pointer
-                    self.faults.add(each.rule, at, each.expected)
+            for schema_rule, at, expected in mismatches(schema.contents, broken, name, line):
+                if at.pointer not in rejected:
+                    rejected.add(at.pointer)
+                    self.faults.add(schema_rule, at, expected)
             if self.faults.full(name):  # the rest of the value is unchecked, so no other check may lean on it
                 return Field.unreadable(name)
         return Field(name, value, line, rejected)
@@ -124,3 +122,12 @@ class Bundle:
             actual = f"another encoding (byte {error.start})"
             self.faults.add("gate.files.one-json-value", Field(name, line=line), "UTF-8 text", actual)
             return None
+
+
+class Run(NamedTuple):
+    """One benchmark run: its files, the engine that it claims to be, and its gate-config.json."""
+
+    bundle: Bundle
+    faults: Faults
+    profile: Field
+    gate: Field

@@ -1,8 +1,8 @@
 """The two configurations, against each other and the profile."""
 
+from servecheck.reference.gate.bundle import Run
 from servecheck.reference.gate.faults import Field
 from servecheck.reference.gate.profile import kv_bytes
-from servecheck.reference.gate.run import Run
 
 
 def check_configs(run: Run, printed: Field) -> None:

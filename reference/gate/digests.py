@@ -5,9 +5,8 @@ import os
 import re
 from pathlib import Path
 
-from servecheck.reference.gate.bundle import MAX_JSON_BYTES, NotRegular, open_regular
+from servecheck.reference.gate.bundle import MAX_JSON_BYTES, NotRegular, Run, open_regular
 from servecheck.reference.gate.faults import Field
-from servecheck.reference.gate.run import Run
 from servecheck.reference.gate.values import shown
 from servecheck.reference.progress import Progress, no_progress
 

@@ -1,7 +1,7 @@
 """The host receipts of one sample."""
 
+from servecheck.reference.gate.bundle import Run
 from servecheck.reference.gate.faults import Field
-from servecheck.reference.gate.run import Run
 from servecheck.reference.text import counted
 
 LOAD = "load_per_logical_cpu"

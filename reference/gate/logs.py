@@ -4,9 +4,8 @@ import re
 from functools import cache
 from itertools import pairwise
 
-from servecheck.reference.gate.bundle import MAX_LOG_BYTES
+from servecheck.reference.gate.bundle import MAX_LOG_BYTES, Run
 from servecheck.reference.gate.faults import Field
-from servecheck.reference.gate.run import Run
 from servecheck.reference.gate.values import shown
 
 COLD, HIT, EXTENDED = range(3)

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Sequence
 
+from servecheck.reference.gate.bundle import Run
 from servecheck.reference.gate.faults import Field
 from servecheck.reference.gate.profile import sample_numbers
-from servecheck.reference.gate.run import Run
 from servecheck.reference.gate.values import MISSING
 from servecheck.reference.text import counted
 

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from servecheck.reference.gate.values import MISSING, child_pointer, shown
+from servecheck.reference.gate.faults import Field
+from servecheck.reference.gate.values import child_pointer, shown
 from servecheck.reference.text import counted
 
 if TYPE_CHECKING:
@@ -29,29 +30,22 @@ _KEYWORD_WORDS = {
 }
 
 
-class Mismatch(NamedTuple):
-    rule: str
-    pointer: str
-    expected: str
-    value: Any
-
-
-def mismatches(schema: Any, error: "ValidationError") -> Iterator[Mismatch]:
-    """The places that an error is about, under the nearest `x-rule` above the keyword that failed."""
+def mismatches(schema: Any, error: "ValidationError", file: str, line: int | None) -> Iterator[tuple[str, Field, str]]:
+    """Rule, place and expectation for each value that an error is about. The rule is the nearest `x-rule` above."""
     *path, keyword = error.absolute_schema_path
     above = list(accumulate(path, lambda each, key: each[key], initial=schema))
     rule = next(each["x-rule"] for each in reversed(above) if "x-rule" in each)
     part, demand = above[-1], above[-1][keyword]
-    pointer = "".join(child_pointer("", key) for key in error.absolute_path)
-    value: Any = error.instance
+    at = Field(file, error.instance, line)
+    at.pointer = "".join(child_pointer("", key) for key in error.absolute_path)
     if keyword == "required":
-        for key in (key for key in demand if key not in value):
-            yield Mismatch(rule, child_pointer(pointer, key), _wanted(part.get("properties", {}).get(key, {})), MISSING)
+        for key in (key for key in demand if key not in at.value):
+            yield rule, at[key], _wanted(part.get("properties", {}).get(key, {}))
     elif keyword in ("type", "const", "enum") or "description" in part:
-        yield Mismatch(rule, pointer, _wanted(part), value)
+        yield rule, at, _wanted(part)
     else:
         demand = counted(demand, "character") if keyword in ("minLength", "maxLength") else demand
-        yield Mismatch(rule, pointer, f"{_KEYWORD_WORDS.get(str(keyword), keyword)} {demand}", value)
+        yield rule, at, f"{_KEYWORD_WORDS.get(str(keyword), keyword)} {demand}"
 
 
 def _wanted(schema: dict[str, Any]) -> str:

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from sseclient import SSEClient
 
+from servecheck.reference.gate.bundle import Run
 from servecheck.reference.gate.faults import Field
-from servecheck.reference.gate.run import Run
 
 DONE = "[DONE]"
 VISIBLE_DELTAS = ("content", "reasoning_content", "reasoning", "refusal", "tool_calls", "function_call")

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from servecheck.reference.gate.bundle import Run
 from servecheck.reference.gate.faults import Field
 from servecheck.reference.gate.figures import LATENCIES, mean
-from servecheck.reference.gate.run import Run
 
 MEAN_TOLERANCE_SECONDS = 1e-6
 

@@ -14,8 +14,9 @@ RELEASED = (Path(__file__).parent / "stored" / "released-modules.txt").read_text
 
 
 def test_every_released_module_imports():
-    for name in RELEASED:
-        importlib.import_module(name)
+    assert [importlib.import_module(name).__name__ for name in RELEASED] == [
+        moves.MOVES.get(name, name) for name in RELEASED
+    ]
 
 
 @pytest.mark.parametrize(("old", "new"), moves.MOVES.items())

@@ -9,7 +9,7 @@ import typer
 from typer.core import TyperCommand
 
 from servecheck.reference.cache import KeepMap, Options, Trace, read_keep_map, read_trace, replay
-from servecheck.reference.cache.options import parse_decimal, parse_integer, parse_policy
+from servecheck.reference.cache.options import parse_decimal, parse_policy
 from servecheck.spec.cache.constants import DEFAULT_DECAY, DEFAULT_TOP_K, DEFAULT_WARMUP, DEFAULT_WINDOW, Policy
 from servecheck.terminal import warn
 
@@ -53,10 +53,10 @@ def warn_of_unranked_picks(trace: Trace, top_k: int) -> None:
 def replay_(
     path: TracePath,
     keep: Annotated[str, typer.Argument(metavar="KEEP", help=f"A keep map, or {NO_KEEP_MAP}.")],
-    capacity: Annotated[str, typer.Argument(metavar="CAPACITY", help="Experts in each layer's cache.")],
+    capacity: Annotated[int, typer.Argument(metavar="CAPACITY", help="Experts in each layer's cache.")],
     policy: Annotated[str, typer.Argument(metavar="POLICY", help=f"{POLICIES}.")],
     bonus: Annotated[str, typer.Argument(metavar="LAMBDA", help="A bonus for cached experts; 0 leaves routing alone.")],
-    top_j: Annotated[str, typer.Argument(metavar="TOP_J", help=TOP_J_HELP)],
+    top_j: Annotated[int, typer.Argument(metavar="TOP_J", help=TOP_J_HELP)],
     top_k: TopK = DEFAULT_TOP_K,
     warmup: Warmup = DEFAULT_WARMUP,
     decay: Decay = DEFAULT_DECAY,
@@ -66,9 +66,8 @@ def replay_(
     as_json: Annotated[bool, typer.Option("--json", help="Print integer counts for each layer instead.")] = False,
 ) -> None:
     """Replay a trace through one cache a layer. Prints misses per token and the hit rate."""
-    size, best = parse_integer(capacity, "the capacity"), parse_integer(top_j, "top-j")
-    steer = parse_decimal(bonus, "lambda")
-    options = Options(size, parse_policy(policy), steer, best, top_k=top_k, warmup=warmup, decay=decay, window=window)
+    chosen = capacity, parse_policy(policy), parse_decimal(bonus, "lambda"), top_j
+    options = Options(*chosen, top_k=top_k, warmup=warmup, decay=decay, window=window)
     trace = open_trace(path)
     result = replay(trace, options, open_keep_map(keep, trace), threads=threads, simd=not no_simd)
     warn_of_unranked_picks(trace, options.top_k)

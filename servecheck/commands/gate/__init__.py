@@ -1,5 +1,6 @@
 """`servecheck gate`."""
 
+import shlex
 from json import dumps
 from pathlib import Path
 from typing import Annotated
@@ -7,7 +8,6 @@ from typing import Annotated
 import typer
 
 from servecheck.commands.common import command_line, file_option
-from servecheck.commands.gate import documents
 from servecheck.reference.errors import UsageError
 from servecheck.reference.files import check_outputs, filling_folder, write_text
 from servecheck.reference.gate import DEFAULT_PROFILE, Audit, check_bundle
@@ -44,10 +44,13 @@ def check(
         directory, binary, profile=profile, strict=strict, model=model, prompt=prompt, progress=progress
     )
     check_outputs([json, junit], audit.files)
-    if json:
-        write_text(json, documents.json_text(documents.audit_document(audit, directory, strict)))
-    if junit:
-        write_text(junit, documents.junit_text(audit, directory, strict))
+    if json or junit:
+        from servecheck.commands.gate import documents  # a plain check can spare the rules and XML
+
+        if json:
+            write_text(json, dumps(documents.audit_document(audit, directory, strict), indent=1) + "\n")
+        if junit:
+            write_text(junit, documents.junit_text(audit, directory, strict))
     print_findings(audit, directory)
     if not audit.passed:
         raise typer.Exit(1)
@@ -80,6 +83,8 @@ def compare(
     json: Json = None,
 ) -> None:
     """Check two bundles, then show how the latencies and the speed-up changed, beside the noise."""
+    from servecheck.commands.gate.documents import audit_document, comparison_document
+
     if not tolerance >= 0:
         raise UsageError(f"the tolerance must be 0 or more, not {tolerance}")
     check_outputs([json], [profile, old_profile, model, prompt])
@@ -89,11 +94,11 @@ def compare(
         check_outputs([json], audit.files)
         print_findings(audit, directory, prefix=f"{directory}: ")
         audits.append(audit)
-        reports.append(documents.audit_document(audit, directory, strict))
+        reports.append(audit_document(audit, directory, strict))
     comparison = compare_audits(*audits, tolerance_pct=tolerance) if all(each.passed for each in audits) else None
     passed = comparison is not None and _print_comparison(comparison, fail_on_regression, strict)
     if json:
-        write_text(json, documents.json_text(documents.comparison_document(reports[0], reports[1], comparison, passed)))
+        write_text(json, dumps(comparison_document(reports[0], reports[1], comparison, passed), indent=1) + "\n")
     raise typer.Exit(0 if passed else 1)
 
 
@@ -120,8 +125,6 @@ def unpack(
     directory: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
 ) -> None:
     """Write out a conformance vector's bundle, and print the arguments that a checker gets for it."""
-    import shlex
-
     from servecheck.vectors.gate.unpack import find_vector, unpack_vector
 
     found = find_vector(vector)

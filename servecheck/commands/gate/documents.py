@@ -1,18 +1,17 @@
 """Audits and comparisons as JSON and JUnit XML. `findings.schema.json` in the spec describes an audit's JSON."""
 
-import json
 from typing import Any
+from xml.etree import ElementTree
 
 from servecheck.reference.gate import Audit
 from servecheck.reference.gate.compare import Comparison
 from servecheck.reference.text import printable
+from servecheck.spec.rules import find_rule
 
 FORMAT = 1
 
 
 def audit_document(audit: Audit, directory: str, strict: bool) -> dict[str, Any]:
-    from servecheck.spec.rules import find_rule
-
     rules = [find_rule(fault.rule) for fault in audit.faults]
     return {
         "format": FORMAT,
@@ -41,16 +40,8 @@ def comparison_document(
     }
 
 
-def json_text(document: dict[str, Any]) -> str:
-    return json.dumps(document, indent=1) + "\n"
-
-
 def junit_text(audit: Audit, directory: str, strict: bool) -> str:
     """A test case for each finding, and one that passes if the bundle does."""
-    from xml.etree import ElementTree
-
-    from servecheck.spec.rules import find_rule
-
     root = ElementTree.Element("testsuites")
     suite = ElementTree.SubElement(root, "testsuite", name=printable(f"servecheck gate check {directory}"), errors="0")
     if audit.passed:
