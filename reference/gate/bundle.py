@@ -4,13 +4,14 @@ import contextlib
 import os
 import stat
 from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 from servecheck.reference.files import MAX_TEXT_BYTES
-from servecheck.reference.gate import schema, values
-from servecheck.reference.gate.faults import MAX_FAULTS_PER_FILE, Faults, Field
+from servecheck.reference.gate import values
+from servecheck.reference.gate.faults import Faults, Field
+from servecheck.reference.gate.schema import mismatches
+from servecheck.reference.schemas import load_schema
 
 MAX_JSON_BYTES = 32 << 20
 MAX_LOG_BYTES = 256 << 20
@@ -104,15 +105,15 @@ class Bundle:
             expected = f"at most {values.MAX_DEPTH} levels of nesting"
             self.faults.add("gate.files.limits", Field(name, line=line), expected, "more")
             return Field.unreadable(name)
-        rejected: set[str] = set()
-        for each in islice(schema.mismatches(schema.load(f"{schema_name}.schema.json"), value), MAX_FAULTS_PER_FILE):
-            if each.pointer not in rejected:
-                rejected.add(each.pointer)
-                at = Field(name, each.value, line)
-                at.pointer = each.pointer
-                self.faults.add(each.rule, at, each.expected)
-        # Past the cap, the rest of the value is unchecked, so no other check may lean on it.
-        return Field.unreadable(name) if self.faults.full(name) else Field(name, value, line, rejected)
+        schema, rejected = load_schema("gate", schema_name), set()
+        for broken in schema.errors(value):
+            for schema_rule, at, expected in mismatches(schema.contents, broken, name, line):
+                if at.pointer not in rejected:
+                    rejected.add(at.pointer)
+                    self.faults.add(schema_rule, at, expected)
+            if self.faults.full(name):  # the rest of the value is unchecked, so no other check may lean on it
+                return Field.unreadable(name)
+        return Field(name, value, line, rejected)
 
     def _decoded(self, data: bytes, name: str, line: int | None = None) -> str | None:
         try:
@@ -121,3 +122,12 @@ class Bundle:
             actual = f"another encoding (byte {error.start})"
             self.faults.add("gate.files.one-json-value", Field(name, line=line), "UTF-8 text", actual)
             return None
+
+
+class Run(NamedTuple):
+    """One benchmark run: its files, the engine that it claims to be, and its gate-config.json."""
+
+    bundle: Bundle
+    faults: Faults
+    profile: Field
+    gate: Field

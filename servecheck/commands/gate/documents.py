@@ -1,6 +1,5 @@
 """Audits and comparisons as JSON and JUnit XML. `findings.schema.json` in the spec describes an audit's JSON."""
 
-import json
 from typing import Any
 from xml.etree import ElementTree
 
@@ -39,10 +38,6 @@ def comparison_document(
         "regressions": [change.figure for change in comparison.regressions] if comparison else [],
         "workload_differences": comparison.workload_differences if comparison else [],
     }
-
-
-def json_text(document: dict[str, Any]) -> str:
-    return json.dumps(document, indent=1) + "\n"
 
 
 def junit_text(audit: Audit, directory: str, strict: bool) -> str:

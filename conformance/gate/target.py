@@ -1,0 +1,20 @@
+"""Runs a checker on a bundle."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from servecheck.conformance.command import Command, Completed
+from servecheck.vectors.gate.unpack import unpack_vector
+from servecheck.vectors.store import Vector
+
+
+@dataclass
+class Checker:
+    command: Command
+    scratch: Path
+
+    def run(self, vector: Vector) -> Completed:
+        """Run it on a fresh copy of the vector's bundle, in a folder whose name does not give the verdict away."""
+        with tempfile.TemporaryDirectory(dir=self.scratch, ignore_cleanup_errors=True) as root:
+            return self.command.run(*unpack_vector(vector.input, Path(root)))
