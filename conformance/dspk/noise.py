@@ -219,7 +219,7 @@ class Noise:
             "one_row": one_row,
             "allowed": allowed,
         }
-        numbers = {f"{name}_{value}": sizes[value] for name, sizes in found.items() for value in allowed}
+        numbers = {f"{name}_{value}": sizes[value] for name, sizes in measured.items() for value in allowed}
         return {"summary": summary, "window_rows": rows, **numbers}
 
 
