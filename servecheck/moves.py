@@ -4,6 +4,7 @@ To move a module, add a row. Its old parent must still be a package, or have a r
 """
 
 import sys
+from collections.abc import Callable
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -23,9 +24,37 @@ MOVES = {
         "conformance.gate.checker": "conformance.gate.target",
         "conformance.trace.judging": "conformance.trace.judge",
         "conformance.trace.running": "conformance.trace.target",
+        "reference.dspk.audit": "reference.dspk.traffic.audit",
+        "reference.dspk.capture": "reference.dspk.traffic.capture",
+        "reference.dspk.client_faults": "reference.dspk.judge.request",
+        "reference.dspk.client_judge": "reference.dspk.judge.client",
+        "reference.dspk.client_window": "reference.dspk.client.window",
+        "reference.dspk.drafting": "reference.dspk.worker.drafts",
+        "reference.dspk.draw_judge": "reference.dspk.judge.draws",
+        "reference.dspk.dump": "reference.dspk.traffic.dump",
+        "reference.dspk.ofl_judge": "reference.dspk.judge.ofl",
+        "reference.dspk.reply_form": "reference.dspk.judge.reply",
+        "reference.dspk.session_model": "reference.dspk.judge.session",
+        "reference.dspk.slot": "reference.dspk.worker.slot",
+        "reference.dspk.slot_model": "reference.dspk.judge.slot",
+        "reference.dspk.streams": "reference.dspk.traffic.splitting",
+        "reference.dspk.tap": "reference.dspk.traffic.relay",
+        "reference.dspk.wiretap": "reference.dspk.traffic.pairing",
+        "reference.dspk.worker_judge": "reference.dspk.judge.worker",
         "reference.gate.run": "reference.gate.bundle",
     }.items()
 }
+
+
+def old_attributes(package: str) -> Callable[[str], ModuleType]:
+    """A `__getattr__` for a package, whose modules became its attributes as they imported each other."""
+
+    def find(name: str) -> ModuleType:
+        if f"{package}.{name}" not in MOVES:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        return import_module(f"{package}.{name}")
+
+    return find
 
 
 class OldNames:

@@ -15,9 +15,9 @@ from servecheck.conformance.cases import Case, Violation, require
 from servecheck.conformance.dspk.entries import GENERATION, HELD, entry
 from servecheck.conformance.dspk.link import Mishap, is_must
 from servecheck.conformance.dspk.session import Session
+from servecheck.reference.dspk.judge.slot import SlotState
+from servecheck.reference.dspk.judge.worker import WorkerJudge
 from servecheck.reference.dspk.messages import NEED_DRAFT, NEW_GEN, Entry, EntryResult, generation_distance
-from servecheck.reference.dspk.slot_model import SlotState
-from servecheck.reference.dspk.worker_judge import WorkerJudge
 from servecheck.reference.findings import Finding
 from servecheck.spec.dspk.layouts import ROWS_ALIGNMENT, EntryStatus, FrameStatus
 

@@ -9,9 +9,9 @@ from typing import NoReturn
 from servecheck.conformance.cases import CannotRun, Violation, fail
 from servecheck.conformance.dspk.link import Link
 from servecheck.reference.dspk import codec
+from servecheck.reference.dspk.judge.reply import read_reply
 from servecheck.reference.dspk.messages import Hello, HelloReply, Terms
 from servecheck.reference.dspk.profile import Profile
-from servecheck.reference.dspk.reply_form import read_reply
 from servecheck.reference.wire import CodecError
 from servecheck.spec.dspk.layouts import Capability, FrameStatus, Op, SampleMode
 

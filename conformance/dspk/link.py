@@ -12,11 +12,11 @@ from servecheck.conformance.cases import Case, Violation
 from servecheck.conformance.dspk.target import WorkerTarget
 from servecheck.reference.dspk import codec
 from servecheck.reference.dspk.describe import describe
+from servecheck.reference.dspk.judge.reply import read_reply
+from servecheck.reference.dspk.judge.slot import SlotState
+from servecheck.reference.dspk.judge.worker import WorkerJudge, place
 from servecheck.reference.dspk.messages import Header, Step
-from servecheck.reference.dspk.reply_form import read_reply
-from servecheck.reference.dspk.slot_model import SlotState
 from servecheck.reference.dspk.transport import Connection, OflHello, OflRefusedError
-from servecheck.reference.dspk.worker_judge import WorkerJudge, place
 from servecheck.reference.findings import Finding, Message
 from servecheck.reference.wire import CodecError
 from servecheck.spec.dspk.layouts import HEADER, FrameStatus, Op

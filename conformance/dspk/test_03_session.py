@@ -7,7 +7,7 @@ from servecheck.conformance.dspk.entries import GENERATION, HELD, U32_MAX, U64_M
 from servecheck.conformance.dspk.link import Reply
 from servecheck.conformance.dspk.session import Session
 from servecheck.conformance.dspk.variants import each
-from servecheck.reference.dspk.reply_form import read_reply
+from servecheck.reference.dspk.judge.reply import read_reply
 from servecheck.spec.dspk.layouts import EntryStatus, FrameStatus, Op
 
 Sender = Callable[..., Reply]

@@ -26,7 +26,7 @@ from servecheck.conformance.dspk.twins import Twins
 from servecheck.conformance.dspk.variants import each
 from servecheck.conformance.settings import Settings
 from servecheck.reference.dspk.codec import encode_step
-from servecheck.reference.dspk.draw_judge import ENOUGH_BITS, FOLLOWS_Q, INDEPENDENT
+from servecheck.reference.dspk.judge.draws import ENOUGH_BITS, FOLLOWS_Q, INDEPENDENT
 from servecheck.reference.dspk.messages import Step, StepReply
 from servecheck.reference.pp3q import draw_key, draw_ticket
 from servecheck.spec.dspk.layouts import ROWS_ALIGNMENT, Capability, FrameStatus, Op

@@ -1,6 +1,7 @@
 """DSPK messages as named tuples. Those of a fixed layout have its fields, in its order."""
 
 from collections.abc import Sequence
+from enum import StrEnum
 from typing import NamedTuple
 
 import numpy as np
@@ -174,6 +175,17 @@ class Terms(NamedTuple):
         return cls(
             limits, hello.num_spec, hello.window, hello.vocab_size, hello.max_model_len, reply.capabilities, sampled
         )
+
+
+class Missing(StrEnum):
+    """Why an exchange has no reply."""
+
+    LOST = "lost"
+    """None came."""
+    REFUSED = "refused"
+    """The ofl transport answered with an error in its place."""
+    UNSEEN = "unseen"
+    """The tap stopped looking for it, so one may have come. Without a request: the same goes for requests."""
 
 
 def generation_distance(generation: int, base: int) -> int:

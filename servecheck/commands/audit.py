@@ -9,8 +9,8 @@ import typer
 from servecheck.commands.common import command_line
 from servecheck.commands.reporting import HtmlReport, JsonReport, conclude
 from servecheck.commands.traffic import Judge, Strict, audit_report
-from servecheck.reference.dspk.audit import Audit, Side
-from servecheck.reference.dspk.capture import read_capture
+from servecheck.reference.dspk.traffic.audit import Audit, Side
+from servecheck.reference.dspk.traffic.capture import read_capture
 from servecheck.reference.files import check_outputs
 from servecheck.terminal import progress
 

@@ -11,9 +11,9 @@ import typer
 from servecheck.commands.common import command_line, file_option
 from servecheck.commands.reporting import HtmlReport, JsonReport, conclude
 from servecheck.commands.traffic import Judge, Strict, audit_report
-from servecheck.reference.dspk.audit import OVER_RDMA, Audit, Side
-from servecheck.reference.dspk.capture import Exchange, append_exchange
-from servecheck.reference.dspk.tap import Tap
+from servecheck.reference.dspk.traffic.audit import OVER_RDMA, Audit, Side
+from servecheck.reference.dspk.traffic.capture import Exchange, append_exchange
+from servecheck.reference.dspk.traffic.relay import Tap
 from servecheck.reference.dspk.transport import Address
 from servecheck.reference.files import check_outputs
 from servecheck.reference.text import printable

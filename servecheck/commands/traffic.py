@@ -8,7 +8,7 @@ import typer
 
 from servecheck.conformance.results import CaseResult, Report, Status
 from servecheck.conformance.settings import Settings
-from servecheck.reference.dspk.audit import ONE_REPLY, Audit, Side
+from servecheck.reference.dspk.traffic.audit import ONE_REPLY, Audit, Side
 from servecheck.reference.text import counted
 
 Judge = Annotated[Side, typer.Option("--judge", case_sensitive=False, help="Whose rules to judge.")]

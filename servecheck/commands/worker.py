@@ -15,9 +15,9 @@ from servecheck.commands.common import command_line
 from servecheck.reference.dspk.drafter import Drafter, HashDrafter
 from servecheck.reference.dspk.profile import DEFAULT_PROFILE, Profile, load_profile
 from servecheck.reference.dspk.server import Server
-from servecheck.reference.dspk.transformer import TransformerDrafter
 from servecheck.reference.dspk.transport import Address
 from servecheck.reference.dspk.worker import Worker
+from servecheck.reference.dspk.worker.transformer import TransformerDrafter
 from servecheck.reference.errors import UsageError
 
 app = command_line()

@@ -11,12 +11,34 @@ import pytest
 from servecheck import moves
 
 RELEASED = (Path(__file__).parent / "stored" / "released-modules.txt").read_text().split()
+MEMBERS = (Path(__file__).parent / "stored" / "released-members.txt").read_text().splitlines()
+"""On each line a module, and the public classes, functions and constants that it defined when it was released."""
 
 
 def test_every_released_module_imports():
     assert [importlib.import_module(name).__name__ for name in RELEASED] == [
         moves.MOVES.get(name, name) for name in RELEASED
     ]
+
+
+@pytest.mark.parametrize("line", MEMBERS, ids=lambda line: line.split()[0])
+def test_a_released_module_still_has_what_it_defined(line):
+    name, *members = line.split()
+    module = importlib.import_module(name)
+    assert [member for member in members if not hasattr(module, member)] == []
+
+
+def test_an_old_name_is_an_attribute_of_its_package_and_loads_only_on_demand():
+    script = """
+import sys
+import servecheck.reference.dspk.server
+from servecheck.reference import dspk
+print([name for name in sys.modules if ".dspk.judge" in name or ".dspk.traffic" in name or ".dspk.client" in name])
+print(dspk.slot.Slot.__name__, dspk.wiretap.__name__, dspk.worker._log.name, hasattr(dspk, "never"))
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    expected = "[]\nSlot servecheck.reference.dspk.traffic.pairing servecheck.reference.dspk.worker False\n"
+    assert (done.stdout, done.stderr) == (expected, "")
 
 
 @pytest.mark.parametrize(("old", "new"), moves.MOVES.items())

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from servecheck.reference.dspk.drafter import HashDrafter, Prediction
-from servecheck.reference.dspk.transformer import TransformerDrafter
+from servecheck.reference.dspk.worker.transformer import TransformerDrafter
 from tests.dspk import tamper
 
 Transformer = TransformerDrafter

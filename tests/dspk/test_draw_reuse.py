@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from servecheck.reference import dspk, pp3q
-from servecheck.reference.dspk.draw_judge import INDEPENDENT, DrawJudge
+from servecheck.reference.dspk.judge.draws import INDEPENDENT, DrawJudge
 from tests.dspk.frames import rows_at
 
 SOURCE = random.Random(0)

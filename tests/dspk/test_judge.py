@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from servecheck.reference import dspk, pp3q
-from servecheck.reference.dspk.draw_judge import FOLLOWS_Q, INDEPENDENT, DrawJudge
+from servecheck.reference.dspk.judge.draws import FOLLOWS_Q, INDEPENDENT, DrawJudge
+from servecheck.reference.dspk.judge.worker import WorkerJudge
 from servecheck.reference.dspk.worker import Worker
-from servecheck.reference.dspk.worker_judge import WorkerJudge
 from servecheck.spec.dspk.layouts import Op
 from tests.dspk.frames import SESSION, TINY, hello_frame, rows_at, step_frame
 

@@ -10,9 +10,9 @@ import pytest
 
 from servecheck.reference import dspk
 from servecheck.reference.dspk.drafter import Batch, Context
-from servecheck.reference.dspk.transformer import TransformerDrafter, bf16
 from servecheck.reference.dspk.transport import Address, connect
 from servecheck.reference.dspk.worker import Worker
+from servecheck.reference.dspk.worker.transformer import TransformerDrafter, bf16
 from servecheck.spec.dspk.layouts import Op
 from tests.dspk import drafters
 from tests.dspk.faults.transformer import LIVE, TRANSFORMER

@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 
 from servecheck.reference import dspk
 from servecheck.reference.dspk.drafter import HashDrafter, Prediction
+from servecheck.reference.dspk.judge.worker import WorkerJudge
 from servecheck.reference.dspk.server import OFL_CONNECTIONS, serving
 from servecheck.reference.dspk.transport import Address, OflHello, connect
 from servecheck.reference.dspk.worker import Worker
-from servecheck.reference.dspk.worker_judge import WorkerJudge
 from servecheck.reference.errors import UsageError
 from servecheck.reference.wire import CodecError
 from servecheck.spec.dspk.layouts import EntryStatus, Op

@@ -36,7 +36,7 @@ def _editor(module):
     return lambda old, new: (module, old, new)
 
 
-worker, slot, server, drafting = map(_editor, ("worker", "slot", "server", "drafting"))
+worker, slot, server, drafting = map(_editor, ("worker", "worker.slot", "server", "worker.drafts"))
 
 
 def before(editor, line, statement):
@@ -92,7 +92,10 @@ def edited(source, edits):
 
 def sources(edits):
     modules = {module for module, _, _ in edits}
-    paths = {module: ROOT / "reference" / "dspk" / f"{module}.py" for module in modules}
+    stems = {module: ROOT.joinpath("reference", "dspk", *module.split(".")) for module in modules}
+    paths = {
+        module: stem / "__init__.py" if stem.is_dir() else stem.with_suffix(".py") for module, stem in stems.items()
+    }
     return {
         PACKAGE + module: (path, edited(path.read_text(), [edit[1:] for edit in edits if edit[0] == module]))
         for module, path in paths.items()

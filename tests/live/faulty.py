@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from servecheck.reference.dspk import codec
 from servecheck.reference.dspk.client import Client
-from servecheck.reference.dspk.client_window import ClientWindow
+from servecheck.reference.dspk.client.window import ClientWindow
 from servecheck.reference.dspk.messages import NEW_GEN, Terms
 from servecheck.reference.dspk.worker import Worker
 from servecheck.spec.dspk.layouts import EntryStatus, Op

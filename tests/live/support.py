@@ -7,10 +7,10 @@ import socket
 import subprocess
 import threading
 
-from servecheck.reference.dspk.audit import Audit, Side
-from servecheck.reference.dspk.capture import Exchange
 from servecheck.reference.dspk.profile import load_profile
-from servecheck.reference.dspk.tap import Tap
+from servecheck.reference.dspk.traffic.audit import Audit, Side
+from servecheck.reference.dspk.traffic.capture import Exchange
+from servecheck.reference.dspk.traffic.relay import Tap
 from servecheck.reference.dspk.transport import Address
 from tests.support import SERVECHECK
 

@@ -5,12 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from servecheck.conformance.explain import offending_message
-from servecheck.reference.dspk import client_judge
-from servecheck.reference.dspk.audit import Audit, Side
-from servecheck.reference.dspk.capture import Exchange, Missing
 from servecheck.reference.dspk.client import Client
 from servecheck.reference.dspk.describe import describe
-from servecheck.reference.dspk.messages import NEED_DRAFT, NEW_GEN
+from servecheck.reference.dspk.judge import client as client_judge
+from servecheck.reference.dspk.messages import NEED_DRAFT, NEW_GEN, Missing
+from servecheck.reference.dspk.traffic.audit import Audit, Side
+from servecheck.reference.dspk.traffic.capture import Exchange
 from servecheck.spec.dspk.layouts import EntryStatus, FrameStatus, Op
 from servecheck.spec.rules import rules_of
 from servecheck.vectors.dspk import conversations

@@ -2,11 +2,13 @@ import json
 
 import pytest
 
-from servecheck.reference.dspk import codec, wiretap
-from servecheck.reference.dspk.audit import Side
-from servecheck.reference.dspk.capture import Exchange, Missing
+from servecheck.reference.dspk import codec
+from servecheck.reference.dspk.messages import Missing
+from servecheck.reference.dspk.traffic import pairing
+from servecheck.reference.dspk.traffic.audit import Side
+from servecheck.reference.dspk.traffic.capture import Exchange
+from servecheck.reference.dspk.traffic.pairing import Wiretap
 from servecheck.reference.dspk.transport import OFL_HEADER, OFL_HELLO, OflHeader, OflHello
-from servecheck.reference.dspk.wiretap import Wiretap
 from servecheck.reference.dspk.worker import Worker
 from servecheck.spec.dspk.layouts import OflKind, Op
 from servecheck.vectors.dspk.script import Script, rows
@@ -124,7 +126,7 @@ def test_a_silent_connection_holds_up_the_others_only_for_a_while():
     tap.from_worker(2, tcp(ping(2)))
     assert collected(tap, 1000) == []
     given_up = Exchange(1, ping(1), missing=Missing.UNSEEN)
-    assert collected(tap, 1000 + wiretap.PATIENCE) == [given_up, Exchange(2, ping(2), ping(2))]
+    assert collected(tap, 1000 + pairing.PATIENCE) == [given_up, Exchange(2, ping(2), ping(2))]
     tap.from_worker(1, tcp(ping(1)))
     tap.from_client(1, tcp(ping(3)))
     tap.from_worker(1, tcp(ping(3)))

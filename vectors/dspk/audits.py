@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 
 from servecheck.reference.dspk import codec
-from servecheck.reference.dspk.capture import Missing
-from servecheck.reference.dspk.messages import NEED_DRAFT, NEW_GEN
+from servecheck.reference.dspk.messages import NEED_DRAFT, NEW_GEN, Missing
 from servecheck.spec.dspk.layouts import EntryStatus, FrameStatus, Op
 from servecheck.vectors.dspk.script import Catalogue, Script, rollback, rows
 from servecheck.vectors.store import Vector

@@ -9,10 +9,10 @@ import time
 from collections.abc import Callable
 from typing import cast
 
-from servecheck.reference.dspk.capture import Exchange
 from servecheck.reference.dspk.server import listen
+from servecheck.reference.dspk.traffic.capture import Exchange
+from servecheck.reference.dspk.traffic.pairing import Wiretap
 from servecheck.reference.dspk.transport import Address
-from servecheck.reference.dspk.wiretap import Wiretap
 from servecheck.reference.errors import UsageError
 
 CONNECT_SECONDS = 10.0

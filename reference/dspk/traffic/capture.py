@@ -5,10 +5,10 @@ import json
 from binascii import hexlify
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from enum import StrEnum
 from io import FileIO
 from typing import IO, Any
 
+from servecheck.reference.dspk.messages import Missing
 from servecheck.reference.errors import InputError
 from servecheck.reference.files import json_lines
 from servecheck.reference.findings import Finding
@@ -20,17 +20,6 @@ FORMAT = 1
 """A line without a `format` key has this one."""
 _PART_BYTES = 1 << 20
 _FAULT_KEYS = "rule", "expected", "actual"
-
-
-class Missing(StrEnum):
-    """Why an exchange has no reply."""
-
-    LOST = "lost"
-    """None came."""
-    REFUSED = "refused"
-    """The ofl transport answered with an error in its place."""
-    UNSEEN = "unseen"
-    """The tap stopped looking for it, so one may have come. Without a request: the same goes for requests."""
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from servecheck.reference.dspk.judge.slot import SlotModel
 from servecheck.reference.dspk.messages import Header, Hello, HelloReply, Step, Terms
-from servecheck.reference.dspk.slot_model import SlotModel
 from servecheck.reference.dspk.validation import payload_capability
 from servecheck.reference.findings import Finding
 from servecheck.spec.dspk.layouts import ROWS_ALIGNMENT, WIRE_VERSION, FrameStatus, Op, StepFlag

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from servecheck import __version__
 from servecheck.reference.dspk import codec
 from servecheck.reference.dspk.drafter import Batch, Context, Drafter, HashDrafter
-from servecheck.reference.dspk.drafting import DraftTable
 from servecheck.reference.dspk.messages import (
     APPLIED,
     NEED_DRAFT,
@@ -20,7 +19,8 @@ from servecheck.reference.dspk.messages import (
     Terms,
 )
 from servecheck.reference.dspk.profile import Profile
-from servecheck.reference.dspk.slot import Slot
+from servecheck.reference.dspk.worker.drafts import DraftTable
+from servecheck.reference.dspk.worker.slot import Slot
 from servecheck.reference.errors import UsageError
 from servecheck.reference.pp3q import draw_key, draw_ticket
 from servecheck.reference.wire import Buffer, CodecError

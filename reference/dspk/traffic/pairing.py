@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from servecheck.reference.dspk import codec
-from servecheck.reference.dspk.capture import Exchange, Missing
-from servecheck.reference.dspk.client_faults import WELL_FORMED
-from servecheck.reference.dspk.ofl_judge import OflJudge, carries_frame
-from servecheck.reference.dspk.streams import Piece, Splitter
+from servecheck.reference.dspk.judge.ofl import OflJudge, carries_frame
+from servecheck.reference.dspk.judge.request import WELL_FORMED
+from servecheck.reference.dspk.messages import Missing
+from servecheck.reference.dspk.traffic.capture import Exchange
+from servecheck.reference.dspk.traffic.splitting import Piece, Splitter
 from servecheck.reference.dspk.transport import OflHeader
 from servecheck.reference.findings import Finding
 from servecheck.reference.wire import Buffer, CodecError

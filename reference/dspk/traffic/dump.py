@@ -6,7 +6,7 @@ from io import BufferedReader, BytesIO
 from typing import IO, Any, NamedTuple
 
 from servecheck.reference.dspk import codec
-from servecheck.reference.dspk.ofl_judge import carries_frame
+from servecheck.reference.dspk.judge.ofl import carries_frame
 from servecheck.reference.dspk.transport import OFL_HEADER, TCP_PREFIX, OflHeader
 from servecheck.reference.errors import InputError
 from servecheck.reference.files import MAX_TEXT_BYTES, decode_text

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from servecheck.reference.dspk import codec, transport
-from servecheck.reference.dspk.client_window import ClientWindow
+from servecheck.reference.dspk.client.window import ClientWindow
 from servecheck.reference.dspk.describe import name_of
 from servecheck.reference.dspk.messages import NEED_DRAFT, Entry, Header, SampleMeta, StepReply, Terms
 from servecheck.reference.dspk.profile import Profile

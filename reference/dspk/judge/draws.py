@@ -20,7 +20,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from servecheck.reference.dspk.draw_reuse import LagScan, RedraftScan, Spans
+from servecheck.reference.dspk.judge.reuse import LagScan, RedraftScan, Spans
 from servecheck.reference.dspk.messages import Entry, Step, StepReply
 from servecheck.reference.findings import Finding
 from servecheck.reference.pp3q import draw_key, draw_ticket

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from servecheck.reference.dspk import codec
-from servecheck.reference.dspk.client_faults import RESERVED_ZERO, WELL_FORMED
 from servecheck.reference.dspk.describe import name_of
+from servecheck.reference.dspk.judge.request import RESERVED_ZERO, WELL_FORMED
 from servecheck.reference.dspk.transport import OFL_HEADER, OFL_HELLO, OflHeader, OflHello
 from servecheck.reference.findings import Finding
 from servecheck.reference.wire import Buffer

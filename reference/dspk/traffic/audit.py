@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from enum import StrEnum
 
-from servecheck.reference.dspk.capture import Exchange, Missing
-from servecheck.reference.dspk.client_judge import REMEMBERED_CONNECTIONS, ClientJudge
 from servecheck.reference.dspk.codec import decode_frame
 from servecheck.reference.dspk.describe import describe
-from servecheck.reference.dspk.worker_judge import WorkerJudge
+from servecheck.reference.dspk.judge.client import REMEMBERED_CONNECTIONS, ClientJudge
+from servecheck.reference.dspk.judge.worker import WorkerJudge
+from servecheck.reference.dspk.messages import Missing
+from servecheck.reference.dspk.traffic.capture import Exchange
 from servecheck.reference.findings import Finding, Message
 from servecheck.reference.text import counted
 from servecheck.reference.wire import Buffer, CodecError

@@ -7,10 +7,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from servecheck.reference.dspk import codec
-from servecheck.reference.dspk.capture import Missing
-from servecheck.reference.dspk.client_faults import RESERVED_ZERO, WELL_FORMED, malformed, read_request, shape_faults
 from servecheck.reference.dspk.describe import describe, name_of
-from servecheck.reference.dspk.messages import NEW_GEN, Entry, Header, Step, Terms, generation_distance
+from servecheck.reference.dspk.judge.request import RESERVED_ZERO, WELL_FORMED, malformed, read_request, shape_faults
+from servecheck.reference.dspk.messages import NEW_GEN, Entry, Header, Missing, Step, Terms, generation_distance
 from servecheck.reference.findings import Finding
 from servecheck.reference.wire import Buffer, CodecError
 from servecheck.spec.dspk.layouts import EntryFlag, EntryStatus, FrameStatus, Op

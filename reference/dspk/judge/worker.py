@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from servecheck.reference.dspk import codec
-from servecheck.reference.dspk.draw_judge import DrawJudge
-from servecheck.reference.dspk.messages import APPLIED, Header, Hello, HelloReply, Step, StepReply, Terms
-from servecheck.reference.dspk.reply_form import (
+from servecheck.reference.dspk.judge.draws import DrawJudge
+from servecheck.reference.dspk.judge.reply import (
     WITH_HELLO_BODY,
     has_reserved_bits,
     hello_body_findings,
@@ -15,8 +14,9 @@ from servecheck.reference.dspk.reply_form import (
     simple_body_findings,
     step_body_findings,
 )
-from servecheck.reference.dspk.session_model import Grounds, SeqModel, SessionModel, WorkerModel
-from servecheck.reference.dspk.slot_model import SlotModel
+from servecheck.reference.dspk.judge.session import Grounds, SeqModel, SessionModel, WorkerModel
+from servecheck.reference.dspk.judge.slot import SlotModel
+from servecheck.reference.dspk.messages import APPLIED, Header, Hello, HelloReply, Step, StepReply, Terms
 from servecheck.reference.dspk.validation import header_faults
 from servecheck.reference.findings import Finding
 from servecheck.reference.wire import Buffer, CodecError
