@@ -78,7 +78,9 @@ class Packer(Generic[R]):
         return tuple.__new__(self.record, values)
 
     def unpack_all(self, data: Buffer) -> list[R]:
-        """Records that stand back to back. For layouts without arrays."""
+        """Records that stand back to back."""
+        if self._arrays:
+            return [self.unpack(data, at) for at in range(0, len(data), self.size)]
         return [*map(tuple.__new__, self._records, self.struct.iter_unpack(data))]
 
     def pack(self, record: R) -> bytes:

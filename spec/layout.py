@@ -1,4 +1,4 @@
-"""What is derived from a fixed-size `construct` layout: offsets, `struct` formats and numpy dtypes.
+"""What is derived from a fixed-size `construct` layout: offsets, `struct` formats and blank values.
 
 A fixed layout is a `Struct` of named little-endian numbers, `Bytes`, arrays of numbers, `Const` and `Default`.
 """
@@ -21,7 +21,7 @@ class Field(NamedTuple):
     """The number of elements."""
     constant: int | bytes | None
     """The only valid value, if there is one."""
-    default: int | bytes | None
+    default: Any
     doc: str
 
     @property
@@ -31,6 +31,14 @@ class Field(NamedTuple):
     @property
     def size(self) -> int:
         return struct.calcsize("<" + self.format)
+
+    @property
+    def blank(self) -> Any:
+        """The value where none is given: the default, or else zero. Bytes come without their padding."""
+        if self.code == "s":
+            return (self.default or b"").rstrip(b"\0")
+        zero = 0.0 if self.code in "efd" else 0
+        return self.default or zero if self.length == 1 else tuple(self.default or [zero] * self.length)
 
 
 def is_fixed(layout: object) -> bool:
@@ -73,16 +81,6 @@ def _walk(layout: Layout) -> Iterator[Field]:
 def struct_of(layout: Layout) -> struct.Struct:
     """The fast path for a layout. An array takes one value per element."""
     return struct.Struct("<" + "".join(field.format for field in fields(layout)))
-
-
-def dtype_of(layout: Layout) -> list[tuple[Any, ...]]:
-    """An argument for `numpy.dtype`."""
-    return [
-        (field.name, f"V{field.length}")
-        if field.code == "s"
-        else (field.name, "<" + field.code, (field.length,) if field.length > 1 else ())
-        for field in fields(layout)
-    ]
 
 
 def type_name(field: Field) -> str:

@@ -1,7 +1,8 @@
 """The golden files: `<contract>/golden/v<version>/<group>.json`, and the assets and schemas beside them.
 
 They are built from `<contract>/definitions.py`, which has `groups() -> dict[str, Iterable[Vector]]` and may have
-`assets() -> dict[str, bytes]`. A group's cases follow `<contract>/schemas/<group>.schema.json`.
+`assets() -> dict[str, bytes]`. A group's cases follow `<contract>/schemas/<group>.schema.json`, each
+object of which passes through `schema_object(dict) -> dict`, if the definitions have that.
 """
 
 import json
@@ -67,7 +68,8 @@ def build(contract: str) -> dict[str, bytes]:
     files = {f"assets/{name}": data for name, data in getattr(definitions, "assets", dict)().items()}
     # Each version keeps the schemas that its cases follow. Parsed, so that a checkout's line ends do not count.
     for path in sorted((ROOT / contract / "schemas").glob("*.json")):
-        files[f"schemas/{path.name}"] = f"{json.dumps(json.loads(path.read_bytes()), indent=1)}\n".encode()
+        schema = json.loads(path.read_bytes(), object_hook=getattr(definitions, "schema_object", None))
+        files[f"schemas/{path.name}"] = f"{json.dumps(schema, indent=1)}\n".encode()
     for group, vectors in definitions.groups().items():
         head = json.dumps({"contract": contract, "version": spec.version(contract), "group": group})
         # One case a line keeps files small and diffs readable.

@@ -34,7 +34,7 @@ def _from_json(packer: Packer[R], form: Json, **implied: int) -> R:
         return tuple(value) if field.length > 1 else int(value)
 
     make: Callable[..., R] = packer.record
-    return make(**{f.name: read(f, form[f.name]) for f in packer.fields if f.name in form}, **implied)
+    return make(**{f.name: read(f, form[f.name]) for f in packer.fields if f.name in form} | implied)
 
 
 def _limits(form: Json) -> Limits:
@@ -46,7 +46,8 @@ def _step(form: Json) -> Step:
     entries = [_from_json(codec.ENTRY, entry) for entry in form["entries"]]
     metas = [_from_json(codec.META, meta) for meta in form["metas"]]
     step = codec.make_step(header.step_id, entries, bytes.fromhex(form["rows"]), header.row_bytes, metas=metas)
-    return step._replace(header=step.header._replace(step_flags=header.step_flags))
+    made = step.header
+    return step._replace(header=header._replace(n_req=made.n_req, n_rows=made.n_rows, rows_offset=made.rows_offset))
 
 
 def decode(request: Json) -> Json:
@@ -60,7 +61,7 @@ def decode(request: Json) -> Json:
         case "hello_reply":
             return _to_json(codec.HELLO_REPLY, codec.decode_hello_reply(data))
         case "reset":
-            return {"slot_mask": codec.decode_reset(data)}
+            return _to_json(codec.RESET, codec.decode_whole(codec.RESET, data, "dspk.reset.length"))
         case "stats":
             return {"stats": codec.decode_stats(data)}
         case "step":
@@ -85,13 +86,13 @@ def encode(request: Json) -> str:
     match request["message"].removeprefix("sampled_"):
         case "frame":
             body = bytes.fromhex(form["body"])
-            return codec.encode_frame(form["op"], int(form["seq"]), form["session"], body, status=form["status"]).hex()
+            return (codec.HEADER.pack(_from_json(codec.HEADER, form, body_len=len(body))) + body).hex()
         case "hello":
             return codec.encode_hello(_from_json(codec.HELLO, form)).hex()
         case "hello_reply":
             return codec.encode_hello_reply(_from_json(codec.HELLO_REPLY, form)).hex()
         case "reset":
-            return codec.encode_reset(form["slot_mask"]).hex()
+            return codec.RESET.pack(_from_json(codec.RESET, form)).hex()
         case "stats":
             return codec.encode_stats(form["stats"]).hex()
         case "step":

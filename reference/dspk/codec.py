@@ -43,7 +43,6 @@ RESET = Packer(layouts.RESET_REQUEST, Reset)
 _SAMPLED, _HAS_MARGIN, _HAS_TRAILER = int(StepFlag.SAMPLED), int(ReplyFlag.HAS_MARGIN), int(ReplyFlag.SAMPLED)
 # Looked up once: a STEP and its reply are decoded in every round.
 _new, _array, _WORD = tuple.__new__, np.ndarray, I32.itemsize
-_unpack_step_header, _unpack_reply_header = STEP_HEADER.struct.unpack_from, REPLY_HEADER.struct.unpack_from
 
 
 def encode_frame(op: int, seq: int, session: int, *body: Buffer, status: int = 0) -> bytes:
@@ -71,7 +70,7 @@ def decode_frame(frame: Buffer) -> tuple[Header, memoryview]:
     return header, memoryview(frame)[HEADER.size :]
 
 
-def _whole(packer: Packer[R], body: Buffer, rule: str) -> R:
+def decode_whole(packer: Packer[R], body: Buffer, rule: str) -> R:
     if len(body) != packer.size:
         raise CodecError(rule, "body_len", packer.size, len(body))
     return packer.unpack(body)
@@ -82,7 +81,7 @@ def encode_hello(hello: Hello) -> bytes:
 
 
 def decode_hello(body: Buffer) -> Hello:
-    return _whole(HELLO, body, "dspk.hello.length")
+    return decode_whole(HELLO, body, "dspk.hello.length")
 
 
 def encode_hello_reply(reply: HelloReply) -> bytes:
@@ -90,15 +89,15 @@ def encode_hello_reply(reply: HelloReply) -> bytes:
 
 
 def decode_hello_reply(body: Buffer) -> HelloReply:
-    return _whole(HELLO_REPLY, body, "dspk.hello.reply")
+    return decode_whole(HELLO_REPLY, body, "dspk.hello.reply")
 
 
 def encode_reset(slot_mask: int) -> bytes:
-    return RESET.pack(Reset(slot_mask))
+    return RESET.pack(Reset(slot_mask=slot_mask))
 
 
 def decode_reset(body: Buffer) -> int:
-    return _whole(RESET, body, "dspk.reset.length").slot_mask
+    return decode_whole(RESET, body, "dspk.reset.length").slot_mask
 
 
 def encode_stats(stats: dict[str, Any]) -> bytes:
@@ -170,9 +169,9 @@ def read_step(body: Buffer, limits: Limits | None = None) -> tuple[Step | None, 
     size, entries_at = len(body), STEP_HEADER.size
     if size < entries_at:
         return None, [CodecError("dspk.step.length", "body_len", f"at least {entries_at}", size)]
-    values = _unpack_step_header(body)
-    _, n_req, flags, n_rows, row_bytes, offset, _ = values
-    header = _new(StepHeader, values)
+    header = STEP_HEADER.unpack(body)
+    n_req, flags, offset = header.n_req, header.step_flags, header.rows_offset
+    n_rows, row_bytes = header.n_rows, header.row_bytes
     metas_at = entries_at + n_req * ENTRY.size
     padding_at = metas_at + n_req * META.size if flags & _SAMPLED else metas_at
     faults = []
@@ -253,8 +252,8 @@ def read_step_reply(body: Buffer) -> tuple[StepReply, int]:
     size, entries_at = len(body), REPLY_HEADER.size
     if size < entries_at:
         raise CodecError("dspk.reply.length", "body_len", f"at least {entries_at}", size)
-    values = _unpack_reply_header(body)
-    _, n_req, num_spec, flags, _, _, _ = values
+    header = REPLY_HEADER.unpack(body)
+    n_req, num_spec, flags = header.n_req, header.num_spec, header.reply_flags
     shape, block = (n_req, num_spec), n_req * num_spec * _WORD
     ids_at = entries_at + n_req * ENTRY_RESULT.size
     end = ids_at + (3 if flags & _HAS_MARGIN else 2) * block
@@ -262,7 +261,7 @@ def read_step_reply(body: Buffer) -> tuple[StepReply, int]:
         raise CodecError("dspk.reply.length", "body_len", f"at least {end}", size)
     buffer = pinned(body)
     parts = (
-        _new(ReplyHeader, values),
+        header,
         ENTRY_RESULT.unpack_all(body[entries_at:ids_at]),
         _array(shape, I32, buffer, ids_at),
         _array(shape, F32, buffer, ids_at + block),

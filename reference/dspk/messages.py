@@ -1,4 +1,4 @@
-"""DSPK messages as named tuples. Those of a fixed layout have its fields, in its order."""
+"""DSPK messages as named tuples. Those of a fixed layout take their fields from it, through `records`."""
 
 from collections.abc import Sequence
 from enum import StrEnum
@@ -7,47 +7,27 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from servecheck.reference import records
 from servecheck.reference.pp3q.trailer import Trailer
 from servecheck.reference.wire import Buffer
-from servecheck.spec.dspk.layouts import MAGIC, WIRE_VERSION, EntryFlag, EntryStatus, PayloadKind, SampleMode
+from servecheck.spec.dspk.layouts import EntryFlag, EntryStatus, SampleMode
 
 # Plain ints: an operation on an IntFlag costs a microsecond.
 NEW_GEN, NEED_DRAFT = int(EntryFlag.NEW_GEN), int(EntryFlag.NEED_DRAFT)
 APPLIED = (EntryStatus.OK, EntryStatus.PARTIAL_WINDOW)
 
 
-class Header(NamedTuple):
-    magic: int = MAGIC
-    version: int = WIRE_VERSION
-    op: int = 0
-    seq: int = 0
-    session: int = 0
-    body_len: int = 0
-    status: int = 0
-    flags: int = 0
+Header = records.Header
+HelloReply = records.HelloReply
+StepHeader = records.StepHeader
+SampleMeta = records.SampleMeta
+ReplyHeader = records.ReplyHeader
+EntryResult = records.EntryResult
+Reset = records.Reset
 
 
-class Hello(NamedTuple):
-    proto_min: int = WIRE_VERSION
-    proto_max: int = WIRE_VERSION
-    num_spec: int = 0
-    window: int = 0
-    hidden: int = 0
-    n_taps: int = 0
-    tap_layer_ids: tuple[int, ...] = (0, 0, 0, 0)
-    payload_kind: int = PayloadKind.TAPS_BF16
-    row_bytes: int = 0
-    noise_token_id: int = 0
-    vocab_size: int = 0
-    max_model_len: int = 0
-    max_slots: int = 0
-    max_rows_per_step: int = 0
-    sample_mode: int = SampleMode.GREEDY
-    tp_size: int = 1
-    reserved: int = 0
-    drafter_identity: bytes = b""
-    markov_identity: bytes = b""
-    client_name: bytes = b""
+class Hello(records.Hello):
+    __slots__ = ()
 
     @property
     def shape(self) -> dict[str, object]:
@@ -56,50 +36,14 @@ class Hello(NamedTuple):
         return {name: getattr(self, name) for name in names} | {"tap_layer_ids": self.tap_layer_ids[: self.n_taps]}
 
 
-class HelloReply(NamedTuple):
-    proto: int = WIRE_VERSION
-    max_slots: int = 0
-    max_rows_per_step: int = 0
-    capabilities: int = 0
-    window: int = 0
-    num_spec: int = 0
-    drafter_identity: bytes = b""
-    markov_identity: bytes = b""
-    worker_name: bytes = b""
-
-
-class StepHeader(NamedTuple):
-    step_id: int = 0
-    n_req: int = 0
-    step_flags: int = 0
-    n_rows: int = 0
-    row_bytes: int = 0
-    rows_offset: int = 0
-    reserved: int = 0
-
-
-class Entry(NamedTuple):
-    slot: int = 0
-    req_flags: int = 0
-    k_window: int = 0
-    n_out: int = 0
-    generation: int = 0
-    first_pos: int = 0
-    n_rows: int = 0
-    anchor_token: int = 0
-    anchor_pos: int = 0
+class Entry(records.Entry):
+    __slots__ = ()
 
     def consumed(self, status: int, num_spec: int) -> int:
         """How many draft positions count, given the entry's status."""
         if self.req_flags & NEED_DRAFT and status in APPLIED:
             return min(self.n_out or num_spec, num_spec)
         return 0
-
-
-class SampleMeta(NamedTuple):
-    seed: int = 0
-    mask: int = 0
-    reserved: int = 0
 
 
 class Step(NamedTuple):
@@ -119,22 +63,6 @@ class Step(NamedTuple):
         return result
 
 
-class ReplyHeader(NamedTuple):
-    step_id: int = 0
-    n_req: int = 0
-    num_spec: int = 0
-    reply_flags: int = 0
-    worker_us: int = 0
-    recv_to_send_us: int = 0
-    reserved: int = 0
-
-
-class EntryResult(NamedTuple):
-    status: int = 0
-    window_rows: int = 0
-    generation: int = 0
-
-
 class StepReply(NamedTuple):
     header: ReplyHeader
     entries: Sequence[EntryResult]
@@ -143,10 +71,6 @@ class StepReply(NamedTuple):
     confidence: NDArray[np.float32]
     margin: NDArray[np.float32] | None = None
     trailer: Trailer | None = None
-
-
-class Reset(NamedTuple):
-    slot_mask: int = 0
 
 
 class Limits(NamedTuple):

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from typing import NamedTuple, Self
 from urllib.parse import urlsplit
 
+from servecheck.reference import records
 from servecheck.reference.dspk.codec import HEADER
 from servecheck.reference.errors import UsageError
 from servecheck.reference.findings import Finding
@@ -70,38 +71,12 @@ class Address(_Endpoint):
         return f"{self.scheme}://{host}:{self.port}{f'?bind={self.bind}' if self.bind else ''}"
 
 
-class TcpPrefix(NamedTuple):
-    length: int
+TcpPrefix = records.TcpPrefix
+OflHeader = records.OflHeader
 
 
-class OflHeader(NamedTuple):
-    magic: int = layouts.OFL_MAGIC
-    version: int = layouts.OFL_VERSION
-    kind: int = 0
-    op: int = 0
-    nseg: int = 0
-    status: int = 0
-    req_id: int = 0
-    generation: int = 0
-    payload_len: int = 0
-    resp_max: int = 0
-    unused: bytes = b""
-    reserved: int = 0
-    t_server_ns: int = 0
-
-
-class OflHello(NamedTuple):
-    backend: int = layouts.OFL_BACKEND
-    max_req: int = MAX_FRAME
-    max_resp: int = OFL_MAX_RESPONSE
-    max_inflight: int = 1
-    qpn: int = 0
-    psn: int = 0
-    gid: bytes = b""
-    mtu: int = 0
-    status: int = 0
-    service: bytes = layouts.OFL_SERVICE
-    text: bytes = b""
+class OflHello(records.OflHello):
+    __slots__ = ()
 
     def objection(self) -> str:
         """Why a worker without RDMA refuses this handshake; empty if it does not."""
@@ -179,7 +154,7 @@ class Connection:
 
     def wrap(self, *parts: Buffer) -> list[Buffer]:
         """A frame, given in parts, as it goes on the wire."""
-        return [TCP_PREFIX.pack(TcpPrefix(sum(map(len, parts)))), *parts]
+        return [TCP_PREFIX.pack(TcpPrefix(length=sum(map(len, parts)))), *parts]
 
     def send(self, *parts: Buffer) -> None:
         self.stream.write(*self.wrap(*parts))

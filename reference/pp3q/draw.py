@@ -1,21 +1,13 @@
 """The keyed draw, which anyone can recompute from the wire."""
 
 import hashlib
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from servecheck.reference.records import KeyInput
 from servecheck.reference.wire import Packer
 from servecheck.spec.pp3q.layouts import COUNTER_TAG, DRAW_KEY, KEY_BYTES, KEY_PERSON, MASS
-
-
-class KeyInput(NamedTuple):
-    session: int
-    slot: int
-    generation: int
-    seed: int
-
 
 _KEY = Packer(DRAW_KEY, KeyInput)
 _WORD = 0xFFFFFFFF
@@ -24,7 +16,7 @@ _KEY_STEPS = 0x9E3779B9, 0xBB67AE85
 
 
 def draw_key(session: int, slot: int, generation: int, seed: int) -> int:
-    data = _KEY.pack(KeyInput(session, slot, generation, seed))
+    data = _KEY.pack(KeyInput(session=session, slot=slot, generation=generation, seed=seed))
     return int.from_bytes(hashlib.blake2b(data, digest_size=KEY_BYTES, person=KEY_PERSON).digest(), "little")
 
 

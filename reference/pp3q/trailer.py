@@ -2,24 +2,21 @@
 
 import zlib
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from servecheck.reference.records import TrailerHeader
 from servecheck.reference.wire import Buffer, CodecError, Packer, array_bytes, pinned
 from servecheck.spec.pp3q.layouts import DEPTHS, MASS, SEMANTIC, SUPPORT, TRAILER_HEADER, TRAILER_MAGIC
 
 I32, U32, F32 = np.dtype("<i4"), np.dtype("<u4"), np.dtype("<f4")
 CRC_BYTES = U32.itemsize
 _ARRAYS = ("mask", I32), ("ids", I32), ("q", F32)
-
-
-class TrailerHeader(NamedTuple):
-    magic: bytes = TRAILER_MAGIC
-    semantic: int = SEMANTIC
-    n: int = 0
-    depth: int = 0
+_CHECKED = "magic", "semantic", "n", "depth"
+_checked_fields = attrgetter(*_CHECKED)
 
 
 class Trailer(NamedTuple):
@@ -53,9 +50,9 @@ def decode_trailer(body: Buffer, offset: int, n: int, depth: int) -> Trailer:
     """The trailer that starts at `offset` in a STEP reply body. Its arrays are views of `body`."""
     if len(body) != (size := offset + trailer_size(n, depth)):
         raise CodecError("dspk.reply.length", "body_len", size, len(body))
-    header, wanted = HEADER.unpack(body, offset), (TRAILER_MAGIC, SEMANTIC, n, depth)
+    header, wanted = _checked_fields(HEADER.unpack(body, offset)), (TRAILER_MAGIC, SEMANTIC, n, depth)
     if header != wanted:
-        name, expected, actual = next(f for f in zip(header._fields, wanted, header, strict=True) if f[1] != f[2])
+        name, expected, actual = next(f for f in zip(_CHECKED, wanted, header, strict=True) if f[1] != f[2])
         raise CodecError("pp3q.trailer.header", f"trailer.{name}", expected, actual)
     crc, stated = zlib.crc32(memoryview(body)[:-CRC_BYTES]), int.from_bytes(body[-CRC_BYTES:], "little")
     if crc != stated:

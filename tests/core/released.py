@@ -6,6 +6,7 @@ from pathlib import Path
 from servecheck import runner
 from servecheck.reference.files import write_text
 from servecheck.spec.rules import all_rules
+from tests.core.stub import STUB, stub_text
 from tests.core.surface import current_surface, still_callable
 
 LIST = Path(__file__).parent / "stored" / "released-ids.txt"
@@ -25,6 +26,7 @@ def current_ids(cases):
 
 
 if __name__ == "__main__":
+    write_text(STUB, stub_text())
     report = runner.run(list_only=True)
     if report.errors:
         raise SystemExit("\n".join(report.errors))

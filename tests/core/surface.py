@@ -56,7 +56,8 @@ def _commands(name, command):
 def _members(name, value):
     if not inspect.isclass(value):
         return {name: _parameters(value)}
-    members = {f"{name}.{key}": _parameters(getattr(value, key)) for key in vars(value) if not key.startswith("_")}
+    keys = [*vars(value), *getattr(value, "_fields", ())]
+    members = {f"{name}.{key}": _parameters(getattr(value, key)) for key in keys if not key.startswith("_")}
     return members | {name: "" if issubclass(value, Enum) else _parameters(value)}
 
 

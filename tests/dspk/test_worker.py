@@ -141,7 +141,7 @@ def test_command_says_why_it_refuses():
         "servecheck: refused a HELLO with CONFIG_MISMATCH: "
         "window theirs 9, ours 8; sample_mode theirs 2, ours 1; max_slots theirs 5, ours 1 to 4"
     )
-    assert "MALFORMED" in malformed and "192" in malformed
+    assert "MALFORMED" in malformed and str(dspk.codec.HELLO.size) in malformed
 
 
 def test_library_refuses_quietly():

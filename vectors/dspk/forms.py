@@ -15,8 +15,8 @@ import construct
 
 from servecheck.spec.dspk import layouts
 from servecheck.spec.dspk.layouts import ROWS_ALIGNMENT, ReplyFlag, StepFlag
-from servecheck.spec.layout import Field, Layout, fields
-from servecheck.spec.pp3q.layouts import SAMPLE_META
+from servecheck.spec.layout import Field, Layout, fields, type_name
+from servecheck.spec.pp3q.layouts import SAMPLE_META, TRAILER_HEADER
 
 Form: TypeAlias = dict[str, Any]
 
@@ -62,6 +62,12 @@ def form_of(layout: Layout, values: Mapping[str, Any]) -> Form:
     return {field.name: as_json(field, values[field.name]) for field in stated_fields(layout)}
 
 
+def completed(layout: Layout, form: Form) -> Form:
+    """The form, with a blank for each field that it does not name, such as one that the layout has just gained."""
+    missing = [field for field in stated_fields(layout) if field.name not in form]
+    return form | {f.name: as_json(f, f.blank.ljust(f.length, b"\0") if f.code == "s" else f.blank) for f in missing}
+
+
 def values_of(layout: Layout, form: Form, **implied: int) -> dict[str, Any]:
     """What the layout builds the form from."""
     return {field.name: _from_json(field, form[field.name]) for field in stated_fields(layout)} | implied
@@ -103,9 +109,11 @@ def _build_step(form: Form, rows_offset: int | None) -> bytes:
 
 def _build_reply(form: Form) -> bytes:
     count = len(form["entries"])
-    trailer = form["trailer"] and {"header": {"n": count, "depth": form["num_spec"]}, **form["trailer"]}
+    counts = completed(TRAILER_HEADER, {"n": count, "depth": form["num_spec"]})
+    trailer = form["trailer"] and {"header": values_of(TRAILER_HEADER, counts), **form["trailer"]}
     header = values_of(layouts.REPLY_HEADER, form, n_req=count)
-    return bytes(layouts.STEP_REPLY.build({**form, "header": header, "trailer": trailer}))
+    entries = [values_of(layouts.ENTRY_RESULT, entry) for entry in form["entries"]]
+    return bytes(layouts.STEP_REPLY.build({**form, "header": header, "entries": entries, "trailer": trailer}))
 
 
 def parse(message: str, data: bytes, limits: Form | None = None) -> Form | None:
@@ -165,6 +173,24 @@ def _parse_reply(data: bytes) -> Form:
 
 def _plain(value: Any) -> Any:
     return [_plain(each) for each in value] if isinstance(value, list) else value
+
+
+def spelt_out(schema: Form) -> Form:
+    """An object of a schema, with the fields of the `layout` that it names. All are required but the `optional`."""
+
+    def member(field: Field) -> Form:
+        if field.code == "s":
+            return {"type": "string", "maxLength": field.length} if field.name in _TEXTS else {"$ref": "#/$defs/hex"}
+        one = {"$ref": f"#/$defs/{type_name(field._replace(length=1))}"}
+        many = {"type": "array", "items": one, "minItems": field.length, "maxItems": field.length}
+        return one if field.length == 1 else many
+
+    if "layout" not in schema:
+        return schema
+    stated = stated_fields(getattr(layouts, schema["layout"]))
+    properties = {field.name: member(field) for field in stated} | schema.get("properties", {})
+    required = [name for name in properties if name not in schema.get("optional", ())]
+    return {"type": "object", "properties": properties, "required": required, "additionalProperties": False}
 
 
 def changed(form: Form, changes: Mapping[str, Any]) -> Form:

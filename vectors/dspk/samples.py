@@ -1,7 +1,8 @@
 """The valid messages that the vectors vary. Neighbouring fields differ, so that a swap shows."""
 
-from servecheck.spec.dspk.layouts import Capability, EntryFlag, EntryStatus, Op, ReplyFlag, StepFlag
-from servecheck.vectors.dspk.forms import Form
+from servecheck.spec.dspk import layouts
+from servecheck.spec.dspk.layouts import ENTRY_RESULT, Capability, EntryFlag, EntryStatus, Op, ReplyFlag, StepFlag
+from servecheck.vectors.dspk.forms import Form, completed
 
 VOCABULARY = 129280
 LIMITS: Form = {"row_bytes": 6, "max_slots": 4, "max_rows_per_step": 16}
@@ -47,11 +48,13 @@ HELLO_REPLY: Form = {
     **_IDENTITIES,
     "worker_name": "a worker",
 }
-RESET: Form = {"slot_mask": 0x01020305}
+RESET: Form = completed(layouts.RESET_REQUEST, {"slot_mask": 0x01020305})
+FRAME = completed(layouts.HEADER, FRAME)
+HELLO, HELLO_REPLY = completed(layouts.HELLO_REQUEST, HELLO), completed(layouts.HELLO_REPLY, HELLO_REPLY)
 
 
 def entry(slot: int, n_rows: int, anchor_pos: int, flags: int = EntryFlag.NEED_DRAFT, n_out: int = 0) -> Form:
-    return {
+    form = {
         "slot": slot,
         "req_flags": int(flags),
         "k_window": 4,
@@ -62,11 +65,12 @@ def entry(slot: int, n_rows: int, anchor_pos: int, flags: int = EntryFlag.NEED_D
         "anchor_token": 70000 + slot,
         "anchor_pos": str(anchor_pos),
     }
+    return completed(layouts.STEP_ENTRY, form)
 
 
 def step(*entries: Form, flags: int = 0) -> Form:
     size = LIMITS["row_bytes"] * sum(each["n_rows"] for each in entries)
-    return {
+    form = {
         "step_id": STEP_ID,
         "step_flags": int(flags),
         "row_bytes": LIMITS["row_bytes"],
@@ -74,6 +78,7 @@ def step(*entries: Form, flags: int = 0) -> Form:
         "metas": [],
         "rows": bytes(1 + at % 63 for at in range(size)).hex(),
     }
+    return completed(layouts.STEP_HEADER, form)
 
 
 def consumed(request: Form, status: int, num_spec: int) -> int:
@@ -93,14 +98,14 @@ def reply(request: Form, *results: tuple[int, int], num_spec: int = 5, margins: 
             for index, count in enumerate(counts)
         ]
 
-    return {
+    form = {
         "step_id": request["step_id"],
         "num_spec": num_spec,
         "reply_flags": int(ReplyFlag.HAS_MARGIN) if margins else 0,
         "worker_us": 0x414243,
         "recv_to_send_us": 0x515253,
         "entries": [
-            {"status": int(status), "window_rows": rows, "generation": each["generation"]}
+            completed(ENTRY_RESULT, {"status": int(status), "window_rows": rows, "generation": each["generation"]})
             for each, (status, rows) in answered
         ],
         "draft_ids": block(66051, 257),
@@ -108,6 +113,7 @@ def reply(request: Form, *results: tuple[int, int], num_spec: int = 5, margins: 
         "margin": block(1.5, 0.25) if margins else None,
         "trailer": None,
     }
+    return completed(layouts.REPLY_HEADER, form)
 
 
 STEP = step(entry(2, 1, 300, n_out=3), entry(0, 2, 70002, EntryFlag.NEW_GEN), flags=StepFlag.WANT_MARGIN)

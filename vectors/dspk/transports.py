@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from servecheck.spec.dspk import layouts
 from servecheck.spec.dspk.layouts import MAX_FRAME, OFL_HEADER, OFL_HELLO, OFL_MAX_RESPONSE, TCP_MESSAGE, OflKind, Op
 from servecheck.vectors.dspk import samples
-from servecheck.vectors.dspk.forms import Form, build, patched, values_of
+from servecheck.vectors.dspk.forms import Form, build, completed, patched, values_of
 from servecheck.vectors.dspk.messages import U32, U64
 from servecheck.vectors.store import Vector
 
@@ -61,9 +61,10 @@ def _prefix(length: int) -> bytes:
 def _message(kind: OflKind, payload: bytes | Form, **header: object) -> Form:
     """A payload that is a form is a handshake."""
     blank = {"op": 0, "status": 0, "req_id": "0", "generation": "0", "resp_max": 0, "t_server_ns": "0"}
-    form = {"kind": int(kind), **blank, **header}
+    form = completed(OFL_HEADER, {"kind": int(kind), **blank, **header})
     if isinstance(payload, bytes):
         return {**form, "payload": payload.hex()}
+    payload = completed(OFL_HELLO, payload)
     return {**form, "payload": OFL_HELLO.build(values_of(OFL_HELLO, payload)).hex(), "handshake": payload}
 
 

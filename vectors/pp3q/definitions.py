@@ -2,8 +2,11 @@
 
 from collections.abc import Iterable
 
+from servecheck.vectors.dspk.forms import spelt_out
 from servecheck.vectors.pp3q import draws, proposals, sampled
 from servecheck.vectors.store import Vector
+
+schema_object = spelt_out
 
 
 def groups() -> dict[str, Iterable[Vector]]:

@@ -16,7 +16,7 @@ from servecheck.spec.dspk.layouts import (
 )
 from servecheck.spec.pp3q.layouts import MASS, SAMPLE_META, SUPPORT, TRAILER_HEADER
 from servecheck.vectors.dspk import samples
-from servecheck.vectors.dspk.forms import Form, build, entry_offset, patched, resealed, sealed
+from servecheck.vectors.dspk.forms import Form, build, completed, entry_offset, patched, resealed, sealed
 from servecheck.vectors.dspk.messages import F32_TINY, U32
 from servecheck.vectors.dspk.outcomes import MessageVectors
 from servecheck.vectors.dspk.replies import Exchange
@@ -33,7 +33,7 @@ _Q = [0.5, 0.25, 0.125 - TICKET, TICKET, *[0] * (SUPPORT - 5), 0.125]
 
 def sampled_step(*entries: Form, masks: Sequence[int]) -> Form:
     metas = [{"seed": str(0x6162636465666760 + index), "mask": mask} for index, mask in enumerate(masks)]
-    return {**samples.step(*entries, flags=StepFlag.SAMPLED), "metas": metas}
+    return samples.step(*entries, flags=StepFlag.SAMPLED) | {"metas": [completed(SAMPLE_META, meta) for meta in metas]}
 
 
 def exchange(*parts: tuple[tuple[int, int, int], int], depth: int = 4) -> Exchange:

@@ -22,7 +22,9 @@ SESSIONS = {
     ),
     "no-taps-capability": variant("dspk.hello.reply", worker("Capability.TAPS_BF16 | ", "")),
     "name-not-padded": variant("dspk.hello.name", worker('f"servecheck {__version__}".encode()', "b'name\\0junk'")),
-    "long-hello-taken": variant("dspk.hello.length", worker("decode_hello(body)", "decode_hello(body[:192])")),
+    "long-hello-taken": variant(
+        "dspk.hello.length", worker("decode_hello(body)", "decode_hello(body[: codec.HELLO.size])")
+    ),
     "ignores-proto-min": variant("dspk.hello.version", worker("hello.proto_min <= WIRE_VERSION", "WIRE_VERSION")),
     "ignores-markov": variant("dspk.hello.identity", worker(" or hello.markov_identity != own.markov_identity", "")),
     "ignores-last-identity-byte": variant(
