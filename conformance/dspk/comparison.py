@@ -7,11 +7,22 @@ from servecheck.conformance.cases import Violation, fail
 from servecheck.conformance.dspk.distance import Value, in_words, shown, whereabouts, widest
 from servecheck.conformance.dspk.evidence import Bet
 from servecheck.conformance.dspk.noise import Noise, Pair, noise_of
-from servecheck.conformance.dspk.script import History, Place, Script, by_plain_route, play
+from servecheck.conformance.dspk.script import (
+    EVERY_ROW,
+    UNCHANGED,
+    Change,
+    History,
+    Place,
+    Script,
+    by_plain_route,
+    play,
+)
 from servecheck.conformance.dspk.session import Draft, Session
 
 DEAD_DATA_RULE, LIVE_DATA_RULE, ANY_ROUTE_RULE = "dspk.draft.dead-data", "dspk.draft.live-data", "dspk.draft.any-route"
 _MOST_SUSPECTS = 6
+_OUTLIERS = 1 / 3
+"""The share of windows in which rounding may exceed what is allowed, as when it flips the choice of an expert."""
 _SETTINGS = {Value.CONFIDENCE: "confidence_tolerance", Value.MARGIN: "margin_tolerance", Value.Q: "margin_tolerance"}
 
 Trial = Callable[[int, Container[Place] | None], dict[Place, Pair]]
@@ -47,7 +58,7 @@ def require_agreement(session: Session, trial: Trial, like: str, *, rule: str = 
         if value := is_certain(noise, *pair):
             differ(noise, pair, value, f"{whereabouts(place, pair[0])} to be the same {like}", rule=rule)
         suspects |= {(place, value): size for value, size in excess(noise, *pair).items() if size > 1}
-    bets = {suspect: Bet() for suspect in sorted(suspects, key=suspects.__getitem__)[-_MOST_SUSPECTS:]}
+    bets = {suspect: Bet(_OUTLIERS) for suspect in sorted(suspects, key=suspects.__getitem__)[-_MOST_SUSPECTS:]}
     number = 1
     while bets := {suspect: bet for suspect, bet in bets.items() if bet.is_open}:
         pairs, number = trial(number, {place for place, _ in bets}), number + 1
@@ -61,11 +72,13 @@ def require_agreement(session: Session, trial: Trial, like: str, *, rule: str = 
 def require_any_route(
     session: Session, history: History, mask: int = 0, *, first: Script | None = None, rule: str = ""
 ) -> None:
-    """`first` is a play of window 0 that has been made already."""
-    exact = noise_of(session).is_exact
+    """`first` is a play of window 0 with ordinary rows, if one has been made already."""
+    noise = noise_of(session)
+    rows = UNCHANGED if noise.is_hash else Change(EVERY_ROW, noise.loud)
 
     def trial(number: int, places: Container[Place] | None) -> dict[Place, Pair]:
-        script = first if first and not number else play(session, history, number, mask=mask, alike=not exact)
+        script = first if noise.is_hash and not number else None
+        script = script or play(session, history, number, rows, mask, alike=not noise.is_exact)
         plain = by_plain_route(script, (place for place in script.drafts if places is None or place in places))
         return {place: (script.drafts[place], draft) for place, draft in plain.items()}
 

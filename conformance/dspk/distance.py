@@ -24,7 +24,7 @@ def mask_of(draft: Draft) -> int:
     return int(isinstance(draft, SampledDraft))
 
 
-def gaps(one: Draft, other: Draft) -> dict[Value, list[float]]:
+def gaps(one: Draft, other: Draft, confidence_precedes_draw: bool = False) -> dict[Value, list[float]]:
     """The differences, position by position. Once a token differs, the rest of a draft may differ freely."""
     depth = min(len(one.tokens), len(other.tokens))
     flip = next((at for at in range(depth) if one.tokens[at] != other.tokens[at]), depth)
@@ -32,7 +32,8 @@ def gaps(one: Draft, other: Draft) -> dict[Value, list[float]]:
     confidence = [abs(one.confidence[at] - other.confidence[at]) for at in compared]
     if isinstance(one, SampledDraft) and isinstance(other, SampledDraft):
         # Other tokens are no difference here, since they are drawn; and a confidence may be about the token.
-        found = {Value.CONFIDENCE: confidence[:flip], Value.Q: [_moved_mass(one, other, at) for at in compared]}
+        confidence = confidence if confidence_precedes_draw else confidence[:flip]
+        found = {Value.CONFIDENCE: confidence, Value.Q: [_moved_mass(one, other, at) for at in compared]}
     else:
         found = {Value.CONFIDENCE: confidence, Value.TOKENS: [1 / (1 + flip) if flip < depth else 0.0]}
         if one.margin and other.margin:  # to flip a token, the scores must move by both margins

@@ -1,16 +1,18 @@
 """A worker's own noise, measured once a run, and what follows from it: how far rounding may move its drafts."""
 
+import itertools
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from servecheck.conformance.dspk.distance import Sizes, Value, gaps, in_words, mask_of, widest
-from servecheck.conformance.dspk.entries import with_bits_flipped
+from servecheck.conformance.dspk.entries import Row, with_bits_flipped
+from servecheck.conformance.dspk.loud_rows import loud_rows
 from servecheck.conformance.dspk.script import (
     BASE,
     EVERY_ROW,
@@ -20,6 +22,7 @@ from servecheck.conformance.dspk.script import (
     Script,
     in_one_piece,
     masks,
+    other_row,
     play,
 )
 from servecheck.conformance.dspk.session import Draft, Session
@@ -27,7 +30,7 @@ from servecheck.conformance.dspk.target import WorkerTarget
 from servecheck.reference.dspk.profile import Profile
 
 WINDOWS, FEW_WINDOWS = 12, 4
-"""How many windows of each size are measured; and how many if the drafter is a hash that never varies."""
+"""How many windows of each size are measured; and how many for a first look, which is all that an exact hash gets."""
 HEADROOM = 2.5
 """A difference between routes counts from this many times the typical noise."""
 _LEAST_NOISE = {Value.CONFIDENCE: 1 / 256, Value.MARGIN: 1 / 32, Value.Q: 1 / 64, Value.TOKENS: 0.0}
@@ -61,6 +64,7 @@ class Sample:
     shapes: dict[int, list[Pair]] = field(default_factory=lambda: defaultdict(list))
     last_bits: list[Pair] = field(default_factory=list)
     """The rows' last bits differ. That unsettles every rounding after them, as another kernel would."""
+    loud_last_bits: list[Pair] = field(default_factory=list)
     one_row: list[Pair] = field(default_factory=list)
     unrelated: list[Pair] = field(default_factory=list)
 
@@ -86,6 +90,13 @@ class Sample:
         return {value: max(sizes[value] for sizes in each) for value in Value}
 
     @cached_property
+    def confidence_precedes_draw(self) -> bool:
+        """Whether a confidence stays as it is when another token is drawn at its position."""
+        drawn_apart = (pair for pair in self.repeats if pair[0].tokens != pair[1].tokens)
+        at_the_flip = _typical(gaps(*pair, True)[Value.CONFIDENCE][-1] for pair in drawn_apart)
+        return at_the_flip <= HEADROOM * self.rounding[Value.CONFIDENCE]
+
+    @cached_property
     def by_repeat(self) -> float:
         """The distance between two repeats, when they differ at all."""
         return _typical(filter(None, (self.distance(*pair) for pair in self.repeats)))
@@ -96,10 +107,11 @@ class Sample:
 
     @cached_property
     def rounding(self) -> Sizes:
-        same_shape = _typical_gaps(self.repeats if self.is_hash else self.last_bits)
+        kinds = [self.repeats] if self.is_hash else [self.last_bits, self.loud_last_bits]
+        same_shape = [_typical_gaps(pairs) for pairs in kinds]
         shapes, found = [_typical_gaps(pairs) for pairs in self.shapes.values()], {}
         for value, spread in self.spread.items():
-            measured = max(same_shape[value], statistics.median_low(sizes[value] for sizes in shapes))
+            measured = max(*(each[value] for each in same_shape), statistics.median_low(each[value] for each in shapes))
             found[value] = max(min(measured, _MOST_NOISE[value] * spread), _LEAST_NOISE[value] * spread, _NEGLIGIBLE)
         return found
 
@@ -117,7 +129,7 @@ class Sample:
 
     def distance(self, one: Draft, other: Draft) -> float:
         """All values in one number: the mean square of the differences, each in units of its own rounding."""
-        found, units = gaps(one, other), self.rounding | {Value.TOKENS: 1.0}
+        found, units = gaps(one, other, self.confidence_precedes_draw), self.rounding | {Value.TOKENS: 1.0}
         squares = (
             _WEIGHTS[v] * sum(gap * gap for gap in each) / len(each) / units[v] ** 2 for v, each in found.items()
         )
@@ -147,37 +159,41 @@ def _other_shapes(session: Session, rows: int) -> list[History]:
     return in_two + batches * (rows <= session.step_rows)
 
 
-def _measure(session: Session, rows: int, mask: int) -> Sample:
+def _measure(session: Session, rows: int, mask: int, windows: int, loud: Callable[[int], Row] | None = None) -> Sample:
     sample, whole, shapes = Sample(session.facts.profile), in_one_piece(rows), _other_shapes(session, rows)
-    last_bits = Change(EVERY_ROW, partial(with_bits_flipped, 1, session.terms.limits.row_bytes))
+    last_bits = partial(with_bits_flipped, 1, session.terms.limits.row_bytes)
 
     def draft(history: History, number: int, change: Change = UNCHANGED) -> Draft:
         return play(session, history, number, change, mask).last_draft()
 
-    for number in range(WINDOWS):
-        unrelated = draft(whole, number, Change(EVERY_ROW, anchors=(0,)))  # first, as a first launch may round apart
+    for number in range(windows):
+        other = draft(whole, number, Change(EVERY_ROW, anchors=(0,)))  # first: a shape's first launch may round apart
         first = draft(whole, number)
-        sample.unrelated.append((first, unrelated))
+        sample.unrelated.append((first, other))
         sample.repeats.append((first, draft(whole, number)))
-        sample.last_bits.append((first, draft(whole, number, last_bits)))
-        sample.one_row.append((first, draft(whole, number, Change((rows - 1,)))))
+        sample.last_bits.append((first, draft(whole, number, Change(EVERY_ROW, last_bits))))
+        if number % 2:
+            sample.one_row.append((first, draft(whole, number, Change((rows - 1,)))))
         for kind, history in enumerate(shapes):
             sample.shapes[kind].append((first, draft(history, number)))
             if kind == number % len(shapes):
                 sample.repeats.append((sample.shapes[kind][-1][1], draft(history, number)))
-        if number + 1 == FEW_WINDOWS and replace(sample).is_exact:
-            break
+        if loud:
+            changes = Change(EVERY_ROW, loud), Change(EVERY_ROW, lambda row: last_bits(loud(row)))
+            sample.loud_last_bits.append((draft(whole, number, changes[0]), draft(whole, number, changes[1])))
     return sample
 
 
 class Noise:
     def __init__(self, session: Session) -> None:
-        self._samples: dict[tuple[int, int], Sample] = {}
-        for mask in masks(session):
-            for rows in dict.fromkeys((min(6, session.window), session.window, 1)):
-                self._samples[rows, mask] = _measure(session, rows, mask)
-                if self._samples[rows, mask].is_exact:
-                    break
+        short = min(6, session.window)
+        self._samples = {(short, mask): _measure(session, short, mask, FEW_WINDOWS) for mask in masks(session)}
+        loud = None if all(sample.is_hash for sample in self._samples.values()) else loud_rows(session)
+        self.loud: Callable[[int], Row] = loud or other_row
+        """Gives the row to send in place of another, where an effect is to show."""
+        if not all(sample.is_exact for sample in self._samples.values()):
+            kinds = itertools.product({1, short, session.window}, masks(session))
+            self._samples = {kind: _measure(session, *kind, WINDOWS, loud) for kind in kinds}
         self.is_hash = all(sample.is_hash for sample in self._samples.values())
         self.is_exact = all(sample.is_exact for sample in self._samples.values())
         """Whether there is no rounding to allow for at all."""

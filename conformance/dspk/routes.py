@@ -114,6 +114,7 @@ ROUTES: dict[str, History] = {
     "twice-round-the-ring": _in_pieces(lambda s: [s.window - 1, 3, s.window - 1, 2], 0),
     "short-appends": _in_short_appends,
     "growing": _growing,
+    "deep-rollback": lambda s: (s.send(s.window, BASE), s.send(0, BASE + 3)),
     "long-haul": _in_pieces(lambda s: [1, 2, 3] * 90, 0),
     "rollback-with-any-first-pos": _with_any_first_pos,
     "reconnected": _after_reconnecting,

@@ -25,7 +25,7 @@ Place = tuple[int, int]
 """A STEP's number in its history, and a slot."""
 
 
-def other_row(row: int) -> Row:
+def other_row(row: int) -> int:
     return (row + ROW_IDS // 2) % ROW_IDS
 
 

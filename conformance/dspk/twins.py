@@ -1,7 +1,6 @@
 """Plays of one history that differ in some data and in no shape, so that only a repeat's noise lies between them.
 
-If a worker repeats exactly, any difference is an effect. If not, an effect must stand out from the noise, and the data
-is chosen to help: the changed rows become one that moves this drafter a lot, and in the twin its negative.
+If a worker repeats exactly, any difference is an effect. If not, an effect must stand out from the noise.
 """
 
 import math
@@ -13,26 +12,21 @@ from weakref import WeakKeyDictionary
 from servecheck.conformance.cases import fail
 from servecheck.conformance.dspk.comparison import DEAD_DATA_RULE, require_agreement
 from servecheck.conformance.dspk.distance import in_words, shown, whereabouts, widest
-from servecheck.conformance.dspk.entries import ROW_IDS, with_bits_flipped
 from servecheck.conformance.dspk.evidence import ODDS, Bet
 from servecheck.conformance.dspk.noise import Noise, Pair, noise_of
-from servecheck.conformance.dspk.script import UNCHANGED, Change, History, Place, Script, in_one_piece, play
+from servecheck.conformance.dspk.script import UNCHANGED, Change, History, Place, Script, other_row, play
 from servecheck.conformance.dspk.session import Draft, Session
 
-_CANDIDATES, _LOUD_ROWS = 32, 4
 _SUSPICIOUS = 2.5
 """A distance that repeats reach about once in ten, as a multiple of their typical one."""
 SEEN, _SILENT = 1.0, -2.4
 """The scores at which `silent` has its answer."""
-
-Sides = tuple[Change, Change]
 
 
 @dataclass
 class Learnt:
     """What one case finds out about a drafter, for the others."""
 
-    loud_rows: list[int] = field(default_factory=list)
     reads_rows: bool | None = None
     blind_spots: list[tuple[int, int]] = field(default_factory=list)
     """Sizes of window and ages of row, from which on a row's effect is lost in rounding."""
@@ -55,38 +49,14 @@ class Twins:
     def _play(self, number: int, change: Change) -> Script:
         return play(self.session, self._history, number, change, self._mask, alike=not self.noise.is_exact)
 
-    def _negative(self, row: int) -> bytes:
-        return with_bits_flipped(0x8000, self.session.terms.limits.row_bytes, row)
+    def _louder(self, change: Change) -> Change:
+        return change._replace(edit=self.noise.loud) if change.edit is other_row else change
 
-    def _opposites(self, change: Change, row: int) -> Sides:
-        negative = self._negative(row)
-        return Change(change.rows, lambda _: row), change._replace(edit=lambda _: negative)
-
-    def _loud_rows(self) -> list[int]:
-        if not self.learnt.loud_rows:
-            short = Twins(self.session, in_one_piece(min(6, self.session.window)))
-
-            def loudness(row: int) -> float:
-                return sum(map(self.distance, short.pairs(row, short._opposites(Change((2,)), row)).values()))
-
-            candidates = self.session.random.sample(range(ROW_IDS), _CANDIDATES)
-            self.learnt.loud_rows = sorted(candidates, key=loudness, reverse=True)[:_LOUD_ROWS]
-        return self.learnt.loud_rows
-
-    def sides(self, number: int, change: Change) -> Sides:
-        """Every third window gets ordinary rows, since a drafter may happen to overlook the loud ones at some place."""
-        if self.noise.repeats_exactly or self.noise.is_hash or change.edit is not UNCHANGED.edit or not change.rows:
-            return UNCHANGED, change
-        if number % 3 == 2:
-            return UNCHANGED, change._replace(edit=self._negative)
-        return self._opposites(change, self._loud_rows()[number % _LOUD_ROWS])
-
-    def pairs(self, number: int, sides: Sides) -> dict[Place, Pair]:
-        if sides[0] is UNCHANGED and number not in self._unchanged:
+    def pairs(self, number: int, change: Change) -> dict[Place, Pair]:
+        if number not in self._unchanged:
             self._unchanged[number] = self._play(number, UNCHANGED)
-        one = self._unchanged[number] if sides[0] is UNCHANGED else self._play(number, sides[0])
-        other = self._play(number, sides[1]).drafts
-        return {place: (draft, other[place]) for place, draft in one.drafts.items() if _alike(draft, other.get(place))}
+        one, other = self._unchanged[number].drafts, self._play(number, self._louder(change)).drafts
+        return {place: (draft, other[place]) for place, draft in one.items() if _alike(draft, other.get(place))}
 
     def distance(self, pair: Pair) -> float:
         return self.noise.near(pair[0]).distance(*pair)
@@ -94,7 +64,7 @@ class Twins:
     def effects(self, number: int, change: Change) -> dict[Place, float]:
         """As multiples of a repeat's distance; infinite or 0 if repeats are exact."""
         found = {}
-        for place, pair in self.pairs(number, self.sides(number, change)).items():
+        for place, pair in self.pairs(number, change).items():
             distance, repeat = self.distance(pair), self.noise.by_repeat(pair[0])
             found[place] = distance / repeat if repeat else math.inf if distance else 0.0
         return found
@@ -118,7 +88,7 @@ class Twins:
 
     def tell_apart(self, number: int, change: Change, place: Place, odds: float = ODDS) -> tuple[Bet, Pair | None]:
         """Toss a coin for which twin to play, and guess it from the draft. Without an effect half the guesses fail."""
-        sides, bet, seen = self.sides(number, change), Bet(odds=odds), (list[Draft](), list[Draft]())
+        sides, bet, seen = (UNCHANGED, self._louder(change)), Bet(odds=odds), (list[Draft](), list[Draft]())
         while bet.is_open:
             coin = self.session.random.getrandbits(1) if all(seen) else int(bool(seen[0]))
             draft = self._play(number, sides[coin]).drafts.get(place)
@@ -137,8 +107,9 @@ class Twins:
         live = {row for place in places for row in self.first.held(place)}
         others = {slot for slot in range(self.session.slots) if slot not in slots}
         change = Change(set(self.first.sent.values()) - live, anchors=others, dead=True)
-        for number in (0, 2, 1, 3)[:windows]:
-            suspects = self._moved(number, change, places)
+        for number in range(windows):
+            if suspects := self._moved(number, change, places):
+                del self._unchanged[number]  # the outlier may have been that play
             for place in self._moved(number, change, suspects):
                 self._accuse(number, change, place)
 
@@ -158,7 +129,7 @@ class Twins:
             fail(expected, actual, rule=DEAD_DATA_RULE, field=field)
 
         def trial(window: int, _: object) -> dict[Place, Pair]:
-            pairs = self.pairs(number + window, (UNCHANGED, change))
+            pairs = self.pairs(number + window, change)
             return {place: pairs[place]} if place in pairs else {}
 
         # The difference does not follow what this history sends. It may still be far too large for rounding.

@@ -121,7 +121,10 @@ class _Walker:
         near = request.position if strayed else end
         first_pos = near + path.randint(-REACH, REACH) if afresh else end - path.choice((0, 0, 0, 0, 1, 2, 3))
         first_pos = max(0, min(first_pos, session.terms.max_model_len - rows - 9 * afresh))
-        fate = path.choices(("plain", "stale", "bad", "newer"), (24, 2, 1, 1))[0]
+        fate = path.choices(("plain", "stale", "bad", "newer"), (24, 2, 1, 1 + 3 * self.walk.anywhere))[0]
+        if fate == "newer" and self.walk.anywhere:  # a new request joins the batch with its prompt
+            rows = min(path.choice((session.window, path.randint(1, session.window))), most_rows)
+            first_pos = path.choice((0, max(0, request.position - rows)))
         return self.s.entry(
             rows,
             first_pos,

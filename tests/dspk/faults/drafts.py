@@ -84,7 +84,7 @@ DRAFTS = {
         "dspk.draft.any-route", on_context("context = context._replace(anchor_pos=context.anchor_pos + entry.slot)")
     ),
     "rows-from-least-offset": variant(
-        "dspk.draft.any-route",
+        "dspk.step.larger-offset",
         before(
             worker,
             "started, table, results",
