@@ -13,6 +13,7 @@ from tests.dspk import tamper
 Transformer = TransformerDrafter
 ExactTransformer = partial(Transformer, seed=1, follows_batch=False)
 JitteryTransformer = partial(Transformer, seed=2, jitter=True)
+DeafJitteryTransformer = partial(TransformerDrafter, gain=0, jitter=True)
 SharpTransformer = partial(Transformer, seed=3, sharpness=8, gain=2)  # rounding now and then moves a draft far
 FaintTransformer = partial(Transformer, seed=4, sharpness=0.1, gain=0.25)  # a row moves it no more than rounding
 
@@ -74,3 +75,11 @@ class Smooth(Noisy):
         mean = np.mean(vectors, axis=0) if vectors else np.zeros(32)
         logits = np.round(np.roll(mean, context.anchor_token + sum(drafted)) * 8) / 2
         return Prediction(logits.astype(np.float32), round(float(mean[0]) * 16) / 16, None)
+
+
+class FadingTransformer(TransformerDrafter):
+    """Reads every row, but each half as strongly as the next, so that the effect of old ones rounds away."""
+
+    def predict(self, context, drafted):
+        rows = [row * np.float32(0.5**age) for age, row in enumerate(reversed(context.rows))]
+        return super().predict(context._replace(rows=rows[::-1]), drafted)

@@ -104,6 +104,8 @@ LEGAL = {
     "transformer-jittery": legal(drafter="JitteryTransformer"),
     "transformer-sharp": legal(drafter="SharpTransformer"),
     "transformer-faint": legal(drafter="FaintTransformer", shape={"window": 32, "max_rows_per_step": 128}),
+    "transformer-fading": legal(drafter="FadingTransformer", shape={"window": 48, "max_rows_per_step": 192}),
+    "transformer-deaf-jittery": legal(drafter="DeafJitteryTransformer"),
     "transformer-sampled": legal(drafter="Transformer", **SAMPLED),
     "transformer-jittery-sampled": legal(drafter="JitteryTransformer", **SAMPLED),
 }
