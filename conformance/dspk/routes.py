@@ -1,9 +1,11 @@
 """Histories that bring a window's rows to the worker in different ways."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 from servecheck.conformance.dspk.dead_data import DEAD_DATA
+from servecheck.conformance.dspk.events import EVENTS
 from servecheck.conformance.dspk.noise import noise_of
 from servecheck.conformance.dspk.script import BASE, History, Script
 from servecheck.spec.dspk.layouts import ROWS_ALIGNMENT, EntryFlag
@@ -53,6 +55,25 @@ def _after_other_requests(s: Script) -> None:
     s.session.reset(2)
     s.session.hello(session=s.session.other_id(), proto_min=2, proto_max=2)
     s.send(1, 2)
+
+
+def _beside(disturb: Callable[[Script, int], object]) -> History:
+    """Short windows at both ends of a ring in every other slot, and something that must leave them alone."""
+
+    def history(s: Script) -> None:
+        for parity, first_pos in itertools.product((0, 1), (0, 2 * s.window - 2)):
+            if slots := range(parity, min(s.session.batch, s.session.step_rows // 3, 4), 2):
+                s.step(*(s.entry(3, first_pos, slot=slot, new_gen=True, draft=False) for slot in slots))
+                disturb(s, parity)
+                s.watching = True
+                s.step(*(s.entry(0, first_pos + 3, slot=slot) for slot in slots))
+
+    return history
+
+
+def _every_event(s: Script, slot: int) -> None:
+    for event in EVENTS.values():
+        event(s.session, s.entry(1, slot=slot))
 
 
 def _in_a_batch(s: Script) -> None:
@@ -119,6 +140,8 @@ ROUTES: dict[str, History] = {
     "rollback-with-any-first-pos": _with_any_first_pos,
     "reconnected": _after_reconnecting,
     "after-other-requests": _after_other_requests,
+    "beside-resets": _beside(lambda s, parity: s.session.reset(0xAAAAAAAA >> parity)),
+    "after-every-event": _beside(_every_event),
     "in-a-batch": _in_a_batch,
     "behind-an-undrafted-entry": _behind_an_undrafted_entry,
     "in-a-full-batch": _in_a_full_batch,

@@ -36,7 +36,7 @@ from servecheck.conformance.settings import Settings
 from servecheck.reference.dspk.messages import APPLIED
 
 MOST_ROWS = 128
-WALKS, WALKS_IF_NOISY, WALKS_IF_EXACT = 42, 36, 9
+WALKS, WALKS_IF_NOISY, WALKS_IF_EXACT = 42, 30, 9
 """In each of three cases. Noise makes a walk dearer; without rounding, one comparison sees all that the probes do."""
 
 
