@@ -93,6 +93,8 @@ class _Walker:
         path, count = self.path, len(self.requests)
         if path.random() < 0.15:
             EVENTS[path.choice(list(EVENTS))](self.session, self._entry(path.choice(self.requests), 1))
+        elif path.random() < 0.08:
+            self.session.reset(1 << path.choice(self.requests).slot % 32)
         chosen = path.sample(self.requests, path.choice((count, path.randint(1, count), path.randint(1, count))))
         self._send(chosen, [self._entry(request, self.session.step_rows // len(chosen)) for request in chosen])
 
@@ -121,7 +123,10 @@ class _Walker:
         near = request.position if strayed else end
         first_pos = near + path.randint(-REACH, REACH) if afresh else end - path.choice((0, 0, 0, 0, 1, 2, 3))
         first_pos = max(0, min(first_pos, session.terms.max_model_len - rows - 9 * afresh))
-        fate = path.choices(("plain", "stale", "bad", "newer"), (24, 2, 1, 1))[0]
+        fate = path.choices(("plain", "stale", "bad", "newer"), (24, 2, 1, 1 + 3 * self.walk.anywhere))[0]
+        if fate == "newer" and self.walk.anywhere:  # a new request joins the batch with its prompt
+            rows = min(path.choice((session.window, path.randint(1, session.window))), most_rows)
+            first_pos = path.choice((0, max(0, request.position - rows)))
         return self.s.entry(
             rows,
             first_pos,
