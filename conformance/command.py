@@ -21,8 +21,9 @@ from typing import IO, Any, TypeVar
 import pytest
 
 from servecheck.conformance.cases import CannotRun
-from servecheck.conformance.referee import CASE
+from servecheck.conformance.recorder import CASE
 from servecheck.conformance.settings import Settings
+from servecheck.conformance.suites import BY_NAME
 from servecheck.reference.cores import cores
 from servecheck.reference.findings import Message
 
@@ -83,11 +84,11 @@ class Command:
     _environment: dict[str, str] = field(default_factory=os.environ.copy, compare=False, repr=False)
 
     @classmethod
-    def for_suite(cls, settings: Settings, suite: str, reference: Sequence[str]) -> "Command":
-        """The user's command for a suite; if there is none, `python -m` with the words of `reference`."""
+    def for_suite(cls, settings: Settings, suite: str, reference: Sequence[str] = ()) -> "Command":
+        """The user's command for a suite; if there is none, `python -m` with `reference`, or with the suite's own."""
         text = settings.target(suite)
         if text is None:
-            return cls((sys.executable, "-P", "-m", *reference), settings.timeout)
+            return cls((sys.executable, "-P", "-m", *(reference or BY_NAME[suite].reference)), settings.timeout)
         try:
             return cls(tuple(shlex.split(text)), settings.timeout)
         except ValueError as error:

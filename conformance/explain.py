@@ -3,7 +3,8 @@
 import shlex
 from collections.abc import Iterator
 
-from servecheck.conformance.settings import Settings
+from servecheck.conformance.settings import Settings, flag
+from servecheck.conformance.suites import suite_of
 from servecheck.reference.findings import Finding, Message
 from servecheck.reference.text import printable
 from servecheck.spec.rules import find_rule
@@ -45,10 +46,9 @@ def message_lines(message: Message, marked: str) -> Iterator[str]:
 
 def repeat_command(settings: Settings, case_id: str) -> str:
     """The command that runs one case again."""
-    suite, defaults = case_id.partition(":")[0], Settings()
-    names = ["worker", "worker_cmd", "profile", "startup_timeout"] if suite == "dspk" else [f"{suite}_cmd"]
-    words = ["servecheck", "run", suite]
-    for name in [*names, "timeout", "seed", "effort"]:
-        if (value := getattr(settings, name, None)) != getattr(defaults, name, None):
-            words += [f"--{name.replace('_', '-')}", str(value)]
+    suite, defaults = suite_of(case_id), Settings()
+    words = ["servecheck", "run", suite.name]
+    for name in [*(target.setting for target in suite.targets), *suite.repeated, "timeout", "seed", "effort"]:
+        if (value := getattr(settings, name)) != getattr(defaults, name):
+            words += [flag(name), str(value)]
     return printable(shlex.join([*words, *["--strict"] * settings.strict, "-k", case_id]))

@@ -47,9 +47,9 @@ class ForkedCommand(Command):
 
 
 @contextlib.contextmanager
-def suite_command(settings: Settings, suite: str, *words: str) -> Iterator[Command]:
-    """The user's command for a suite; if there is none, `servecheck` with these words."""
-    command = Command.for_suite(settings, suite, ("servecheck", *words))
+def suite_command(settings: Settings, suite: str) -> Iterator[Command]:
+    """The user's command for a suite; if there is none, the suite's own `servecheck` command, forked for each run."""
+    command = Command.for_suite(settings, suite)
     forked = ForkedCommand(command.argv, command.timeout)
     try:
         yield forked if settings.target(suite) is None else command

@@ -5,15 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from servecheck.conformance.results import CaseResult, Report, Status
-from servecheck.conformance.settings import SUITES
+from servecheck.conformance.suites import BY_NAME, suite_of
 from servecheck.reference.errors import InputError, UsageError
 from servecheck.reference.files import read_text
 from servecheck.spec.rules import all_rules
-
-_FORMER_NAMES = {"dspk:larger_offset[": "dspk:route_does_not_matter[larger-offset]"}
-"""Cases that now find a fault which older files list under another case."""
-_LEAK, _LEAK_CASES = "dspk.session.new-id", ("dspk:new_session_drops_", "dspk:earlier_session_id_")
-"""While one session leaks into the next, which other cases fail depends on their order."""
 
 
 @dataclass(frozen=True)
@@ -31,10 +26,11 @@ class KnownFailures:
         return cls({entry: f"{path}, line {number}" for entry, number in entries if entry})
 
     def excused(self, case: CaseResult) -> frozenset[str]:
-        names = [case.id.lower(), *(former for start, former in _FORMER_NAMES.items() if case.id.startswith(start))]
+        suite = suite_of(case.id)
+        names = [case.id.lower(), *(old for start, old in suite.former_names.items() if case.id.startswith(start))]
         listed = any(name in self.places for name in names)
-        leak_listed = _LEAK not in case.rules and any(entry.startswith(_LEAK_CASES) for entry in self.places)
-        rules = {*self.places, *[_LEAK] * leak_listed}
+        leak_listed = suite.leak not in case.rules and any(entry.startswith(suite.leak_cases) for entry in self.places)
+        rules = {*self.places, *[suite.leak] * leak_listed}
         return frozenset(finding.rule for finding in case.findings if listed or finding.rule in rules)
 
     def stale(self, ran: Collection[CaseResult], left_out: Collection[CaseResult], whole: set[str]) -> Iterator[str]:
@@ -43,15 +39,16 @@ class KnownFailures:
         `left_out` are the cases that were collected but not selected; `whole` the suites whose every case is in one
         of the two lists.
         """
-        rules, leaking = all_rules(), any(_LEAK in case.known for case in ran)
+        rules = all_rules()
+        leaking = [name for name, suite in BY_NAME.items() if any(suite.leak in case.known for case in ran)]
         for entry, place in self.places.items():
             cases = [case for case in ran if entry == case.id.lower() or entry in case.all_rules]
             others = [case for case in left_out if entry == case.id.lower() or entry in case.rules]
             suite, colon, _ = entry.partition(":")
-            elsewhere = entry in rules or (colon and suite in SUITES and suite not in whole)
+            elsewhere = entry in rules or (colon and suite in BY_NAME and suite not in whole)
             if not (cases or others or elsewhere):
                 yield f"{place}: {entry} matches no case and no rule"
-            elif leaking and suite == "dspk" and not entry.startswith(_LEAK_CASES):
+            elif suite in leaking and not entry.startswith(BY_NAME[suite].leak_cases):
                 continue
             elif cases and not others and not any(self._may_fail(entry, case) for case in cases):
                 yield f"{place}: {entry} is listed as a known failure but did not fail; remove it"

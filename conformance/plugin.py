@@ -7,7 +7,7 @@ import pytest
 
 from servecheck.conformance.cases import MARKER, Case
 from servecheck.conformance.known import KnownFailures
-from servecheck.conformance.referee import CASE, REFEREE, Referee
+from servecheck.conformance.recorder import CASE, RECORDER, Recorder
 from servecheck.conformance.settings import Settings
 from servecheck.reference.errors import UsageError
 
@@ -37,13 +37,13 @@ def pytest_configure(config: pytest.Config) -> None:
         raise pytest.UsageError(str(error)) from None
     except OSError as error:
         raise pytest.UsageError(f"{error.filename}: {error.strerror}") from None
-    config.stash[REFEREE] = Referee(settings, known)
-    config.pluginmanager.register(config.stash[REFEREE], "servecheck-referee")
+    config.stash[RECORDER] = Recorder(settings, known)
+    config.pluginmanager.register(config.stash[RECORDER], "servecheck-recorder")
 
 
 @pytest.fixture(scope="session")
 def servecheck_settings(pytestconfig: pytest.Config) -> Settings:
-    return pytestconfig.stash[REFEREE].report.settings
+    return pytestconfig.stash[RECORDER].report.settings
 
 
 @pytest.fixture

@@ -1,26 +1,43 @@
 """What one run tests, and how."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
-SUITES = ("dspk", "codec", "trace", "cache", "gate")
+from servecheck.conformance.suites import BY_NAME
+
+SUITES = tuple(BY_NAME)
 STARTUP_SECONDS = 600.0
+T = TypeVar("T")
 
 
 def _option(default: Any, kind: type, metavar: str, description: str) -> Any:
     return field(default=default, metadata={"type": kind, "metavar": metavar, "help": description})
 
 
+def _with_targets(cls: type[T]) -> type[T]:
+    """Make an option of each suite's targets. One that the class declares keeps its place, and the others follow."""
+    for suite in BY_NAME.values():
+        for target in suite.targets:
+            cls.__annotations__[target.setting] = str | None
+            setattr(cls, target.setting, _option(None, str, target.metavar, target.help))
+    return cls
+
+
+def flag(setting: str) -> str:
+    return f"--{setting.replace('_', '-')}"
+
+
 @dataclass(frozen=True)
+@_with_targets
 class Settings:
     """Each field is an option: `--NAME` of `servecheck run`, and `--servecheck-NAME` of pytest."""
 
-    worker: str | None = _option(None, str, "URL", "A DSPK worker: tcp://HOST:PORT or ofl://HOST:PORT.")
-    worker_cmd: str | None = _option(None, str, "CMD", "Starts a worker. Its URL is in its output, or in --worker.")
-    codec_cmd: str | None = _option(None, str, "CMD", "Starts an adapter for a DSPK codec.")
-    trace_cmd: str | None = _option(None, str, "CMD", "Runs a trace preparer.")
-    cache_cmd: str | None = _option(None, str, "CMD", "Runs a cache simulator.")
-    gate_cmd: str | None = _option(None, str, "CMD", "Runs a gate checker.")
+    worker: str | None = None
+    worker_cmd: str | None = None
+    codec_cmd: str | None = None
+    trace_cmd: str | None = None
+    cache_cmd: str | None = None
+    gate_cmd: str | None = None
     profile: str | None = _option(None, str, "NAME|FILE", "The shape of the DSPK worker's model.")
     timeout: float = _option(10.0, float, "SECONDS", "How long to wait for one answer.")
     seed: int = _option(0, int, "N", "Seeds the generated cases.")
@@ -33,8 +50,8 @@ class Settings:
 
     def target(self, suite: str) -> str | None:
         """The URL or command that the user gave for a suite."""
-        given: str | None = getattr(self, "worker_cmd" if suite == "dspk" else f"{suite}_cmd")
-        return self.worker if suite == "dspk" and given is None else given
+        given = (getattr(self, target.setting) for target in reversed(BY_NAME[suite].targets))
+        return next((each for each in given if each is not None), None)
 
     @property
     def targeted_suites(self) -> tuple[str, ...]:

@@ -22,6 +22,7 @@ MOVES = {
         "conformance.codec.generate": "conformance.codec.generated",
         "conformance.codec.process": "conformance.codec.target",
         "conformance.gate.checker": "conformance.gate.target",
+        "conformance.referee": "conformance.recorder",
         "conformance.trace.judging": "conformance.trace.judge",
         "conformance.trace.running": "conformance.trace.target",
         "reference.dspk.audit": "reference.dspk.traffic.audit",

@@ -12,9 +12,10 @@ from pathlib import Path
 import pytest
 
 from servecheck import conformance
-from servecheck.conformance.referee import REFEREE, RESULT
+from servecheck.conformance.recorder import RECORDER, RESULT
 from servecheck.conformance.results import CaseResult, Report
-from servecheck.conformance.settings import SUITES, Settings
+from servecheck.conformance.settings import SUITES, Settings, flag
+from servecheck.conformance.suites import BY_NAME
 from servecheck.reference.errors import UsageError
 from servecheck.reference.files import blaming_for_space, write_text
 from servecheck.reports.junit import completed_junit
@@ -93,7 +94,7 @@ def _chosen_suites(suites: Sequence[str], settings: Settings) -> list[str]:
         if suite not in SUITES:
             raise UsageError(f"no suite {suite!r}; the suites are {', '.join(SUITES)}")
         if targeted and suite not in targeted:
-            option = "--worker or --worker-cmd" if suite == "dspk" else f"--{suite}-cmd"
+            option = " or ".join(flag(target.setting) for target in BY_NAME[suite].targets)
             raise UsageError(f"the {suite} suite has no target: give {option}, or leave the suite out")
     return [suite for suite in SUITES if suite in (named or targeted or SUITES)]
 
@@ -148,7 +149,7 @@ class _Bridge:
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         # pytest has read its settings by now, and users' commands get the environment that they expect.
         self._restore_environment()
-        self.report = session.config.stash[REFEREE].report
+        self.report = session.config.stash[RECORDER].report
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if not report.passed:

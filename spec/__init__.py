@@ -1,8 +1,11 @@
 """The contracts: for each its version, rules, prose, layouts, schemas and profiles."""
 
 from importlib import import_module
+from pathlib import Path
 
-CONTRACTS = ("dspk", "pp3q", "trace", "cache", "gate")
+_FOUND = sorted(path.parent.name for path in Path(__file__).parent.glob("*/rules.toml"))
+CONTRACTS = tuple(dict.fromkeys(("dspk", "pp3q", "trace", "cache", "gate", *_FOUND)))
+"""Each folder here that has rules. Those that are named set the order."""
 
 
 class SpecError(ValueError):

@@ -15,7 +15,7 @@ from servecheck.vectors.store import Vector, load
 
 @pytest.fixture(scope="package")
 def cache_simulator(servecheck_settings: Settings, tmp_path_factory: pytest.TempPathFactory) -> Iterator[Simulator]:
-    with suite_command(servecheck_settings, "cache", "cache", "replay") as command:
+    with suite_command(servecheck_settings, "cache") as command:
         yield Simulator(command, tmp_path_factory.mktemp("cache"))
 
 

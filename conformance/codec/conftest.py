@@ -13,7 +13,7 @@ _ROUNDS = 25
 
 @pytest.fixture(scope="session")
 def codec_adapter(servecheck_settings: Settings) -> Iterator[Adapter]:
-    adapter = Adapter(Command.for_suite(servecheck_settings, "codec", ["servecheck.reference.dspk.adapter"]))
+    adapter = Adapter(Command.for_suite(servecheck_settings, "codec"))
     yield adapter
     adapter.close()
 

@@ -14,7 +14,7 @@ from servecheck.conformance.dspk.discovery import Discovery, Facts, stranger
 from servecheck.conformance.dspk.link import Link, with_log
 from servecheck.conformance.dspk.session import Session
 from servecheck.conformance.dspk.target import WorkerTarget
-from servecheck.conformance.referee import CASE
+from servecheck.conformance.recorder import CASE
 from servecheck.conformance.service import Startup, progress_on_stderr
 from servecheck.conformance.settings import STARTUP_SECONDS, Settings
 from servecheck.reference.dspk.profile import load_profile

@@ -11,7 +11,7 @@ from servecheck.conformance.settings import Settings
 
 @pytest.fixture(scope="session")
 def gate_checker(servecheck_settings: Settings, tmp_path_factory: pytest.TempPathFactory) -> Iterator[Checker]:
-    with suite_command(servecheck_settings, "gate", "gate", "check") as command:
+    with suite_command(servecheck_settings, "gate") as command:
         yield Checker(command, tmp_path_factory.mktemp("gate"))
 
 

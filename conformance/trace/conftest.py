@@ -5,7 +5,7 @@ import pytest
 
 from servecheck.conformance.cases import Case
 from servecheck.conformance.command import Command, side_by_side
-from servecheck.conformance.referee import CASE, REFEREE
+from servecheck.conformance.recorder import CASE, RECORDER
 from servecheck.conformance.settings import Settings
 from servecheck.conformance.trace.target import TIMEOUT_FACTOR, Bench, Run, Trial
 
@@ -16,7 +16,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 
     A user's implementation gets the machine to itself.
     """
-    if not config.stash[REFEREE].report.settings.targeted_suites:
+    if not config.stash[RECORDER].report.settings.targeted_suites:
         ours = [item for item in items if CASE in item.stash]
         if first := next((item for item in ours if item.stash[CASE].suite == "trace"), None):
             items.insert(items.index(ours[0]), items.pop(items.index(first)))
@@ -26,7 +26,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 def trace_runs(
     request: pytest.FixtureRequest, servecheck_settings: Settings, tmp_path_factory: pytest.TempPathFactory
 ) -> Iterator[Callable[[Trial], Run]]:
-    command = Command.for_suite(servecheck_settings, "trace", ("servecheck", "trace", "prepare"))
+    command = Command.for_suite(servecheck_settings, "trace")
     command = replace(command, timeout=command.timeout * TIMEOUT_FACTOR)
     bench = Bench(command, tmp_path_factory.mktemp("trace"), servecheck_settings)
     with side_by_side(request.session, "trace", "trial", command, bench.run) as outcome:

@@ -1,7 +1,9 @@
 """`servecheck run`."""
 
 import contextlib
+import inspect
 import sys
+from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,7 +15,7 @@ from servecheck.commands.common import command_line, file_option
 from servecheck.commands.reporting import HtmlReport, JsonReport, conclude
 from servecheck.conformance.known import known_failures_text
 from servecheck.conformance.results import CaseResult, Report
-from servecheck.conformance.settings import SUITES, Settings
+from servecheck.conformance.settings import SUITES, Settings, flag
 from servecheck.reference.files import check_outputs, write_text
 from servecheck.reference.progress import Advance, unheard
 from servecheck.terminal import progress, warn
@@ -21,9 +23,15 @@ from servecheck.terminal import progress, warn
 app = command_line()
 
 
-def _setting(name: str) -> Any:
-    about = next(field.metadata for field in fields(Settings) if field.name == name)
-    return typer.Option(f"--{name.replace('_', '-')}", metavar=about["metavar"] or None, help=about["help"])
+def _with_settings(command: Callable[..., None]) -> Callable[..., None]:
+    """Show typer an option for each field of Settings, in the place of the command's `**options`."""
+    suites, *own, _ = inspect.signature(command).parameters.values()
+    options = []
+    for each in fields(Settings):
+        option = typer.Option(flag(each.name), metavar=each.metadata["metavar"] or None, help=each.metadata["help"])
+        options.append(own[0].replace(name=each.name, default=each.default, annotation=Annotated[each.type, option]))
+    command.__signature__ = inspect.Signature([suites, *options, *own])  # type: ignore[attr-defined]
+    return command
 
 
 class _ProgressBar(runner.Observer):
@@ -39,20 +47,10 @@ class _ProgressBar(runner.Observer):
 
 
 @app.command()
+@_with_settings
 def run(
     suites: Annotated[list[str] | None, typer.Argument(metavar=f"[{'|'.join(SUITES)}]...")] = None,
-    worker: Annotated[str | None, _setting("worker")] = None,
-    worker_cmd: Annotated[str | None, _setting("worker_cmd")] = None,
-    codec_cmd: Annotated[str | None, _setting("codec_cmd")] = None,
-    trace_cmd: Annotated[str | None, _setting("trace_cmd")] = None,
-    cache_cmd: Annotated[str | None, _setting("cache_cmd")] = None,
-    gate_cmd: Annotated[str | None, _setting("gate_cmd")] = None,
-    profile: Annotated[str | None, _setting("profile")] = None,
-    timeout: Annotated[float, _setting("timeout")] = Settings.timeout,
-    seed: Annotated[int, _setting("seed")] = Settings.seed,
-    effort: Annotated[int, _setting("effort")] = Settings.effort,
-    strict: Annotated[bool, _setting("strict")] = False,
-    known_failures: Annotated[str | None, _setting("known_failures")] = None,
+    *,
     exit_first: Annotated[bool, typer.Option("-x", "--exitfirst", help="Stop at the first failure.")] = False,
     keyword: Annotated[str, typer.Option("-k", metavar="EXPR", help="Select cases by case id or rule id.")] = "",
     list_only: Annotated[bool, typer.Option("--list", help="List the cases and their rules; run nothing.")] = False,
@@ -60,21 +58,20 @@ def run(
     junit: Annotated[Path | None, file_option("--junit", "Write the report as JUnit XML.")] = None,
     html: HtmlReport = None,
     write_known: Annotated[Path | None, file_option("--write-known-failures", "List the cases that failed.")] = None,
-    startup_timeout: Annotated[float | None, _setting("startup_timeout")] = None,
+    **options: Any,
 ) -> None:
     """Run conformance suites against the targets given or, with none, against the reference.
 
     A run against a live DSPK worker evicts its engine. Exit code: 0 nothing failed, 1 a rule is broken,
     2 bad usage or it could not run.
     """
-    given = locals()
-    settings = Settings(**{each.name: given[each.name] for each in fields(Settings)})
+    settings = Settings(**options)
     if list_only:
         for case in runner.run(suites or (), settings, keyword=keyword, list_only=True).cases:
             print(case.id, *case.rules)
         return
-    check_outputs([json, junit, html], [known_failures])
-    check_outputs([json, junit, html, write_known], [profile])
+    check_outputs([json, junit, html], [settings.known_failures])
+    check_outputs([json, junit, html, write_known], [settings.profile])
     with contextlib.ExitStack() as bar:
         report = runner.run(
             suites or (), settings, keyword=keyword, exit_first=exit_first, junit=junit, observer=_ProgressBar(bar)

@@ -95,10 +95,10 @@ def _select(scopes: list[str] | None) -> list[Rule]:
 def _coverage(rules: list[Rule]) -> list["Coverage"]:
     from servecheck import runner
     from servecheck.conformance.coverage import coverage
-    from servecheck.conformance.settings import SUITES
+    from servecheck.conformance.suites import BY_NAME
 
     contracts = {rule.contract for rule in rules}
-    suites = [suite for suite in SUITES if contracts & ({"dspk", "pp3q"} if suite in ("dspk", "codec") else {suite})]
+    suites = [suite.name for suite in BY_NAME.values() if contracts.intersection(suite.contracts)]
     found = coverage(runner.run(suites, list_only=True).cases)
     return [found[rule.id] for rule in rules]
 

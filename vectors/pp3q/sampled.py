@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from servecheck.spec.dspk.layouts import (
     REPLY_HEADER,
+    ROWS_ALIGNMENT,
     STEP_HEADER,
     Capability,
     EntryFlag,
@@ -88,6 +89,8 @@ def _steps() -> Iterator[Vector]:
     yield from made.wrong_lengths("dspk.step.length", cut_in_metas=last + 3)
     # The rows are zero, so they would also pass for a meta.
     data = patched(build("step", {**samples.step(entry(0, 3, 9)), "rows": "00" * 18}), STEP_HEADER, step_flags=2)
+    inside = (entry_offset(1) + SAMPLE_META.sizeof() - 1) // ROWS_ALIGNMENT * ROWS_ALIGNMENT
+    data = patched(data, STEP_HEADER, rows_offset=inside)[: inside + 18]
     yield made.invalid("offset-inside-metas", "Leaving no room for the metas.", data, "dspk.step.offset", "rows_offset")
 
 

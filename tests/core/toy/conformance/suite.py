@@ -95,7 +95,7 @@ def hostile(servecheck_case):
 
 @rule("gate.toy.sound")
 def runs_command(servecheck_settings):
-    done = Command.for_suite(servecheck_settings, "gate", ["servecheck", "--version"]).run()
+    done = Command.for_suite(servecheck_settings, "gate").run()
     require(done.exit_code == 0, "exit code 0", done.crash or done.exit_code)
 
 

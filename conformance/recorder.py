@@ -11,6 +11,7 @@ from servecheck.conformance.explain import explain, repeat_command
 from servecheck.conformance.known import KnownFailures
 from servecheck.conformance.results import CaseResult, Report, Status
 from servecheck.conformance.settings import SUITES, Settings
+from servecheck.conformance.suites import BY_NAME
 from servecheck.reference.errors import UsageError
 from servecheck.reference.findings import Finding
 from servecheck.reference.text import printable
@@ -18,7 +19,7 @@ from servecheck.spec.rules import find_rule
 
 CASE = pytest.StashKey[Case]()
 RESULT = pytest.StashKey[CaseResult]()
-REFEREE = pytest.StashKey["Referee"]()
+RECORDER = pytest.StashKey["Recorder"]()
 _OUR_SUITES = "servecheck.conformance."
 
 
@@ -32,14 +33,14 @@ def _suite_of(item: pytest.Function, first_rule: str) -> str:
     if _is_ours(item):
         return module.removeprefix(_OUR_SUITES).partition(".")[0]
     contract = find_rule(first_rule).contract
-    return contract if contract in SUITES else "dspk"
+    return next(suite.name for suite in BY_NAME.values() if contract in suite.contracts)
 
 
 def _shown(value: object) -> str:
     return str(getattr(value, "name", None) or repr(value))
 
 
-class Referee:
+class Recorder:
     def __init__(self, settings: Settings, known: KnownFailures) -> None:
         self.report = Report(settings)
         self._known = known
@@ -180,3 +181,6 @@ class Referee:
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         for complaint in self.report.stale + self.report.obstacles * self.report.tested_nothing:
             terminalreporter.write_line(f"servecheck: {printable(complaint)}", red=True)
+
+
+Referee, REFEREE = Recorder, RECORDER  # their released names

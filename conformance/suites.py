@@ -1,0 +1,62 @@
+"""The suites. Each is a folder beside this file, and one row here."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Target(NamedTuple):
+    """A setting that names the implementation to test."""
+
+    setting: str
+    help: str
+    metavar: str = "CMD"
+
+
+@dataclass(frozen=True)
+class Suite:
+    name: str
+    contracts: tuple[str, ...]
+    """A user's own case counts with the first suite that has the contract of its rule."""
+    targets: tuple[Target, ...]
+    """If several are given, the last is the target."""
+    reference: tuple[str, ...] = ()
+    """What `python -m` runs if none is given."""
+    repeated: tuple[str, ...] = ()
+    """The settings that the command which repeats a case needs, beside the targets and those of every suite."""
+    former_names: Mapping[str, str] = field(default_factory=dict)
+    """By the start of their ids, cases that find a fault which older known-failures files list under another case."""
+    leak: str = ""
+    """A rule that, while it is broken, makes other cases fail depending on their order."""
+    leak_cases: tuple[str, ...] = ()
+    """How the ids of that rule's own cases start."""
+
+
+_ROWS = (
+    Suite(
+        "dspk",
+        ("dspk", "pp3q"),
+        (
+            Target("worker", "A DSPK worker: tcp://HOST:PORT or ofl://HOST:PORT.", "URL"),
+            Target("worker_cmd", "Starts a worker. Its URL is in its output, or in --worker."),
+        ),
+        repeated=("profile", "startup_timeout"),
+        former_names={"dspk:larger_offset[": "dspk:route_does_not_matter[larger-offset]"},
+        leak="dspk.session.new-id",
+        leak_cases=("dspk:new_session_drops_", "dspk:earlier_session_id_"),
+    ),
+    Suite(
+        "codec",
+        ("dspk", "pp3q"),
+        (Target("codec_cmd", "Starts an adapter for a DSPK codec."),),
+        ("servecheck.reference.dspk.adapter",),
+    ),
+    Suite("trace", ("trace",), (Target("trace_cmd", "Runs a trace preparer."),), ("servecheck", "trace", "prepare")),
+    Suite("cache", ("cache",), (Target("cache_cmd", "Runs a cache simulator."),), ("servecheck", "cache", "replay")),
+    Suite("gate", ("gate",), (Target("gate_cmd", "Runs a gate checker."),), ("servecheck", "gate", "check")),
+)
+BY_NAME = {suite.name: suite for suite in _ROWS}
+
+
+def suite_of(case_id: str) -> Suite:
+    return BY_NAME[case_id.partition(":")[0]]
