@@ -37,7 +37,7 @@ def _effect(session: Session, number: int, row: int) -> float:
 
 
 def loud_rows(session: Session) -> Callable[[int], Row]:
-    """Gives a loud row, of either sign, in place of any random one."""
+    """Gives a loud row in place of any random one. Its sign is that row's parity."""
     size, source = session.terms.limits.row_bytes, session.case.random()
     direction = np.zeros(size // 2)
     for number, row in enumerate(source.sample(range(ROW_IDS), _PROBES)):
@@ -45,4 +45,4 @@ def loud_rows(session: Session) -> Callable[[int], Row]:
     direction /= np.sqrt(np.mean(direction * direction)) or 1
     own = (_OWN_SHARE * _values(row, size) for row in source.sample(range(ROW_IDS), _VARIANTS))
     variants = [_as_row(sign * direction + each) for each in own for sign in (1, -1)]
-    return lambda row: variants[row * row // 7 % len(variants)]
+    return lambda row: variants[row % len(variants)]

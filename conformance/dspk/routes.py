@@ -107,6 +107,7 @@ def _in_short_appends(s: Script) -> None:
 
 def _growing(s: Script) -> None:
     """Every draft is compared: amid rounding, a lost row shows best before the window has filled."""
+    s.send(s.window, BASE - 1, generation=s.generation - 1, draft=False)
     s.watching = True
     for position in range(BASE, BASE + (4 if noise_of(s.session).is_exact else min(s.window, MOST_APPENDS))):
         s.send(1, position)

@@ -57,7 +57,9 @@ class Script:
         self.generation = GENERATION + _GENERATIONS * session.plays + 2 * (change.dead and not mask)
         self._change, self._steps = change, 0
         data = random.Random(f"{session.case.seed}:{session.case.id}:{number}")
-        self._first_row, self._token, self.key = data.randrange(ROW_IDS), data.getrandbits(62), data.getrandbits(30) + 1
+        self._token, self.key = data.getrandbits(62), data.getrandbits(30) + 1
+        # A row's parity differs from its neighbours', and from that of what the play before has left in its place.
+        self._first_row = 2 * data.randrange(ROW_IDS) + number
         self._dead = random.Random(data.random() + change.dead)
 
     def dead_token(self) -> int:
@@ -111,6 +113,12 @@ class Script:
 History = Callable[[Script], object]
 
 
+def _restart_with_key(script: Script) -> None:
+    """In a session of the same id the keyed draw gives the same tokens, so q can be compared at every position."""
+    script.session.restart()
+    script.session.restart(script.key)
+
+
 def play(
     session: Session, history: History, number: int, change: Change = UNCHANGED, mask: int = 0, *, alike: bool = True
 ) -> Script:
@@ -123,10 +131,10 @@ def play(
     session.ends.clear()
     script = Script(session, number, change, mask)
     with session.setting_up():
-        if not session.plays:
+        if mask:
+            _restart_with_key(script)
+        elif not session.plays:
             session.restart()
-        if mask:  # with the same key, the keyed draw gives the same tokens, and q can be compared at every position
-            session.restart(script.key)
         history(script)
     return script
 
@@ -145,15 +153,15 @@ def by_plain_route(script: Script, places: Iterable[Place]) -> dict[Place, Draft
 
     A greedy one goes into another slot. A sampled one keeps its slot and all else that its draws are keyed by.
     """
-    session, plain = script.session, {}
+    session, plain, used = script.session, {}, dict[int, int]()
     with session.setting_up():
-        if script.mask:
-            session.restart()
-            session.restart(script.key)
         for place in sorted(places, key=lambda place: (-mask_of(script.drafts[place]), place)):
             (wire, window, *_), mask = script.drafts[place], mask_of(script.drafts[place])
             slot = wire.slot if mask else int(wire.slot == 0 < session.slots - 1)
             generation = wire.generation if mask else _GENERATIONS * session.plays + _GENERATIONS // 2
+            if mask and (not used or generation < used.get(slot, 0)):
+                _restart_with_key(script)
+            used[slot] = generation
             fields: dict[str, Any] = {"anchor_token": wire.anchor_token, "mask": mask, "seed": script.key}
             fields |= {"slot": slot, "generation": generation, "new_gen": True, "margin": session.has_margin}
             session.load(window, wire.anchor_pos - len(window), step_id=place[0], **fields)

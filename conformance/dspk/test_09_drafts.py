@@ -185,4 +185,4 @@ def test_random_histories(session: Session, full_windows: float, servecheck_sett
 @rule(ANY_ROUTE_RULE)
 @each("walk", {"short-windows": Walk(120, full_windows=0), "full-windows": Walk(12, full_windows=1)})
 def test_drafts_along_a_random_walk(session: Session, walk: Walk, servecheck_settings: Settings) -> None:
-    require_any_route(session, replace(walk, steps=walk.steps * servecheck_settings.effort))
+    require_any_route(session, replace(walk, steps=walk.steps * servecheck_settings.effort), masks(session)[-1])

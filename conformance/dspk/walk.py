@@ -48,7 +48,7 @@ class _Walker:
         self.walk, self.s, self.path, self.session = walk, s, path, s.session
         most = max(1, min(self.session.batch, self.session.step_rows // 4, MOST_SLOTS if path.random() < 0.3 else 4))
         slots = path.sample(range(self.session.slots if path.random() < 0.5 else most), most)
-        masks = path.choice(((1,), (1, 1, 0), (1, 0))) if self.session.sampled else (0,)
+        masks = path.choice(((1,), (1, 1, 0), (1, 0))) if s.mask else (0,)
         self.requests = [
             _Request(slot, self._position(), path.random() < walk.full_windows, s.generation + 1, path.choice(masks))
             for slot in slots
@@ -131,7 +131,7 @@ class _Walker:
             rows,
             first_pos,
             slot=request.slot,
-            generation=request.generation + {"stale": -1, "newer": 1}.get(fate, 0),
+            generation=max(0, request.generation + {"stale": -1, "newer": 1}.get(fate, 0)),
             mask=request.mask,
             anchor_pos=first_pos + rows + 9 * (fate == "bad"),
             draft=path.random() < 0.7,
