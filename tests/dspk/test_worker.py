@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 
 from servecheck.reference import dspk
 from servecheck.reference.dspk.drafter import HashDrafter, Prediction
+from servecheck.reference.dspk.judge.worker import WorkerJudge
 from servecheck.reference.dspk.server import OFL_CONNECTIONS, serving
 from servecheck.reference.dspk.transport import Address, OflHello, connect
 from servecheck.reference.dspk.worker import Worker
-from servecheck.reference.dspk.worker_judge import WorkerJudge
 from servecheck.reference.errors import UsageError
 from servecheck.reference.wire import CodecError
 from servecheck.spec.dspk.layouts import EntryStatus, Op
@@ -141,7 +141,7 @@ def test_command_says_why_it_refuses():
         "servecheck: refused a HELLO with CONFIG_MISMATCH: "
         "window theirs 9, ours 8; sample_mode theirs 2, ours 1; max_slots theirs 5, ours 1 to 4"
     )
-    assert "MALFORMED" in malformed and "192" in malformed
+    assert "MALFORMED" in malformed and str(dspk.codec.HELLO.size) in malformed
 
 
 def test_library_refuses_quietly():
