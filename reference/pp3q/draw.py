@@ -16,7 +16,7 @@ _KEY_STEPS = 0x9E3779B9, 0xBB67AE85
 
 
 def draw_key(session: int, slot: int, generation: int, seed: int) -> int:
-    data = _KEY.pack(KeyInput(session=session, slot=slot, generation=generation, seed=seed))
+    data = _KEY.pack(KeyInput(session, slot, generation, seed))
     return int.from_bytes(hashlib.blake2b(data, digest_size=KEY_BYTES, person=KEY_PERSON).digest(), "little")
 
 

@@ -155,3 +155,12 @@ def test_tokens_that_do_not_fit_are_refused(tokens):
 def test_stats_that_are_not_json_are_refused(value):
     with pytest.raises(CodecError):
         dspk.encode_stats({"a": value})
+
+
+def test_the_short_ways_to_a_frame_and_a_reset_write_what_the_layouts_do():
+    form = {"op": 2, "seq": "3", "session": 4, "status": 5, "body": "6162"}
+    assert dspk.encode_frame(2, 3, 4, b"a", b"b", status=5) == forms.build(
+        "frame", forms.completed(codec.HEADER.layout, form)
+    )
+    reset = forms.build("reset", forms.completed(codec.RESET.layout, {"slot_mask": 0x01020305}))
+    assert (dspk.encode_reset(0x01020305), dspk.decode_reset(reset)) == (reset, 0x01020305)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from servecheck.vectors.dspk import conversations, messages, replies, transports
-from servecheck.vectors.dspk.forms import spelt_out
+from servecheck.vectors.dspk.schema import spelt_out
 from servecheck.vectors.store import Vector
 
 schema_object = spelt_out

@@ -15,7 +15,7 @@ import construct
 
 from servecheck.spec.dspk import layouts
 from servecheck.spec.dspk.layouts import ROWS_ALIGNMENT, ReplyFlag, StepFlag
-from servecheck.spec.layout import Field, Layout, fields, type_name
+from servecheck.spec.layout import Field, Layout, fields
 from servecheck.spec.pp3q.layouts import SAMPLE_META, TRAILER_HEADER
 
 Form: TypeAlias = dict[str, Any]
@@ -31,7 +31,7 @@ DEFINED_BITS = {
     "reply_flags": sum(ReplyFlag),
     "capabilities": sum(layouts.Capability),
 }
-_TEXTS = "client_name", "worker_name", "service", "text"
+TEXTS = "client_name", "worker_name", "service", "text"
 _IMPLIED = "body_len", "payload_len", "n_req", "rows_offset"
 
 
@@ -48,13 +48,13 @@ def integer_range(field: Field) -> tuple[int, int]:
 
 def as_json(field: Field, value: Any) -> Any:
     if field.code == "s":
-        return value.rstrip(b"\0").decode("latin-1") if field.name in _TEXTS else value.hex()
+        return value.rstrip(b"\0").decode("latin-1") if field.name in TEXTS else value.hex()
     return str(value) if field.code in "qQ" else list(value) if field.length > 1 else int(value)
 
 
 def _from_json(field: Field, value: Any) -> Any:
     if field.code == "s":
-        return value.encode("latin-1").ljust(field.length, b"\0") if field.name in _TEXTS else bytes.fromhex(value)
+        return value.encode("latin-1").ljust(field.length, b"\0") if field.name in TEXTS else bytes.fromhex(value)
     return value if field.length > 1 else int(value)
 
 
@@ -139,7 +139,7 @@ def _not_json(constant: str) -> NoReturn:
 
 def _without_free_values(form: Form) -> Form:
     """A decoder may do as it likes with a name that is not NUL-padded ASCII, and with unused tap ids."""
-    free = {name for name in _TEXTS if not form.get(name, "").isascii() or "\0" in form.get(name, "")}
+    free = {name for name in TEXTS if not form.get(name, "").isascii() or "\0" in form.get(name, "")}
     if "n_taps" in form and any(form["tap_layer_ids"][form["n_taps"] :]):
         free.add("tap_layer_ids")
     return {name: value for name, value in form.items() if name not in free}
@@ -173,24 +173,6 @@ def _parse_reply(data: bytes) -> Form:
 
 def _plain(value: Any) -> Any:
     return [_plain(each) for each in value] if isinstance(value, list) else value
-
-
-def spelt_out(schema: Form) -> Form:
-    """An object of a schema, with the fields of the `layout` that it names. All are required but the `optional`."""
-
-    def member(field: Field) -> Form:
-        if field.code == "s":
-            return {"type": "string", "maxLength": field.length} if field.name in _TEXTS else {"$ref": "#/$defs/hex"}
-        one = {"$ref": f"#/$defs/{type_name(field._replace(length=1))}"}
-        many = {"type": "array", "items": one, "minItems": field.length, "maxItems": field.length}
-        return one if field.length == 1 else many
-
-    if "layout" not in schema:
-        return schema
-    stated = stated_fields(getattr(layouts, schema["layout"]))
-    properties = {field.name: member(field) for field in stated} | schema.get("properties", {})
-    required = [name for name in properties if name not in schema.get("optional", ())]
-    return {"type": "object", "properties": properties, "required": required, "additionalProperties": False}
 
 
 def changed(form: Form, changes: Mapping[str, Any]) -> Form:

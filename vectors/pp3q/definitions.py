@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from servecheck.vectors.dspk.forms import spelt_out
+from servecheck.vectors.dspk.schema import spelt_out
 from servecheck.vectors.pp3q import draws, proposals, sampled
 from servecheck.vectors.store import Vector
 
