@@ -2,6 +2,7 @@
 
 import reprlib
 import struct
+from collections.abc import Callable
 from itertools import repeat
 from typing import Any, Generic, TypeAlias, TypeVar
 
@@ -14,6 +15,7 @@ from servecheck.spec.layout import Layout, fields, struct_of
 
 Buffer: TypeAlias = bytes | bytearray | memoryview
 R = TypeVar("R", bound=tuple[Any, ...])
+_new = tuple.__new__
 
 
 class CodecError(InputError):
@@ -69,19 +71,21 @@ class Packer(Generic[R]):
         self._arrays = [(at, f.length) for at, f in enumerate(self.fields) if f.code != "s" and f.length > 1]
         self._only_numbers = all(field.code != "s" and field.length == 1 for field in self.fields)
         self._records = repeat(record)
+        self.values: Callable[[Buffer], tuple[Any, ...]] = self.unpack if self._arrays else self.struct.unpack_from
+        """The fields' values, by the fastest way."""
 
     def unpack(self, data: Buffer, offset: int = 0) -> R:
         """The caller has checked that `size` bytes are there."""
         values = self.struct.unpack_from(data, offset)
         for at, length in self._arrays:
             values = (*values[:at], values[at : at + length], *values[at + length :])
-        return tuple.__new__(self.record, values)
+        return _new(self.record, values)
 
     def unpack_all(self, data: Buffer) -> list[R]:
         """Records that stand back to back."""
         if self._arrays:
             return [self.unpack(data, at) for at in range(0, len(data), self.size)]
-        return [*map(tuple.__new__, self._records, self.struct.iter_unpack(data))]
+        return [*map(_new, self._records, self.struct.iter_unpack(data))]
 
     def pack(self, record: R) -> bytes:
         if self._only_numbers:

@@ -43,6 +43,7 @@ RESET = Packer(layouts.RESET_REQUEST, Reset)
 _SAMPLED, _HAS_MARGIN, _HAS_TRAILER = int(StepFlag.SAMPLED), int(ReplyFlag.HAS_MARGIN), int(ReplyFlag.SAMPLED)
 # Looked up once: a STEP and its reply are decoded in every round.
 _new, _array, _WORD = tuple.__new__, np.ndarray, I32.itemsize
+_step_values, _reply_values = STEP_HEADER.values, REPLY_HEADER.values
 
 
 def encode_frame(op: int, seq: int, session: int, *body: Buffer, status: int = 0) -> bytes:
@@ -169,7 +170,7 @@ def read_step(body: Buffer, limits: Limits | None = None) -> tuple[Step | None, 
     size, entries_at = len(body), STEP_HEADER.size
     if size < entries_at:
         return None, [CodecError("dspk.step.length", "body_len", f"at least {entries_at}", size)]
-    header = STEP_HEADER.unpack(body)
+    header = _new(StepHeader, _step_values(body))
     n_req, flags, offset = header.n_req, header.step_flags, header.rows_offset
     n_rows, row_bytes = header.n_rows, header.row_bytes
     metas_at = entries_at + n_req * ENTRY.size
@@ -252,7 +253,7 @@ def read_step_reply(body: Buffer) -> tuple[StepReply, int]:
     size, entries_at = len(body), REPLY_HEADER.size
     if size < entries_at:
         raise CodecError("dspk.reply.length", "body_len", f"at least {entries_at}", size)
-    header = REPLY_HEADER.unpack(body)
+    header = _new(ReplyHeader, _reply_values(body))
     n_req, num_spec, flags = header.n_req, header.num_spec, header.reply_flags
     shape, block = (n_req, num_spec), n_req * num_spec * _WORD
     ids_at = entries_at + n_req * ENTRY_RESULT.size
