@@ -23,6 +23,8 @@ DEAD_DATA_RULE, LIVE_DATA_RULE, ANY_ROUTE_RULE = "dspk.draft.dead-data", "dspk.d
 _MOST_SUSPECTS = 6
 _OUTLIERS = 1 / 3
 """The share of windows in which rounding may exceed what is allowed, as when it flips the choice of an expert."""
+_FLIPS = 1 / 4
+"""The share in which it may flip the token at one given position, if it was seen to flip any in less than a third."""
 _SETTINGS = {Value.CONFIDENCE: "confidence_tolerance", Value.MARGIN: "margin_tolerance", Value.Q: "margin_tolerance"}
 
 Trial = Callable[[int, Container[Place] | None], dict[Place, Pair]]
@@ -42,7 +44,7 @@ def is_certain(noise: Noise, one: Draft, other: Draft) -> Value | None:
 
 
 def differ(noise: Noise, pair: Pair, value: Value, expected: str, *, times: str = "", rule: str = "") -> NoReturn:
-    allowed = in_words({value: noise.allowed(pair[0])[value]}) if value in _SETTINGS else "a late token"
+    allowed = in_words({value: noise.allowed(pair[0])[value]}) if value in _SETTINGS else "a token now and then"
     setting = f"; a profile's {_SETTINGS[value]} sets another limit" if value in _SETTINGS else ""
     actual = (
         f"a difference of {in_words(widest(*pair))}: {shown(pair[0])} against {shown(pair[1])}. Rounding explains "
@@ -51,19 +53,26 @@ def differ(noise: Noise, pair: Pair, value: Value, expected: str, *, times: str 
     fail(expected, actual, rule=rule, field=f"entries[0].{value}")
 
 
+def _symptoms(noise: Noise, place: Place, pair: Pair) -> dict[tuple[Place, Value, float], float]:
+    """The differences above what is allowed. Rounding flips some token often, so a flip's position is part of it."""
+    flip = widest(*pair).get(Value.TOKENS, 0.0)
+    found = ((value, size) for value, size in excess(noise, *pair).items() if size > 1)
+    return {(place, value, flip * (value is Value.TOKENS)): size * (value is not Value.TOKENS) for value, size in found}
+
+
 def require_agreement(session: Session, trial: Trial, like: str, *, rule: str = "") -> None:
     """Rounding has outliers. So a difference in the first window only raises a suspicion, and must then recur."""
-    noise, suspects = noise_of(session), dict[tuple[Place, Value], float]()
+    noise, suspects = noise_of(session), dict[tuple[Place, Value, float], float]()
     for place, pair in trial(0, None).items():
         if value := is_certain(noise, *pair):
             differ(noise, pair, value, f"{whereabouts(place, pair[0])} to be the same {like}", rule=rule)
-        suspects |= {(place, value): size for value, size in excess(noise, *pair).items() if size > 1}
-    bets = {suspect: Bet(_OUTLIERS) for suspect in sorted(suspects, key=suspects.__getitem__)[-_MOST_SUSPECTS:]}
-    number = 1
+        suspects |= _symptoms(noise, place, pair)
+    likeliest, number = sorted(suspects, key=suspects.__getitem__)[-_MOST_SUSPECTS:], 1
+    bets = {suspect: Bet(_FLIPS if suspect[1] is Value.TOKENS else _OUTLIERS) for suspect in likeliest}
     while bets := {suspect: bet for suspect, bet in bets.items() if bet.is_open}:
-        pairs, number = trial(number, {place for place, _ in bets}), number + 1
-        for (place, value), bet in bets.items():
-            bet.add(place in pairs and excess(noise, *pairs[place]).get(value, 0) > 1)
+        pairs, number = trial(number, {place for place, _, _ in bets}), number + 1
+        for (place, value, flip), bet in bets.items():
+            bet.add(place in pairs and (place, value, flip) in _symptoms(noise, place, pairs[place]))
             if bet.won:
                 expected = f"{whereabouts(place, pairs[place][0])} to be the same {like}"
                 differ(noise, pairs[place], value, expected, times=f", which {bet} windows exceeded", rule=rule)

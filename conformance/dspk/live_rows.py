@@ -60,7 +60,18 @@ def reads_rows(session: Session) -> bool:
             for twins in candidates
             for number in range(3)
         )
+        if learnt.reads_rows and _is_faint(Twins(session, histories[-1])):
+            learnt.blind_spots.append((session.window // 4, 0))
     return learnt.reads_rows
+
+
+def _is_faint(twins: Twins) -> bool:
+    """Whether single rows of a full window show so seldom, as through tokens alone, that no contest could end."""
+    rows = len(twins.first.last_draft().window)
+    probes = (Probe(twins, twins.first.last_place(), age) for age in (0, rows // 3, rows // 2, rows - 1))
+    return not twins.noise.is_hash and not any(
+        sum((probe.effect(number) or 0) > _NOISY_EFFECT for number in range(8)) > 4 for probe in probes
+    )
 
 
 def require_a_drafter_that_reads_rows(session: Session) -> None:

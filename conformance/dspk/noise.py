@@ -123,8 +123,6 @@ class Sample:
             allowed[Value.CONFIDENCE] = max(measured, profile.confidence_tolerance + 1e-6)
             allowed[Value.MARGIN] = max(allowed[Value.MARGIN], 2 * profile.margin_tolerance)
             allowed[Value.Q] = max(allowed[Value.Q], profile.margin_tolerance)
-        if not self.is_exact:
-            allowed[Value.TOKENS] = max(allowed[Value.TOKENS], 0.4)  # late tokens flip too often to go by
         return allowed
 
     def distance(self, one: Draft, other: Draft) -> float:
