@@ -37,7 +37,7 @@ _ROWS = (
         "dspk",
         ("dspk", "pp3q"),
         (
-            Target("worker", "A DSPK worker: tcp://HOST:PORT or ofl://HOST:PORT.", "URL"),
+            Target("worker", "A DSPK worker: tcp://HOST:PORT, or the same with ofl:// or o1tcp://.", "URL"),
             Target("worker_cmd", "Starts a worker. Its URL is in its output, or in --worker."),
         ),
         repeated=("profile", "startup_timeout"),

@@ -105,6 +105,11 @@ def _in_short_appends(s: Script) -> None:
         s.step(*(s.entry(path.randint(1, most), session.ends[slot], slot=slot) for slot in slots))
 
 
+def _deep_rollback(script: Script) -> None:
+    script.send(script.window, BASE)
+    script.send(0, BASE + 3)
+
+
 def _growing(s: Script) -> None:
     """Every draft is compared: amid rounding, a lost row shows best before the window has filled."""
     s.send(s.window, BASE - 1, generation=s.generation - 1, draft=False)
@@ -136,7 +141,7 @@ ROUTES: dict[str, History] = {
     "twice-round-the-ring": _in_pieces(lambda s: [s.window - 1, 3, s.window - 1, 2], 0),
     "short-appends": _in_short_appends,
     "growing": _growing,
-    "deep-rollback": lambda s: (s.send(s.window, BASE), s.send(0, BASE + 3)),
+    "deep-rollback": _deep_rollback,
     "long-haul": _in_pieces(lambda s: [1, 2, 3] * 90, 0),
     "rollback-with-any-first-pos": _with_any_first_pos,
     "reconnected": _after_reconnecting,

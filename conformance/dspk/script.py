@@ -77,8 +77,9 @@ class Script:
 
     def entry(self, rows: int, first_pos: int = 0, *, slot: int = 0, **fields: Any) -> Planned:
         """With no rows, a rollback to `first_pos`."""
-        fields = {"generation": self.generation, "anchor_token": self.anchor(slot), "mask": self.mask} | fields
-        return entry(rows=self.rows(rows), first_pos=first_pos, slot=slot, **{"seed": self.key} | fields)
+        own = {"generation": self.generation, "anchor_token": self.anchor(slot), "mask": self.mask, "seed": self.key}
+        fields = own | fields
+        return entry(rows=self.rows(rows), first_pos=first_pos, slot=slot, **fields)
 
     def step(self, *entries: Planned, **options: Any) -> StepReply:
         self._steps += 1
