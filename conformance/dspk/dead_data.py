@@ -135,7 +135,7 @@ def _padding(s: Script) -> None:
     if s.session.send(probe._replace(padding=b"\x3f" * len(probe.padding))).status != FrameStatus.OK:
         not_applicable("the worker refuses padding that is not zero")
     s.session.trusting_model = True
-    s.step(s.entry(2), extra_padding=ROWS_ALIGNMENT, padding_byte=0x3C + s.dead_token() % 4)
+    s.step(s.entry(2), extra_padding=ROWS_ALIGNMENT, padding_byte=s.dead_byte())
 
 
 def _earlier_drafts(held: Callable[[Script], int], then: int) -> History:

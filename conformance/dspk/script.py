@@ -65,6 +65,10 @@ class Script:
     def dead_token(self) -> int:
         return self._dead.randrange(self.session.terms.vocab_size)
 
+    def dead_byte(self) -> int:
+        """Two of these make an ordinary bfloat16."""
+        return 0x3C + 3 * self._change.dead
+
     def anchor(self, slot: int) -> int:
         return (self._token + 7919 * slot + 17 * (slot in self._change.anchors)) % self.session.terms.vocab_size
 
