@@ -15,7 +15,7 @@ from random import Random
 
 from servecheck.conformance.cache import judge
 from servecheck.conformance.cache.generated import RECIPES, TRIALS
-from servecheck.conformance.cache.simulator import Run, Trial
+from servecheck.conformance.cache.target import Run, Trial
 from servecheck.conformance.cases import Violation
 from servecheck.conformance.command import Completed
 from servecheck.vectors.store import load

@@ -16,7 +16,7 @@ import numpy as np
 
 from benchmarks.codec_support import baseline_parser
 from servecheck.conformance.codec import generate
-from servecheck.conformance.codec.defects import trailer_defects
+from servecheck.conformance.codec.generated import trailer_defects
 from servecheck.reference import dspk, pp3q
 from servecheck.reference.dspk import CodecError
 from servecheck.reference.dspk.codec import HEADER

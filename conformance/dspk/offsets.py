@@ -3,8 +3,8 @@
 import numpy as np
 
 from servecheck.conformance.cases import require
+from servecheck.conformance.dspk.drafts.evidence import Bet
 from servecheck.conformance.dspk.entries import Row, entry, row_data
-from servecheck.conformance.dspk.evidence import Bet
 from servecheck.conformance.dspk.session import Session
 from servecheck.reference.dspk.messages import StepReply
 

@@ -6,17 +6,21 @@ from dataclasses import replace
 from functools import partial
 
 from servecheck.conformance.cases import not_applicable, require, rule, undecided
-from servecheck.conformance.dspk.comparison import ANY_ROUTE_RULE, DEAD_DATA_RULE, LIVE_DATA_RULE, require_any_route
-from servecheck.conformance.dspk.dead_data import DEAD_DATA
-from servecheck.conformance.dspk.entries import Row, entry, row_data
-from servecheck.conformance.dspk.live_rows import (
+from servecheck.conformance.dspk.drafts.comparison import (
+    ANY_ROUTE_RULE,
+    DEAD_DATA_RULE,
+    LIVE_DATA_RULE,
+    require_any_route,
+)
+from servecheck.conformance.dspk.drafts.dead_data import DEAD_DATA
+from servecheck.conformance.dspk.drafts.live_rows import (
     reads_rows,
     require_a_drafter_that_reads_rows,
     require_rows,
 )
-from servecheck.conformance.dspk.noise import noise_of
-from servecheck.conformance.dspk.routes import LIVE_DATA, ROUTES
-from servecheck.conformance.dspk.script import (
+from servecheck.conformance.dspk.drafts.noise import noise_of
+from servecheck.conformance.dspk.drafts.routes import LIVE_DATA, ROUTES
+from servecheck.conformance.dspk.drafts.script import (
     BASE,
     EVERY_ROW,
     Change,
@@ -28,10 +32,11 @@ from servecheck.conformance.dspk.script import (
     other_row,
     play,
 )
+from servecheck.conformance.dspk.drafts.twins import Twins
+from servecheck.conformance.dspk.drafts.walk import Walk
+from servecheck.conformance.dspk.entries import Row, entry, row_data
 from servecheck.conformance.dspk.session import Session
-from servecheck.conformance.dspk.twins import Twins
 from servecheck.conformance.dspk.variants import each
-from servecheck.conformance.dspk.walk import Walk
 from servecheck.conformance.settings import Settings
 from servecheck.reference.dspk.messages import APPLIED
 

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 from servecheck.conformance.cases import not_applicable, require, rule, undecided
+from servecheck.conformance.dspk.drafts.script import History, Script
+from servecheck.conformance.dspk.drafts.twins import Twins
 from servecheck.conformance.dspk.entries import (
     GENERATION,
     HELD,
@@ -20,9 +22,7 @@ from servecheck.conformance.dspk.entries import (
 from servecheck.conformance.dspk.malformed import with_metas
 from servecheck.conformance.dspk.mixed import send_mixed_batches
 from servecheck.conformance.dspk.sampling import draw
-from servecheck.conformance.dspk.script import History, Script
 from servecheck.conformance.dspk.session import Session
-from servecheck.conformance.dspk.twins import Twins
 from servecheck.conformance.dspk.variants import each
 from servecheck.conformance.settings import Settings
 from servecheck.reference.dspk.codec import encode_step

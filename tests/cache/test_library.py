@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from servecheck.conformance.cache.simulator import Trial
+from servecheck.conformance.cache.target import Trial
 from servecheck.reference.cache import Options, model, parse_trace, read_trace, replay, write_trace
 from servecheck.reference.cache import trace as reader
 from servecheck.reference.cache.keep import parse_keep_map

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from servecheck import runner
-from servecheck.conformance.dspk.evidence import Bet
+from servecheck.conformance.dspk.drafts.evidence import Bet
 from servecheck.conformance.settings import Settings
 from servecheck.reports.document import report_document
 from tests.dspk.variant import command

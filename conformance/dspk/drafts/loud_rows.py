@@ -9,8 +9,8 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
+from servecheck.conformance.dspk.drafts.script import Change, in_one_piece, play
 from servecheck.conformance.dspk.entries import ROW_IDS, Row, row_data, with_bits_flipped
-from servecheck.conformance.dspk.script import Change, in_one_piece, play
 from servecheck.conformance.dspk.session import Session
 
 _PROBES, _VARIANTS = 96, 61

@@ -8,7 +8,7 @@ from collections.abc import Callable, Container, Iterable
 from typing import Any, NamedTuple
 
 from servecheck.conformance.cases import undecided
-from servecheck.conformance.dspk.distance import mask_of
+from servecheck.conformance.dspk.drafts.distance import mask_of
 from servecheck.conformance.dspk.entries import GENERATION, ROW_IDS, Planned, Row, entry
 from servecheck.conformance.dspk.session import Draft, Session
 from servecheck.reference.dspk.messages import StepReply

@@ -9,12 +9,12 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple, NoReturn
 
 from servecheck.conformance.cases import fail, undecided
-from servecheck.conformance.dspk.comparison import LIVE_DATA_RULE
-from servecheck.conformance.dspk.distance import mask_of, whereabouts
-from servecheck.conformance.dspk.evidence import Bet
-from servecheck.conformance.dspk.script import BASE, EVERY_ROW, Change, Place, in_one_piece
+from servecheck.conformance.dspk.drafts.comparison import LIVE_DATA_RULE
+from servecheck.conformance.dspk.drafts.distance import mask_of, whereabouts
+from servecheck.conformance.dspk.drafts.evidence import Bet
+from servecheck.conformance.dspk.drafts.script import BASE, EVERY_ROW, Change, Place, in_one_piece
+from servecheck.conformance.dspk.drafts.twins import SEEN, Twins, learnt_of
 from servecheck.conformance.dspk.session import Draft, Session
-from servecheck.conformance.dspk.twins import SEEN, Twins, learnt_of
 
 _CONTEST = range(100, 340)
 """Windows that no quick look has used."""

@@ -4,10 +4,10 @@ from collections.abc import Callable, Container
 from typing import NoReturn
 
 from servecheck.conformance.cases import Violation, fail
-from servecheck.conformance.dspk.distance import Value, in_words, shown, whereabouts, widest
-from servecheck.conformance.dspk.evidence import Bet
-from servecheck.conformance.dspk.noise import Noise, Pair, noise_of
-from servecheck.conformance.dspk.script import (
+from servecheck.conformance.dspk.drafts.distance import Value, in_words, shown, whereabouts, widest
+from servecheck.conformance.dspk.drafts.evidence import Bet
+from servecheck.conformance.dspk.drafts.noise import Noise, Pair, noise_of
+from servecheck.conformance.dspk.drafts.script import (
     EVERY_ROW,
     UNCHANGED,
     Change,

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from servecheck.conformance.cases import not_applicable
+from servecheck.conformance.dspk.drafts.script import BASE, LARGER_OFFSET_RULE, History, Script
 from servecheck.conformance.dspk.entries import Planned, entry
-from servecheck.conformance.dspk.script import BASE, LARGER_OFFSET_RULE, History, Script
 from servecheck.conformance.dspk.session import Session
 from servecheck.spec.dspk.layouts import ROWS_ALIGNMENT, FrameStatus
 

@@ -10,10 +10,9 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from servecheck.conformance.dspk.distance import Sizes, Value, gaps, in_words, mask_of, widest
-from servecheck.conformance.dspk.entries import Row, with_bits_flipped
-from servecheck.conformance.dspk.loud_rows import loud_rows
-from servecheck.conformance.dspk.script import (
+from servecheck.conformance.dspk.drafts.distance import Sizes, Value, gaps, in_words, mask_of, widest
+from servecheck.conformance.dspk.drafts.loud_rows import loud_rows
+from servecheck.conformance.dspk.drafts.script import (
     BASE,
     EVERY_ROW,
     UNCHANGED,
@@ -25,6 +24,7 @@ from servecheck.conformance.dspk.script import (
     other_row,
     play,
 )
+from servecheck.conformance.dspk.entries import Row, with_bits_flipped
 from servecheck.conformance.dspk.session import Draft, Session
 from servecheck.conformance.dspk.target import WorkerTarget
 from servecheck.reference.dspk.profile import Profile

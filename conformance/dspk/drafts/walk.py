@@ -3,9 +3,9 @@
 import random
 from dataclasses import dataclass
 
+from servecheck.conformance.dspk.drafts.script import Script
 from servecheck.conformance.dspk.entries import Planned
 from servecheck.conformance.dspk.events import EVENTS
-from servecheck.conformance.dspk.script import Script
 from servecheck.reference.dspk.messages import APPLIED
 from servecheck.spec.dspk.layouts import ROWS_ALIGNMENT, EntryFlag
 
