@@ -1,13 +1,17 @@
 """The results of a run: by case, by rule, and as one verdict."""
 
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from servecheck.conformance.settings import Settings
 from servecheck.reference.findings import Finding
 from servecheck.spec.rules import Level, Rule, all_rules, find_rule
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
 class Status(StrEnum):
@@ -73,6 +77,21 @@ class RuleResult:
     cases: tuple[CaseResult, ...]
 
 
+@dataclass(frozen=True)
+class Plot:
+    title: str
+    draw: Callable[["Axes"], object]
+    """Called only when a page is written. Each point becomes an element of it, so draw a few thousand at most."""
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    """Its key in the JSON report, and its heading on the page."""
+    columns: tuple[str, ...]
+    rows: Sequence[Sequence[str | float | None]]
+
+
 @dataclass
 class Report:
     settings: Settings
@@ -86,6 +105,8 @@ class Report:
     interrupted: bool = False
     figures: dict[str, Any] = field(default_factory=dict)
     """What was measured, by name, as JSON values."""
+    plots: list[Plot] = field(default_factory=list)
+    tables: list[Table] = field(default_factory=list)
 
     def rules(self) -> list[RuleResult]:
         by_rule = defaultdict(list)

@@ -1,7 +1,6 @@
 """Writing a matplotlib figure, the same way for every plot."""
 
 import warnings
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,8 +17,6 @@ def check_plottable(path: Path) -> None:
     """Raise now, before the work, what drawing would raise later."""
     if path.suffix.lower() not in SUFFIXES:
         raise UsageError(f"{path}: a plot's name must end in {', '.join(SUFFIXES)}")
-    if not find_spec("matplotlib"):
-        raise UsageError("a plot needs matplotlib: install servecheck with its [plot] extra")
 
 
 def save_figure(figure: "Figure", path: Path) -> None:

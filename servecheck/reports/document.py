@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from servecheck import __version__, spec
-from servecheck.conformance.results import CaseResult, Report
+from servecheck.conformance.results import CaseResult, Report, Table
 
 FORMAT = 1
 
@@ -27,7 +27,12 @@ def report_document(report: Report) -> dict[str, Any]:
         ],
         "cases": [_case(case) for case in report.cases],
         **({"figures": report.figures} if report.figures else {}),
+        **({"tables": {table.name: _rows(table) for table in report.tables}} if report.tables else {}),
     }
+
+
+def _rows(table: Table) -> list[dict[str, Any]]:
+    return [dict(zip(table.columns, row, strict=True)) for row in table.rows]
 
 
 def _case(case: CaseResult) -> dict[str, Any]:
