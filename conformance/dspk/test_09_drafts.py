@@ -19,7 +19,7 @@ from servecheck.conformance.dspk.drafts.live_rows import (
     require_rows,
 )
 from servecheck.conformance.dspk.drafts.noise import noise_of
-from servecheck.conformance.dspk.drafts.routes import LIVE_DATA, ROUTES
+from servecheck.conformance.dspk.drafts.routes import LIVE_DATA, ROUTES, long_decode
 from servecheck.conformance.dspk.drafts.script import (
     BASE,
     EVERY_ROW,
@@ -185,6 +185,17 @@ def test_random_histories(session: Session, full_windows: float, servecheck_sett
                 twins, {slot: _likely_victim(twins.first, place, kind, path) for slot, place in places.items()}
             )
         require_any_route(session, walk, masks(session)[-1], first=twins.first, rule=ANY_ROUTE_RULE)
+
+
+@rule(DEAD_DATA_RULE, LIVE_DATA_RULE, ANY_ROUTE_RULE)
+def test_long_decode_beside_idle_slots(session: Session) -> None:
+    twins = Twins(session, long_decode, mask := masks(session)[-1])
+    if not twins.noise.is_exact:
+        first = {place[1]: place for place in sorted(twins.first.drafts, reverse=True)}
+        twins.require_no_effect(first)
+        if reads_rows(session):
+            require_rows(twins, {slot: twins.first.held(place)[-1] for slot, place in first.items()})
+    require_any_route(session, long_decode, mask, first=twins.first, rule=ANY_ROUTE_RULE)
 
 
 @rule(ANY_ROUTE_RULE)

@@ -11,6 +11,8 @@ from servecheck.conformance.dspk.events import EVENTS
 from servecheck.spec.dspk.layouts import ROWS_ALIGNMENT, EntryFlag
 
 MOST_APPENDS = 72
+LONG_DECODE = 132
+"""STEPs: more than a timer for idle slots is likely to count, and enough to go round a ring several times."""
 
 
 def _in_pieces(sizes: Callable[[Script], list[int]], first_pos: int, **earlier: Any) -> History:
@@ -71,6 +73,17 @@ def _beside(disturb: Callable[[Script, int], object]) -> History:
     return history
 
 
+def _after_one_reset_of_several(s: Script) -> None:
+    s.session.needs(slots=2)
+    slots = range(min(s.session.batch, 4))
+    for mask in (0b1111, 0b1110):
+        for slot in slots:
+            s.send(s.window, slot=slot, draft=False)
+        s.session.reset(mask)
+        s.watching = True
+        s.step(*(s.entry(1, 2, slot=slot) for slot in slots if mask >> slot & 1))
+
+
 def _every_event(s: Script, slot: int) -> None:
     for event in EVENTS.values():
         event(s.session, s.entry(1, slot=slot))
@@ -118,6 +131,22 @@ def _growing(s: Script) -> None:
         s.send(1, position)
 
 
+def long_decode(s: Script) -> None:
+    """Slot 0 appends and rolls back for long, while a full window and a short one sit out. Then they all draft."""
+    path, ends = s.session.case.random(), s.session.ends
+    held = [s.window, s.window, 1 + s.window // 6][: s.session.slots]
+    for slot, rows in enumerate(held):
+        s.send(rows, BASE * (slot > 0), slot=slot)
+    for _ in range(LONG_DECODE):
+        s.send(path.choice((0, 1, 2, 3, 4, 5, 6)), ends[0] - path.choice((0, 0, 0, 1)))
+    s.send(1, ends[0])
+    s.watching = True
+    for slot in range(len(held)):
+        s.send(1, ends[slot], slot=slot)
+        # Among few rows, a wrong one stands far above rounding.
+        s.send(0, ends[slot] - max(0, len(s.session.drafts[slot].window) - 3), slot=slot)
+
+
 LIVE_DATA: dict[str, History] = {
     "one-row": lambda s: s.send(1),
     "partial": lambda s: s.send(3, BASE),
@@ -147,6 +176,7 @@ ROUTES: dict[str, History] = {
     "reconnected": _after_reconnecting,
     "after-other-requests": _after_other_requests,
     "beside-resets": _beside(lambda s, parity: s.session.reset(0xAAAAAAAA >> parity)),
+    "after-one-reset-of-several": _after_one_reset_of_several,
     "after-every-event": _beside(_every_event),
     "in-a-batch": _in_a_batch,
     "behind-an-undrafted-entry": _behind_an_undrafted_entry,

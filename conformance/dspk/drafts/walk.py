@@ -94,7 +94,7 @@ class _Walker:
         if path.random() < 0.15:
             EVENTS[path.choice(list(EVENTS))](self.session, self._entry(path.choice(self.requests), 1))
         elif path.random() < 0.08:
-            self.session.reset(1 << path.choice(self.requests).slot % 32)
+            self.session.reset(sum({1 << request.slot % 32 for request in path.choices(self.requests, k=2)}))
         chosen = path.sample(self.requests, path.choice((count, path.randint(1, count), path.randint(1, count))))
         self._send(chosen, [self._entry(request, self.session.step_rows // len(chosen)) for request in chosen])
 

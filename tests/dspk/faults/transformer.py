@@ -65,6 +65,14 @@ TRANSFORMER = {
     "transformer-q-reads-rolled-back-row": fault(
         DEAD, KEEP_ROLLED_BACK, reading("(*context.rows, *slot.dead * meta.mask)"), **SAMPLED
     ),
+    "transformer-idle-slot-loses-rows": fault(
+        ROUTE,
+        on_table(
+            "named = {e.slot for e in step.entries}; "
+            "[setattr(s, 'idle', 0 if n in named else getattr(s, 'idle', 0) + 1) for n, s in enumerate(self._slots)]; "
+            "[s.rows.__setitem__(0, s.rows[0] * 0) for s in self._slots if s.rows and s.idle == 100]"
+        ),
+    ),
     "transformer-short-draft-skips-a-row": fault(
         "dspk.draft.prefix", reading("context.rows[depth < self._terms.num_spec :]")
     ),
