@@ -50,6 +50,11 @@ def complaint(name, seed, whole):
     rule = chosen.rule
     settings = Settings(worker_cmd=command(name), profile="tiny", seed=seed, timeout=3.0 if name in FAULTS else 10.0)
     keyword = rule if name not in LEGAL and not whole else ""
+    if name in FAULTS and not whole:
+        # Each further failure of a noisy drafter takes seconds to prove.
+        report = runner.run(["dspk"], settings, keyword=keyword, exit_first=True)
+        if report.exit_code == 1 and rule in failures(report)[1]:
+            return ""
     report = runner.run(["dspk"], settings, keyword=keyword)
     by_status = {status: set() for status in ("failed", "warned")}
     for result in report.rules():
