@@ -9,7 +9,7 @@ from servecheck.conformance.dspk.session import Session
 MOST_SLOTS = 8
 MIXED_ROUNDS, REGULAR_ROUNDS = 60, 20
 """The rounds of one request."""
-MIXED_ENTRIES, OVERLAPPING_ENTRIES = 520, 320
+MIXED_ENTRIES, OVERLAPPING_ENTRIES = 600, 320
 """With the regular sessions, these make about 6,000 draws that count."""
 MOST_IDLE_STEPS = 50
 """The judge counts no draw in a reply with a broken trailer, so without a limit such a worker would never be done."""
@@ -37,9 +37,10 @@ def _requests(session: Session, slot: int) -> Iterator[Planned]:
     can_be_complete = slot == 0 and _can_be_complete(session)
     for generation in itertools.count(GENERATION):
         seed = random.randint(I64_MIN, I64_MAX)
-        start, rows = (0, stride) if can_be_complete else (random.randrange(rounds * stride), 1)
+        room = random.choice((rounds * stride, session.terms.max_model_len - rounds * stride))
+        start, rows = (0, stride) if can_be_complete else (random.randrange(room), 1)
         for first_pos in range(start, start + rounds * stride, stride):
-            token, mask = random.randrange(session.terms.vocab_size), int(random.random() < 0.9)
+            token, mask = random.randrange(session.terms.vocab_size), int(random.random() < 0.8)
             common = entry(slot=slot, generation=generation, anchor_token=token, mask=mask, seed=seed)
             wire = _placed(common, first_pos, rows).wire
             if random.random() < 0.15:  # the rows first, and then the draft without any
@@ -52,8 +53,8 @@ def _mixed(session: Session, slots: int) -> Iterator[_Round]:
     session.restart()
     requests = [_requests(session, slot) for slot in range(slots)]
     for _ in range(MIXED_ENTRIES // slots):
-        session.random.shuffle(requests)
-        yield session.seq, [next(request) for request in requests]
+        size = slots if session.random.random() < 0.6 else session.random.randint(1, slots)
+        yield session.seq, [next(request) for request in session.random.sample(requests, size)]
 
 
 def _in_step(

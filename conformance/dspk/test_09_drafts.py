@@ -10,6 +10,7 @@ from servecheck.conformance.dspk.drafts.comparison import (
     ANY_ROUTE_RULE,
     DEAD_DATA_RULE,
     LIVE_DATA_RULE,
+    RUNS,
     require_any_route,
 )
 from servecheck.conformance.dspk.drafts.dead_data import DEAD_DATA
@@ -84,7 +85,7 @@ def test_live_rows_count(session: Session, history: History) -> None:
 @each("history", ROUTES)
 def test_route_does_not_matter(session: Session, history: History) -> None:
     for mask in masks(session):
-        require_any_route(session, history, mask)
+        require_any_route(session, history, mask, runs=RUNS[: 2 - mask])
 
 
 def _with_n_out(session: Session, n_outs: list[int]) -> None:
@@ -184,7 +185,8 @@ def test_random_histories(session: Session, full_windows: float, servecheck_sett
             require_rows(
                 twins, {slot: _likely_victim(twins.first, place, kind, path) for slot, place in places.items()}
             )
-        require_any_route(session, walk, masks(session)[-1], first=twins.first, rule=ANY_ROUTE_RULE)
+        runs = (RUNS[number % 4 == 3],)
+        require_any_route(session, walk, masks(session)[-1], first=twins.first, rule=ANY_ROUTE_RULE, runs=runs)
 
 
 @rule(DEAD_DATA_RULE, LIVE_DATA_RULE, ANY_ROUTE_RULE)
@@ -195,7 +197,7 @@ def test_long_decode_beside_idle_slots(session: Session) -> None:
         twins.require_no_effect(first)
         if reads_rows(session):
             require_rows(twins, {slot: twins.first.held(place)[-1] for slot, place in first.items()})
-    require_any_route(session, long_decode, mask, first=twins.first, rule=ANY_ROUTE_RULE)
+    require_any_route(session, long_decode, mask, first=twins.first, rule=ANY_ROUTE_RULE, runs=RUNS)
 
 
 @rule(ANY_ROUTE_RULE)

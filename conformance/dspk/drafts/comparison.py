@@ -1,6 +1,7 @@
 """Drafts that must be equal up to rounding, because their windows are."""
 
 from collections.abc import Callable, Container
+from functools import partial
 from typing import NoReturn
 
 from servecheck.conformance.cases import Violation, fail
@@ -20,6 +21,8 @@ from servecheck.conformance.dspk.drafts.script import (
 from servecheck.conformance.dspk.session import Draft, Session
 
 DEAD_DATA_RULE, LIVE_DATA_RULE, ANY_ROUTE_RULE = "dspk.draft.dead-data", "dspk.draft.live-data", "dspk.draft.any-route"
+RUNS = 1, 23
+"""Loud rows whose signs alternate show a row in its neighbour's place, but a block of them cancels out."""
 _MOST_SUSPECTS = 6
 _OUTLIERS = 1 / 3
 """The share of windows in which rounding may exceed what is allowed, as when it flips the choice of an expert."""
@@ -79,20 +82,27 @@ def require_agreement(session: Session, trial: Trial, like: str, *, rule: str = 
 
 
 def require_any_route(
-    session: Session, history: History, mask: int = 0, *, first: Script | None = None, rule: str = ""
+    session: Session,
+    history: History,
+    mask: int = 0,
+    *,
+    first: Script | None = None,
+    rule: str = "",
+    runs: tuple[int, ...] = RUNS[:1],
 ) -> None:
     """`first` is a play of window 0 with ordinary rows, if one has been made already."""
     noise = noise_of(session)
-    rows = UNCHANGED if noise.is_hash else Change(EVERY_ROW, noise.loud)
+    changes = [UNCHANGED] if noise.is_hash else [Change(EVERY_ROW, noise.loud, run=run) for run in runs]
 
-    def trial(number: int, places: Container[Place] | None) -> dict[Place, Pair]:
+    def trial(rows: Change, number: int, places: Container[Place] | None) -> dict[Place, Pair]:
         script = first if noise.is_hash and not number else None
         script = script or play(session, history, number, rows, mask, alike=not noise.is_exact)
         plain = by_plain_route(script, (place for place in script.drafts if places is None or place in places))
         return {place: (script.drafts[place], draft) for place, draft in plain.items()}
 
     try:
-        require_agreement(session, trial, "as for its window sent in one piece", rule=rule)
+        for rows in changes:
+            require_agreement(session, partial(trial, rows), "as for its window sent in one piece", rule=rule)
     except Violation:
         if not session.wrong_status and not session.lost:  # a row too many or too few shows here as well
             session.case.rests_on(DEAD_DATA_RULE, LIVE_DATA_RULE)

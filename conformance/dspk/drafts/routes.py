@@ -132,13 +132,17 @@ def _growing(s: Script) -> None:
 
 
 def long_decode(s: Script) -> None:
-    """Slot 0 appends and rolls back for long, while a full window and a short one sit out. Then they all draft."""
-    path, ends = s.session.case.random(), s.session.ends
-    held = [s.window, s.window, 1 + s.window // 6][: s.session.slots]
+    """Slot 0 appends and rolls back for long, while a full window and a short one sit out. Then they all draft.
+
+    Slot 3 replaces its newest rows in each STEP. Its first three never expire, so they keep whatever befalls them.
+    """
+    path, ends, most = s.session.case.random(), s.session.ends, min(6, s.window - 3, s.session.step_rows // 2)
+    held = [s.window, s.window, 1 + s.window // 6, 3][: s.session.batch]
     for slot, rows in enumerate(held):
         s.send(rows, BASE * (slot > 0), slot=slot)
     for _ in range(LONG_DECODE):
-        s.send(path.choice((0, 1, 2, 3, 4, 5, 6)), ends[0] - path.choice((0, 0, 0, 1)))
+        moving = s.entry(path.randint(0, most), ends[0] - path.choice((0, 0, 0, 1)) * (ends[0] > s.window))
+        s.step(moving, *(s.entry(most, BASE + 3, slot=3, draft=path.random() < 0.5) for _ in held[3:]))
     s.send(1, ends[0])
     s.watching = True
     for slot in range(len(held)):

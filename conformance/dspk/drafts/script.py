@@ -15,8 +15,8 @@ from servecheck.reference.dspk.messages import StepReply
 
 BASE = 499
 """A position whose window wraps around a ring of any usual size."""
-_ROW_STRIDE = 7919
-"""Odd, so that the rows of a play are all different."""
+_ROW_STRIDE = 2 * 7919
+"""With the 1 that changes a row's parity it is odd, so that the rows of a play are all different."""
 _GENERATIONS = 1 << 14
 """More than a history and its plain routes use."""
 LARGER_OFFSET_RULE = "dspk.step.larger-offset"
@@ -37,6 +37,8 @@ class Change(NamedTuple):
     """The slots that get another anchor token."""
     dead: bool = False
     """Whether all else that no draft may depend on changes too."""
+    run: int = 1
+    """How many rows on end have one parity, which is the sign of a loud row."""
 
 
 UNCHANGED = Change()
@@ -73,8 +75,8 @@ class Script:
         return (self._token + 7919 * slot + 17 * (slot in self._change.anchors)) % self.session.terms.vocab_size
 
     def rows(self, count: int) -> list[Row]:
-        indices, (changed, edit, _, _) = range(len(self.sent), len(self.sent) + count), self._change
-        rows = [(self._first_row + _ROW_STRIDE * index) % ROW_IDS for index in indices]
+        indices, (changed, edit, _, _, run) = range(len(self.sent), len(self.sent) + count), self._change
+        rows = [(self._first_row + _ROW_STRIDE * index + index // run) % ROW_IDS for index in indices]
         self.sent.update(zip(rows, indices, strict=True))
         self.edges.update(indices[:1], indices[-1:])
         return [edit(row) if index in changed else row for index, row in zip(indices, rows, strict=True)]

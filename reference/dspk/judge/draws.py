@@ -20,6 +20,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from servecheck.reference.dspk.judge.bias import BiasScan, circumstances
 from servecheck.reference.dspk.judge.reuse import LagScan, RedraftScan, Spans
 from servecheck.reference.dspk.messages import Entry, Step, StepReply
 from servecheck.reference.findings import Finding
@@ -31,8 +32,6 @@ FOLLOWS_Q, INDEPENDENT, KEYED = "pp3q.draw.follows-q", "pp3q.draw.independent", 
 ENOUGH_BITS = 500
 """The entropy of q, summed over the draws, below which a pass says little."""
 
-_EXPONENTS = np.array([0, 0.5, 0.7, 0.85, 0.93, 1.07, 1.15, 1.43, 2, 4])
-_GREEDY_SHARES = np.array([0.02, 0.05, 0.15, 0.5])
 _EVEN = np.linspace(0, 1, 17)
 _TAILS = np.array([0, 0.001, 0.01, 0.05, 0.2, 0.5, 0.8, 0.9, 0.95, 0.98, 0.995, 0.999, 1])
 _HISTOGRAMS = {"id": _EVEN, "rank": _EVEN, "id, near the ends": _TAILS, "rank, near the ends": _TAILS}
@@ -45,7 +44,7 @@ _NEIGHBOURS = [
     "its slot's previous draft",
 ]
 _STATISTICS = {
-    FOLLOWS_Q: len(_EXPONENTS) + len(_GREEDY_SHARES) + len(_HISTOGRAMS) * len(_PRIOR_WEIGHTS),
+    FOLLOWS_Q: BiasScan.STATISTICS + len(_HISTOGRAMS) * len(_PRIOR_WEIGHTS),
     INDEPENDENT: len(_NEIGHBOURS) * 2 * len(_PRIOR_WEIGHTS) + 2,  # and the two scans for reuse
 }
 _LOOK_EVERY = 250
@@ -71,7 +70,7 @@ class DrawJudge:
         self.draws = 0
         self.bits = 0.0
         self._random = random.Random(0)
-        self._tilts, self._greedy = np.zeros(len(_EXPONENTS)), np.zeros(len(_GREEDY_SHARES))
+        self._bias = BiasScan()
         self._histograms = {name: np.zeros(len(edges) - 1) for name, edges in _HISTOGRAMS.items()}
         self._pairs: dict[tuple[str, int], Floats] = defaultdict(lambda: np.zeros((_PAIR_BINS, _PAIR_BINS)))
         self._previous: dict[int, NDArray[np.int64]] = {}
@@ -105,6 +104,7 @@ class DrawJudge:
                 self._lags = self._lags or LagScan()
             spans = _spans(q, chosen)
             if is_new_step and self._is_fresh(session, entry, meta.seed, spans):
+                self._bias.add(q, chosen, circumstances(step, reply, index))
                 neighbour = self._count(q, chosen, spans, entry.slot, neighbour)
         if self.bits >= ENOUGH_BITS:
             exercised.update((FOLLOWS_Q, INDEPENDENT))
@@ -145,11 +145,6 @@ class DrawJudge:
         mass = q[rows, chosen]
         self.draws += len(q)
         self.bits -= float((q * np.log2(np.where(q > 0, q, 1))).sum())
-        tilted = np.where(q > 0, q ** _EXPONENTS[:, None, None], 0)
-        self._tilts += np.log(tilted[:, rows, chosen] / tilted.sum(axis=2) / mass).sum(axis=1)
-        shares = _GREEDY_SHARES[:, None]
-        self._greedy += np.log(1 - shares + shares * (chosen == q.argmax(axis=1)) / mass).sum(axis=1)
-
         within = mass * [self._random.random() for _ in rows]
         quantiles = np.minimum(spans[0] + within, 1 - 1e-12)
         for name, edges in _HISTOGRAMS.items():
@@ -167,11 +162,7 @@ class DrawJudge:
 
     def evidence(self) -> dict[str, tuple[float, str]]:
         """For each rule, the log of its largest e-value, and what that statistic sees."""
-        follows: list[tuple[float, str]] = [
-            *((e, f"tokens that fit q^{power:g} better") for e, power in zip(self._tilts, _EXPONENTS, strict=True)),
-            *((e, "the likeliest token too often") for e in self._greedy),
-        ]
-        independent = [(0.0, "")]
+        follows, independent = self._bias.evidence(), [(0.0, "")]
         for weight in _PRIOR_WEIGHTS:
             for name, counts in self._histograms.items():
                 shares = np.diff(_HISTOGRAMS[name])

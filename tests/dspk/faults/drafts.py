@@ -141,6 +141,11 @@ PP3Q = {
     "likeliest-1-in-20": variant(
         "pp3q.draw.follows-q", drafting(PICK, f"self.q[at].argmax() if tamper.sometimes(0.05) else {PICK}"), **SAMPLED
     ),
+    "first-token-greedy-behind-a-greedy-draft": variant(
+        "pp3q.draw.follows-q",
+        drafting(PICK, f"{PICK} if position or self.mask[0] else self.q[at].argmax()"),
+        **SAMPLED,
+    ),
     "temperature-0.8": variant(
         "pp3q.draw.follows-q", drafting(PICK, "random.choices(range(32), self.q[at] ** 0.875)[0]"), **SAMPLED
     ),
