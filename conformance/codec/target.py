@@ -9,6 +9,7 @@ import signal
 import subprocess
 import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import IO, Any, cast
 
@@ -133,14 +134,17 @@ class Answer:
 
 
 class Adapter:
-    """An adapter command, started again whenever it breaks down. A job is `operation:message`."""
+    """An adapter command, started again whenever it breaks down.
 
-    def __init__(self, command: Command) -> None:
+    `read_jobs` reads its answer to `describe`. A codec's job is `operation:message`.
+    """
+
+    def __init__(self, command: Command, read_jobs: Callable[[object], frozenset[str]] | None = None) -> None:
         self._command, self._last_id = command, 0
         self._process: AdapterProcess | None = None
         self._costs: Counter[str] = Counter()
         try:
-            self.jobs = _declared_jobs(self._start())
+            self.jobs = (read_jobs or _declared_jobs)(self._start())
         except CannotRun:
             self.close()
             raise

@@ -10,11 +10,12 @@ from numpy.typing import NDArray
 from servecheck.reference import records
 from servecheck.reference.pp3q.trailer import Trailer
 from servecheck.reference.wire import Buffer
-from servecheck.spec.dspk.layouts import EntryFlag, EntryStatus, SampleMode
+from servecheck.spec.dspk.layouts import EntryFlag, EntryStatus, FrameStatus, SampleMode
 
 # Plain ints: an operation on an IntFlag costs a microsecond.
 NEW_GEN, NEED_DRAFT = int(EntryFlag.NEW_GEN), int(EntryFlag.NEED_DRAFT)
 APPLIED = (EntryStatus.OK, EntryStatus.PARTIAL_WINDOW)
+FATAL = FrameStatus.BAD_VERSION, FrameStatus.IDENTITY_MISMATCH, FrameStatus.CONFIG_MISMATCH, FrameStatus.UNSUPPORTED_OP
 
 
 Header = records.Header

@@ -3,15 +3,28 @@
 import contextlib
 import logging
 import pkgutil
+import signal
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from io import FileIO
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from servecheck.commands.common import command_line
+from servecheck.commands.common import command_line, file_option
+from servecheck.commands.reporting import HtmlReport, JsonReport, conclude
+from servecheck.commands.tap import _Recorder
+from servecheck.commands.traffic import Strict, audit_report
+from servecheck.conformance.results import Report
+from servecheck.reference.dspk.chaos.catalogue import schedule
+from servecheck.reference.dspk.chaos.server import ChaosServer
+from servecheck.reference.dspk.chaos.turn import Cue, FickleWorker
+from servecheck.reference.dspk.traffic.audit import Audit, Side
+from servecheck.reference.dspk.traffic.capture import Exchange
+from servecheck.reference.files import check_outputs
+from servecheck.reference.text import counted
 from servecheck.reference.dspk.drafter import Drafter, HashDrafter
 from servecheck.reference.dspk.profile import DEFAULT_PROFILE, Profile, load_profile
 from servecheck.reference.dspk.server import Server
@@ -21,6 +34,8 @@ from servecheck.reference.dspk.worker.transformer import TransformerDrafter
 from servecheck.reference.errors import UsageError
 
 app = command_line()
+EVERY, DEADLINE_MS = 20, 50
+_log = logging.getLogger("servecheck")
 _DRAFTERS: dict[str, Callable[[Profile], Drafter]] = {"hash": HashDrafter, "transformer": TransformerDrafter}
 
 
@@ -37,19 +52,71 @@ def worker(
             metavar="DRAFTER", help="hash (the default), transformer, or MODULE:NAME, which makes one from the profile."
         ),
     ] = None,
+    chaos: Annotated[bool, typer.Option("--chaos", help="Misbehave on a schedule, and judge the client.")] = False,
+    seed: Annotated[int | None, typer.Option(metavar="N", help="Seeds the schedule. Default: 0.")] = None,
+    every: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help=f"The STEPs between misbehaviours. Default: {EVERY}.")
+    ] = None,
+    deadline_ms: Annotated[
+        int | None,
+        typer.Option(metavar="MS", min=1, max=600_000, help=f"The client's deadline. Default: {DEADLINE_MS}."),
+    ] = None,
+    fatal: Annotated[bool, typer.Option("--fatal", help="End each pass with a fault that may stop a client.")] = False,
+    capture: Annotated[Path | None, file_option("--capture", "Record the traffic, for `audit --judge client`.")] = None,
+    strict: Strict = False,
+    json: JsonReport = None,
+    html: HtmlReport = None,
 ) -> None:
     """Serve the reference DSPK worker until Ctrl-C. Its URL is the first line of output.
 
-    It says on stderr why it refuses a HELLO or an ofl handshake.
+    It says on stderr why it refuses a HELLO or an ofl handshake. The options after --chaos need it. With it, Ctrl-C or
+    SIGTERM ends with a summary. Exit code: 0 nothing failed, 1 a rule is broken, 2 bad usage or nothing to judge.
     """
     address, shape = Address.parse(listen), load_profile(profile)
     plugged = _make_drafter(drafter, shape) if drafter else None
-    server = Server(Worker(shape, sampled=sampled, drafter=plugged, clock=time.monotonic_ns), address)
     logging.basicConfig(format="servecheck: %(message)s")
-    logging.getLogger("servecheck").setLevel(logging.INFO)
+    _log.setLevel(logging.INFO)
+    if chaos:
+        check_outputs([capture, json, html], [profile])
+        fickle = FickleWorker(shape, sampled=sampled, drafter=plugged, clock=time.monotonic_ns)
+        cues = schedule(seed or 0, address.scheme, sampled=sampled, every=every or EVERY, fatal=fatal)
+        report = _misbehave(fickle, address, cues, (deadline_ms or DEADLINE_MS) / 1000, capture, strict=strict)
+        conclude(report, json, html)
+    if seed is not None or any((every, deadline_ms, fatal, capture, strict, json, html)):
+        raise UsageError("--seed, --every, --deadline-ms, --fatal, --capture, --strict, --json and --html need --chaos")
+    server = Server(Worker(shape, sampled=sampled, drafter=plugged, clock=time.monotonic_ns), address)
     with contextlib.closing(server), contextlib.suppress(KeyboardInterrupt):
         print(server.address, flush=True)
         server.serve_forever()
+
+
+def _misbehave(
+    fickle: FickleWorker, address: Address, cues: Iterable[Cue], deadline: float, capture: Path | None, *, strict: bool
+) -> Report:
+    recorder = _Recorder(Audit(Side.CLIENT))
+
+    def observe(exchange: Exchange, mischief: str) -> None:
+        if mischief:
+            _log.info("connection %d: %s", exchange.connection, mischief)
+        if exchange.request is not None or exchange.faults:
+            recorder(exchange)
+        else:  # a capture has no line for it
+            recorder.audit.add(exchange)
+
+    server = ChaosServer(fickle, address, observe, deadline=deadline)
+    server.plan(cues)
+    with contextlib.ExitStack() as stack:
+        if capture:
+            recorder.capture = stack.enter_context(FileIO(str(capture), "w"))
+        for number in signal.SIGINT, signal.SIGTERM:
+            signal.signal(number, lambda *_: server.stop())
+        print(server.address, flush=True)
+        server.serve()
+    report = audit_report(recorder.audit, f"traffic to {server.address}", strict=strict, exercised=server.exercised)
+    report.errors += recorder.errors
+    summary = f"The worker misbehaved {counted(server.done.total(), 'time')}, in {counted(len(server.done), 'way')}."
+    report.figures["chaos"] = {"summary": summary, **server.done}
+    return report
 
 
 def _make_drafter(name: str, profile: Profile) -> Drafter:

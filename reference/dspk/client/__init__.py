@@ -1,4 +1,4 @@
-"""A small DSPK client that keeps the client rules by itself."""
+"""A small DSPK client that keeps the rules of the wire by itself. `engine` adds those that an engine needs."""
 
 import contextlib
 import secrets
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from servecheck.reference.dspk import codec, transport
 from servecheck.reference.dspk.client.window import ClientWindow
 from servecheck.reference.dspk.describe import name_of
-from servecheck.reference.dspk.messages import NEED_DRAFT, Entry, Header, SampleMeta, StepReply, Terms
+from servecheck.reference.dspk.messages import APPLIED, NEED_DRAFT, Entry, Header, SampleMeta, StepReply, Terms
 from servecheck.reference.dspk.profile import Profile
 from servecheck.reference.dspk.transport import Address, Connection
 from servecheck.reference.dspk.validation import header_faults, hello_reply_faults, validate_step_reply
@@ -109,12 +109,9 @@ class Client:
 
     def step(self, updates: Sequence[Update], *, want_margin: bool = False) -> list[Draft]:
         """A draft for each update, in order. Updates that make no sense raise ValueError, and change nothing."""
-        if len({update.slot for update in updates}) < len(updates):
-            raise ValueError("a step takes one update for each slot")
         if want_margin and self._sampled:
             raise ValueError("a sampled session has no margins")
-        for update, rows in [(update, self._checked_rows(update)) for update in updates]:
-            self._windows[update.slot].take(rows, update.anchor_pos, new=update.new)
+        self._keep(updates)
         drafts: list[Draft] = []
         while len(drafts) < len(updates):
             drafts += self._attempt(partial(self._step, updates[len(drafts) :], want_margin))
@@ -133,6 +130,12 @@ class Client:
 
     def ping(self) -> None:
         self._attempt(lambda terms: self._call(Op.PING))
+
+    def _keep(self, updates: Sequence[Update]) -> None:
+        if len({update.slot for update in updates}) < len(updates):
+            raise ValueError("a step takes one update for each slot")
+        for update, rows in [(update, self._checked_rows(update)) for update in updates]:
+            self._windows[update.slot].take(rows, update.anchor_pos, new=update.new)
 
     def _window(self, slot: int) -> ClientWindow:
         if not 0 <= slot < len(self._windows):
@@ -227,8 +230,9 @@ class Client:
         reply = codec.decode_step_reply(self._call(Op.STEP, codec.encode_step(step), *rows))
         validate_step_reply(step, reply, terms)
         for entry, result in zip(entries, reply.entries, strict=True):
-            if result.status != EntryStatus.OK:
-                self._windows[entry.slot].lose_sync()
+            window = self._windows[entry.slot]
+            if result.status not in APPLIED or result.window_rows < window.end - window.lo:
+                window.lose_sync()
             if result.status == EntryStatus.STALE_GENERATION:
                 self._new_session()
         return [_draft(reply, index, entry) for index, entry in enumerate(entries)]

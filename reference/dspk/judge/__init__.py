@@ -20,10 +20,10 @@ A worker (`worker`) is judged in four steps:
 What is not known widens the sets, and is never a finding: a reply that was lost may have been applied or not, and
 traffic that starts in mid-session may find a slot in any state. Later replies narrow them again.
 
-A client (`client`) is judged by each request alone (`request`), and against the requests and replies before it. `ofl`
-judges what that transport puts around the frames, for both sides.
+A client (`client`) is judged by each request alone (`request`), and against the requests before it and what it had to
+make of their replies (`reading`). `ofl` judges what that transport puts around the frames, for both sides.
 
 No finding does not mean that a rule was kept. Each judge lists in `exercised` the rules that the traffic has put to the
 test, and only those can pass. Whether a draft depends on the right rows takes a choice of requests, so the suite in
-`conformance/dspk` judges that.
+`conformance/dspk` judges that. What a client gets from its engine and hands back is for `conformance/client`.
 """

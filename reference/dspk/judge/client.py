@@ -1,22 +1,48 @@
 """Judges a client by the requests that it sends and the replies that it got."""
 
-import contextlib
 import hashlib
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from servecheck.reference.dspk import codec
 from servecheck.reference.dspk.describe import describe, name_of
-from servecheck.reference.dspk.judge.request import RESERVED_ZERO, WELL_FORMED, malformed, read_request, shape_faults
-from servecheck.reference.dspk.messages import NEW_GEN, Entry, Header, Missing, Step, Terms, generation_distance
+from servecheck.reference.dspk.judge.reading import Reading, read_exchange
+from servecheck.reference.dspk.judge.request import (
+    HANDSHAKE,
+    RESERVED_ZERO,
+    WELL_FORMED,
+    malformed,
+    read_request,
+    shape_faults,
+)
+from servecheck.reference.dspk.messages import (
+    FATAL,
+    NEW_GEN,
+    Entry,
+    EntryResult,
+    Header,
+    Missing,
+    Step,
+    Terms,
+    generation_distance,
+)
 from servecheck.reference.findings import Finding
 from servecheck.reference.wire import Buffer, CodecError
 from servecheck.spec.dspk.layouts import EntryFlag, EntryStatus, FrameStatus, Op
 
 REMEMBERED_CONNECTIONS = 256
 REMEMBERED_STEPS = 4096
+RESYNC = "dspk.client.resync"
 _NEITHER_OLDER_NOR_NEWER = -(1 << 31)
+
+
+class _Debt(NamedTuple):
+    """Why a slot has to be rebuilt."""
+
+    cause: str
+    rule: str = RESYNC
 
 
 @dataclass
@@ -27,7 +53,7 @@ class _Slot:
     used_at: int = 0
     lo: int = 0
     end: int = 0
-    resync_cause: str = ""
+    debt: _Debt | None = None
     was_reset: bool = False
 
     def record(self, entry: Entry, terms: Terms) -> None:
@@ -60,13 +86,31 @@ class _Connection:
     hello_checked: bool = False
     """A HELLO was accepted, or the lack of one was reported."""
     unanswered: bool = False
+    objection: str = ""
+    """Why no STEP may follow the last HELLO."""
+
+
+class _Stop(NamedTuple):
+    """A request that got a fatal status."""
+
+    link: _Connection
+    session: int
+    hello: bytes
+    status: str
 
 
 class ClientJudge:
-    """Feed it every exchange, in the order of the requests. Its memory does not grow with the traffic."""
+    """Feed it every exchange, in the order of the requests. Its memory does not grow with the traffic.
 
-    def __init__(self) -> None:
+    With `sees_engine`, the caller knows that all the traffic is one client's, and judges the rows of a rebuild itself.
+    """
+
+    def __init__(self, *, sees_engine: bool = False) -> None:
         self.exercised: set[str] = set()
+        self.last: Reading | None = None
+        """The last exchange, if its request could be read."""
+        self._sees_engine = sees_engine
+        self._stop: _Stop | None = None
         self._clock = 0
         self._connections: OrderedDict[int, _Connection] = OrderedDict()
         self._highest_forgotten: int | None = None
@@ -84,7 +128,7 @@ class ClientJudge:
         missing: Missing = Missing.LOST,
     ) -> list[Finding]:
         """The first breach of each rule that this request breaks. The keywords are those of a capture's line."""
-        self._clock += 1
+        self._clock, self.last = self._clock + 1, None
         link = self._connection(connection)
         findings: dict[str, Finding] = {}
         for finding in (
@@ -99,6 +143,10 @@ class ClientJudge:
         # The reply is left out: its fields have the same names, and one of them would be marked as the culprit.
         shown = describe(request, reply=False)
         return [replace(finding, where=shown.title[2:], exchange=(shown,)) for finding in findings.values()]
+
+    def doubt(self) -> None:
+        """Some traffic was missed, or a reply may not have been read: ask for nothing that only a status calls for."""
+        self._stale = self._stop = None
 
     def _connection(self, number: int) -> _Connection:
         if number not in self._connections:
@@ -132,23 +180,39 @@ class ClientJudge:
         step, faults = read_request(header, body, session.terms if session else None)
         yield from faults
         yield from self._envelope(link, session, header)
-        status, answer = _outcome(reply)
+        reading = self.last = read_exchange(header, body, step, reply, session.terms if session else None)
+        lost = reply is None and missing is not Missing.UNSEEN
+        if header.op in (Op.HELLO, Op.STEP):
+            yield from self._after_fatal(link, reading, body)
         if header.op == Op.HELLO:
-            if status in (FrameStatus.OK, None):
-                self._hello(link, session, header, body, answer)
+            self._hello(link, session, reading, lost)
         elif session and header.op == Op.RESET:
-            _reset(session, body, status)
-        elif session and step:
-            yield from self._once(session, header, body)
-            if terms := session.terms:
-                lost = reply is None and missing is not Missing.UNSEEN
-                yield from self._entries(link, session, terms, step, _entry_statuses(answer))
-                if lost or status not in (FrameStatus.OK, None):
-                    for entry in step.entries:
-                        session.slots[entry.slot].resync_cause = f"a {'lost' if lost else 'refused'} STEP"
+            _reset(session, body, reading.status)
+        elif step:
+            if link.objection:
+                yield CodecError(HANDSHAKE, "op", f"other than STEP after {link.objection}", "STEP")
+                link.objection = ""
+            if session:
+                yield from self._once(session, header, body)
+                yield from self._entries(link, session, step, reading, lost)
+        if session and reading.status == FrameStatus.NO_SESSION:
+            for slot in session.slots.values():
+                slot.debt = slot.debt or (None if slot.was_reset else _Debt("NO_SESSION"))
+
+    def _after_fatal(self, link: _Connection, reading: Reading, body: Buffer) -> Iterator[CodecError]:
+        """On the wire, another session on another connection may be another engine, and another HELLO a mended one."""
+        rule, header = "dspk.client.fatal", reading.header
+        hello = bytes(body) if header.op == Op.HELLO else b""
+        if (stop := self._stop) and (self._sees_engine or link is stop.link or header.session == stop.session):
+            self._stop = None
+            if not (hello and stop.hello and hello != stop.hello):
+                yield CodecError(rule, "op", f"other than HELLO or STEP after {stop.status}", name_of(Op, header.op))
+        if reading.status in FATAL:
+            self.exercised.add(rule)
+            self._stop = _Stop(link, header.session, hello, name_of(FrameStatus, reading.status))
 
     def _envelope(self, link: _Connection, session: _Session | None, header: Header) -> Iterator[CodecError]:
-        if header.op != Op.HELLO and not link.hello_checked:
+        if header.op not in (Op.HELLO, Op.PING) and not link.hello_checked:
             link.hello_checked = True
             expected = "HELLO, as none was accepted on this connection"
             yield CodecError("dspk.client.hello-first", "op", expected, name_of(Op, header.op))
@@ -162,12 +226,18 @@ class ClientJudge:
                 yield CodecError("dspk.client.seq", "seq", f"above {session.last_seq}", header.seq)
             session.last_seq = header.seq
 
-    def _hello(self, link: _Connection, session: _Session | None, header: Header, body: Buffer, answer: Buffer) -> None:
-        """A HELLO that was accepted, or may have been. An earlier id starts afresh, as it does in the worker."""
-        link.session = self._current = session = session or _Session(header.session, self._clock, header.seq)
-        link.hello_checked = True
-        with contextlib.suppress(CodecError):
-            session.terms = Terms.agreed(codec.decode_hello(body), codec.decode_hello_reply(answer))
+    def _hello(self, link: _Connection, session: _Session | None, reading: Reading, lost: bool) -> None:
+        header = reading.header
+        if reading.status in (FrameStatus.OK, None):  # an earlier id starts afresh, as it does in the worker
+            link.session = self._current = session = session or _Session(header.session, self._clock, header.seq)
+            link.hello_checked, session.terms = True, reading.terms
+        if reading.flaw:
+            link.objection = f"a wrong reply to the HELLO ({reading.flaw})"
+        else:
+            # Before any HELLO is accepted, a STEP breaks hello-first.
+            link.objection = "a HELLO that failed" * bool((lost or reading.status) and link.hello_checked)
+        if link.objection:
+            self.exercised.add(HANDSHAKE)
 
     def _once(self, session: _Session, header: Header, body: Buffer) -> Iterator[CodecError]:
         if session.slots:
@@ -180,26 +250,29 @@ class ClientJudge:
             self._sent.popitem(last=False)
 
     def _entries(
-        self, link: _Connection, session: _Session, terms: Terms, step: Step, statuses: Sequence[int]
+        self, link: _Connection, session: _Session, step: Step, reading: Reading, lost: bool
     ) -> Iterator[CodecError]:
+        if not (terms := session.terms):
+            return
         if self._stale:
             rule = "dspk.client.new-session-after-stale"
             self.exercised.add(rule)
             if self._stale is session:
                 yield CodecError(rule, "session", "to be a new one after STALE_GENERATION", session.id)
-        self._stale = session if EntryStatus.STALE_GENERATION in statuses else None
-        for index, entry in enumerate(step.entries):
-            status = statuses[index] if len(statuses) == len(step.entries) else EntryStatus.OK
-            slot = session.slots.setdefault(entry.slot, _Slot(entry.generation))
+        results = reading.reply.entries if reading.reply else [EntryResult()] * len(step.entries)
+        self._stale = session if any(each.status == EntryStatus.STALE_GENERATION for each in results) else None
+        failure = _failure(reading, lost)
+        for index, (entry, result) in enumerate(zip(step.entries, results, strict=True)):
+            slot, part = session.slots.setdefault(entry.slot, _Slot(entry.generation)), f"entries[{index}]."
             if 0 < slot.used_at < self._clock:
-                yield from self._generation(slot, entry, status, f"entries[{index}].")
+                yield from self._generation(slot, entry, result.status, part)
                 reconnected = link.opened_at > slot.used_at and not slot.was_reset
-                if cause := slot.resync_cause or "a reconnect" * reconnected:
-                    self.exercised.add("dspk.client.resync")
-                    batch_is_full = step.header.n_rows >= terms.limits.max_rows
-                    yield from _resync_faults(slot, entry, terms, batch_is_full, f"entries[{index}].", cause)
+                if debt := slot.debt or (_Debt("a reconnect") if reconnected else None):
+                    self.exercised.update((RESYNC, debt.rule))
+                    count_rows = not self._sees_engine and step.header.n_rows < terms.limits.max_rows
+                    yield from _rebuild_faults(slot, entry, terms, count_rows, part, debt)
             slot.record(entry, terms)
-            slot.used_at, slot.resync_cause = self._clock, name_of(EntryStatus, status) if status else ""
+            slot.used_at, slot.debt = self._clock, failure or _loss(slot, result)
 
     def _generation(self, slot: _Slot, entry: Entry, status: int, part: str) -> Iterator[CodecError]:
         rule = "dspk.client.generation"
@@ -210,18 +283,35 @@ class ClientJudge:
             yield CodecError(rule, f"{part}generation", f"{slot.generation} or a newer one", entry.generation)
 
 
-def _resync_faults(
-    slot: _Slot, entry: Entry, terms: Terms, batch_is_full: bool, part: str, cause: str
+def _failure(reading: Reading, lost: bool) -> _Debt | None:
+    """What a whole STEP leaves owing."""
+    if reading.flaw:
+        return _Debt(f"a reply that breaks {reading.flaw.rule}", "dspk.client.invalid-reply")
+    return _Debt(f"a {'lost' if lost else 'refused'} STEP") if lost or reading.status else None
+
+
+def _loss(slot: _Slot, result: EntryResult) -> _Debt | None:
+    """What an entry's result leaves owing."""
+    if result.status != EntryStatus.PARTIAL_WINDOW:
+        return _Debt(name_of(EntryStatus, result.status)) if result.status else None
+    sent = slot.end - slot.lo
+    return _Debt(f"PARTIAL_WINDOW with {result.window_rows} of {sent} rows") if result.window_rows < sent else None
+
+
+def _rebuild_faults(
+    slot: _Slot, entry: Entry, terms: Terms, count_rows: bool, part: str, debt: _Debt
 ) -> Iterator[CodecError]:
-    rule = "dspk.client.resync"
+    cause, rule = debt
     if not entry.req_flags & NEW_GEN:
         yield CodecError(rule, f"{part}req_flags", f"with NEW_GEN after {cause}", name_of(EntryFlag, entry.req_flags))
-    if batch_is_full or entry.anchor_pos <= 0:
+    if not count_rows or entry.anchor_pos <= 0:
         return
     oldest = max(slot.lo, entry.anchor_pos - terms.window)
+    # After a gap or a rollback, rounds that never reached the wire may have shortened the window.
+    goes_on = entry.generation == slot.generation and entry.first_pos <= slot.end < entry.anchor_pos
     if not entry.n_rows:
         yield CodecError(rule, f"{part}n_rows", f"to cover the window after {cause}", 0)
-    elif entry.generation == slot.generation and oldest < min(slot.end, entry.first_pos):
+    elif goes_on and oldest < entry.first_pos:
         yield CodecError(rule, f"{part}first_pos", f"{oldest}, the window's start, after {cause}", entry.first_pos)
 
 
@@ -230,20 +320,4 @@ def _reset(session: _Session, body: Buffer, status: int | None) -> None:
         mask = codec.decode_reset(body)
         for number, slot in session.slots.items():
             if mask >> number & 1:
-                slot.lo, slot.end, slot.resync_cause, slot.was_reset = 0, 0, "", True
-
-
-def _outcome(reply: Buffer | None) -> tuple[int | None, Buffer]:
-    """A reply's status and body. There is no status if no client could tell what became of the request."""
-    try:
-        header, body = codec.decode_frame(reply or b"")
-    except CodecError:
-        return None, b""
-    return header.status, body if header.status == FrameStatus.OK else b""
-
-
-def _entry_statuses(answer: Buffer) -> list[int]:
-    try:
-        return [result.status for result in codec.read_step_reply(answer)[0].entries]
-    except CodecError:
-        return []
+                slot.lo, slot.end, slot.debt, slot.was_reset = 0, 0, None, True

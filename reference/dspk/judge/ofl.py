@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from servecheck.reference.dspk import codec
 from servecheck.reference.dspk.describe import name_of
-from servecheck.reference.dspk.judge.request import RESERVED_ZERO, WELL_FORMED
+from servecheck.reference.dspk.judge.request import HANDSHAKE, RESERVED_ZERO, WELL_FORMED
 from servecheck.reference.dspk.transport import OFL_HEADER, OFL_HELLO, OflHeader, OflHello
 from servecheck.reference.findings import Finding
 from servecheck.reference.wire import Buffer
@@ -13,10 +13,13 @@ from servecheck.spec.dspk.layouts import (
     OFL_BACKEND,
     OFL_BACKEND_RDMA,
     OFL_ECHO_OP,
+    OFL_MAGIC,
     OFL_MAX_RESPONSE,
     OFL_REFUSED,
     OFL_SERVICE,
+    OFL_VERSION,
     OflKind,
+    Op,
 )
 
 
@@ -29,6 +32,8 @@ class OflJudge:
     def __init__(self, exercised: set[str]) -> None:
         self._exercised = exercised
         self._hello: OflHello | None = None
+        self._rebuffed = False
+        """The handshake got an answer on which a client has to give up."""
         self.over_rdma = False
         """The worker has accepted a handshake for RDMA, so no frame will cross this connection."""
 
@@ -40,6 +45,9 @@ class OflJudge:
             yield Finding(WELL_FORMED, f"ofl kind {kind.name}", name_of(OflKind, envelope.kind))
         elif self._hello:
             yield from _frame_faults(envelope, payload, self._hello)
+            if self._rebuffed and envelope.op == Op.STEP:
+                self._rebuffed = False
+                yield Finding(HANDSHAKE, "no STEP after an ofl handshake that was refused or answered wrongly", "one")
         elif len(payload) != OFL_HELLO.size:
             yield Finding(WELL_FORMED, f"an ofl HELLO of {OFL_HELLO.size} bytes", str(len(payload)))
         else:
@@ -75,8 +83,11 @@ class OflJudge:
 
     def _answer_faults(self, hello: OflHello, envelope: OflHeader, payload: Buffer) -> Iterator[Finding]:
         refuse = any(_grounds_for_refusal(hello))
-        readable = envelope.kind == OflKind.HELLO_ANSWER and len(payload) == OFL_HELLO.size
-        answer = OFL_HELLO.unpack(payload) if readable else None
+        readable = (envelope.magic, envelope.version, envelope.kind) == (OFL_MAGIC, OFL_VERSION, OflKind.HELLO_ANSWER)
+        answer = OFL_HELLO.unpack(payload) if readable and len(payload) == OFL_HELLO.size else None
+        self._rebuffed = not answer or bool(answer.status) or any(hello.grant_faults(answer))
+        if self._rebuffed:
+            self._exercised.add(HANDSHAKE)
         self.over_rdma = hello.backend == OFL_BACKEND_RDMA and answer is not None and not answer.status
         if not refuse and not (hello.max_inflight and hello.max_req and hello.max_resp):
             return  # neither surely valid nor surely to be refused

@@ -11,6 +11,7 @@ from servecheck.reference.wire import Buffer, CodecError
 from servecheck.spec.dspk.layouts import EntryFlag, Op, StepFlag
 
 WELL_FORMED, RESERVED_ZERO = "dspk.client.well-formed", "dspk.client.reserved-zero"
+HANDSHAKE = "dspk.client.handshake"
 
 
 def read_request(header: Header, body: Buffer, terms: Terms | None) -> tuple[Step | None, list[CodecError]]:

@@ -14,11 +14,13 @@ from servecheck.reference.dspk.traffic.capture import Exchange
 from servecheck.reference.findings import Finding, Message
 from servecheck.reference.text import counted
 from servecheck.reference.wire import Buffer, CodecError
-from servecheck.spec.dspk.layouts import FrameStatus
+from servecheck.spec.dspk.layouts import FrameStatus, Op
 from servecheck.spec.rules import Rule, find_rule, rules_of
 
 KEPT_FINDINGS = 6
 ONE_REPLY = "dspk.frame.one-reply"
+_ENVELOPE_RULES = "dspk.tcp.framing", "dspk.ofl.response"
+"""A client takes a reply that breaks one of these for no reply."""
 OVER_RDMA = "RDMA traffic never crosses the socket and cannot be judged; give the client an o1tcp:// URL instead"
 
 
@@ -44,7 +46,7 @@ class Audit:
         self.rdma_connections = 0
         self._client, self._worker = ClientJudge(), WorkerJudge()
         self._exercised: set[str] = set()
-        self._saw_session = False
+        self._saw_session, self._only_pings = False, True
         self._debts: dict[int, Finding] = {}
 
     @property
@@ -63,7 +65,7 @@ class Audit:
             return f"{counted(self.rdma_connections, 'connection')} used RDMA. {OVER_RDMA}"
         if not self.exchanges:
             return "there is no request to judge"
-        if self.side.covers(Side.WORKER) and not self._saw_session:
+        if self.side.covers(Side.WORKER) and not (self._saw_session or self._only_pings):
             return "no HELLO was accepted, so the worker cannot be judged; record from the start of a connection"
         return ""
 
@@ -87,13 +89,16 @@ class Audit:
         if unseen or (self.rdma_connections and _is_evicted(reply)):  # what the worker did meanwhile is not known
             self._exercised |= self._worker.exercised
             self._worker = WorkerJudge()
+        if unseen:
+            self._client.doubt()
         if request is None:
             return
+        self._only_pings = self._only_pings and _readable(request) and decode_frame(request)[0].op == Op.PING
         self.exchanges += 1
         if self.side.covers(Side.CLIENT):
-            yield from self._client.observe(
-                connection, request, reply, pipelined=exchange.pipelined, missing=exchange.missing
-            )
+            spoilt = any(fault.rule in _ENVELOPE_RULES for fault in exchange.faults)
+            usable, missing = (None, Missing.REFUSED) if spoilt else (reply, exchange.missing)
+            yield from self._client.observe(connection, request, usable, pipelined=exchange.pipelined, missing=missing)
         if self.side.covers(Side.WORKER):
             yield from self._owed_reply(exchange, request)
             yield from self._worker.observe(connection, request, reply)

@@ -1,0 +1,150 @@
+"""The client as an engine needs it: a round ends in time, and a failure is only a missing draft."""
+
+import contextlib
+import math
+import socket
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from servecheck.reference.dspk.client import Client, Draft, RefusedError, Update
+from servecheck.reference.dspk.messages import FATAL
+from servecheck.reference.dspk.profile import Profile
+from servecheck.reference.dspk.transport import Address, Connection, OflConnection, OflHello, Stream
+from servecheck.reference.wire import Buffer, CodecError
+
+_WAITING_SHARE = 0.9
+"""Of the deadline. The rest is for checking the last reply and handing it over."""
+_FAILURES = OSError, CodecError, RefusedError
+_SMALL = 1 << 16
+
+
+class Policy(NamedTuple):
+    """Times are in seconds. The defaults are the deployed ones."""
+
+    deadline: float = 0.05
+    backoff: float = 1.0
+    backoff_max: float = 30.0
+    trip: int = 3
+    cooldown: int = 256
+
+
+DEPLOYED = Policy()
+
+
+class _TimedStream(Stream):
+    """Every read and write ends when `left` says that the time is up."""
+
+    def __init__(self, sock: socket.socket, left: Callable[[], float]) -> None:
+        super().__init__(sock, None)
+        self._left = left
+
+    def write(self, *parts: Buffer) -> None:
+        for part in [b"".join(parts)] if sum(map(len, parts)) < _SMALL else parts:
+            self.timeout = self._left()
+            super().write(part)
+
+    def begin_message(self) -> None:
+        self.timeout = self._left()
+        super().begin_message()
+
+
+class EngineClient(Client):
+    """A `Client` with a deadline, a backoff and a breaker, which apply to `round`. It connects within a round."""
+
+    def __init__(
+        self, url: str | Address, profile: Profile, *, sampled: bool = False, policy: Policy = DEPLOYED
+    ) -> None:
+        if not (0 < policy.deadline < math.inf and min(policy) >= 0 and policy.trip >= 1):
+            raise ValueError(f"{policy} needs a deadline above 0, a trip of at least 1 and nothing negative")
+        super().__init__(url, profile, sampled=sampled, retries=0, connect=self._dial)
+        self.error: Exception | None = None
+        """The last failure, for the engine's log."""
+        self.stopped = False
+        """The worker has given a fatal status, so no round will ask it again."""
+        self._policy, self._wait = policy, policy.backoff
+        self._ends_at: float | None = None
+        self._retry_at = 0.0
+        self._failures = self._pause = 0
+
+    def round(self, updates: Sequence[Update]) -> list[Draft | None]:
+        """A draft or None for each update, in order, within the deadline. Only a senseless update raises."""
+        drafts: dict[int, Draft] = {}
+        self._ends_at = time.monotonic() + _WAITING_SHARE * self._policy.deadline
+        try:
+            self._keep(updates)
+            if self._pause:
+                self._pause -= 1
+            else:
+                probing = self._failures >= self._policy.trip
+                self._ask([update for update in updates if update.draft or not probing], drafts)
+        finally:
+            self._ends_at = None
+        for update in updates:
+            if update.slot not in drafts:
+                self._windows[update.slot].lose_sync()
+        return [draft if (draft := drafts.get(update.slot)) and draft.tokens else None for update in updates]
+
+    def _ask(self, updates: list[Update], drafts: dict[int, Draft]) -> None:
+        while updates and not self._pause and self._is_ready():
+            try:
+                answers = self._attempt(partial(self._step, updates, False))
+            except _FAILURES as error:
+                self._note(error)
+                self._count_failure()
+                return
+            sent, updates = updates[: len(answers)], updates[len(answers) :]
+            drafts.update((update.slot, answer) for update, answer in zip(sent, answers, strict=True))
+            if any(answer.tokens for answer in answers):
+                self._failures = 0
+            elif any(update.draft for update in sent):
+                self._count_failure()
+
+    def _is_ready(self) -> bool:
+        """Whether there is a session to send in. It opens one, unless it has to wait."""
+        if self._terms is None and not self.stopped and time.monotonic() >= self._retry_at:
+            try:
+                self._attempt(lambda terms: None)
+            except _FAILURES as error:
+                self._note(error)
+                self._retry_at = time.monotonic() + self._wait
+                self._wait = min(2 * self._wait, self._policy.backoff_max)
+            else:
+                self._wait = self._policy.backoff
+        return self._terms is not None
+
+    def _note(self, error: Exception) -> None:
+        self.error = error
+        self.stopped = isinstance(error, RefusedError) and error.status in FATAL
+
+    def _count_failure(self) -> None:
+        self._failures += 1
+        if self._failures >= self._policy.trip:
+            self._pause = self._policy.cooldown
+
+    def _left(self) -> float:
+        if self._ends_at is None:
+            return self._timeout
+        if (left := self._ends_at - time.monotonic()) <= 0:
+            raise TimeoutError("the round's deadline has passed")
+        return left
+
+    def _dial(self, address: Address, timeout: float) -> Connection:
+        sock = socket.create_connection((address.host, address.port), self._left(), address.source)
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(sock.close)
+            stream = _TimedStream(sock, self._left)
+            connection = Connection(stream) if address.scheme == "tcp" else _shake_hands(stream)
+            on_failure.pop_all()
+        return connection
+
+
+def _shake_hands(stream: Stream) -> Connection:
+    connection, offer = OflConnection(stream), OflHello()
+    answer = connection.handshake(offer)
+    if answer.status:
+        raise ConnectionRefusedError(f"the ofl handshake got status {answer.status}")
+    for fault in offer.grant_faults(answer):
+        raise ConnectionRefusedError(f"in the ofl handshake, {fault}")
+    return connection
