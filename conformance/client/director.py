@@ -54,7 +54,7 @@ class Theatre:
 
     def _clear(self, stages: list[Stage]) -> None:
         for stage in stages:
-            stage.server.stop()
+            stage.server.close()
             self._stages.remove(stage)
 
 
@@ -70,6 +70,9 @@ class Director:
         if not fitting:
             not_applicable(f"the adapter does not declare {needs}")
         return self.random.choice((fitting[::3], fitting[1:3])) if few and len(fitting) == 4 else fitting
+
+    def any_setup(self) -> list[Setup]:
+        return [self.random.choice(self.setups())]
 
     def play(
         self, scene: Scene, policy: Policy = RELAXED, setups: Sequence[Setup] = (), profile: Profile | None = None

@@ -110,6 +110,8 @@ class Request:
 class Engine:
     def __init__(self, profile: Profile, sampled: bool, rng: random.Random) -> None:
         self.profile, self.random, self._sampled = profile, rng, sampled
+        self._noise = random.Random(rng.random())
+        """For the rows, which stay fresh when `random` is wound back."""
         self.requests: dict[int, Request] = {}
         self.asks: dict[int, Ask] = {}
         """Each slot's latest."""
@@ -131,15 +133,16 @@ class Engine:
         request.rows.update(enumerate(rows, first))
         request.end = first + count
         request.lo = max(min(request.lo, first) if joins else first, request.end - profile.window)
-        token = rng.choice((0, profile.vocab_size - 1, *(rng.randrange(profile.vocab_size) for _ in range(4))))
-        seed = rng.choice((rng.choice(_SEEDS), rng.getrandbits(64) - (1 << 63)))
-        draws = self._sampled and move.draft and move.draw
-        self.asks[slot] = Ask(slot, request.name, rows, request.end, token, move.draft, seed if draws else None)
+        token = rng.randrange(profile.vocab_size) if rng.random() < 0.8 else rng.choice((0, profile.vocab_size - 1))
+        seed = None
+        if self._sampled and move.draft and move.draw:
+            seed = rng.choice(_SEEDS) if rng.random() < 0.5 else rng.getrandbits(64) - (1 << 63)
+        self.asks[slot] = Ask(slot, request.name, rows, request.end, token, move.draft, seed)
         return self.asks[slot]
 
     def _row(self) -> bytes:
         size = self.profile.row_bytes
-        return self.random.randbytes(size).translate(_FINITE) if self.random.random() > 0.02 else bytes(size)
+        return self._noise.randbytes(size).translate(_FINITE) if self._noise.random() > 0.02 else bytes(size)
 
     def _place(self, kind: Kind, old: Request) -> tuple[int, int]:
         """The first position, and the count of rows."""
@@ -174,8 +177,8 @@ class Engine:
 
 
 def alike(slots: Sequence[int], kind: Kind = Kind.GROW, *, draft: bool = True) -> dict[int, Move]:
-    """The same for each slot. Of several requests, the second wants no draw."""
-    return {slot: Move(kind, draft, draw=index != 1) for index, slot in enumerate(slots)}
+    """The same for each slot. Every other request wants a draw."""
+    return {slot: Move(kind, draft, draw=index % 2 == 0) for index, slot in enumerate(slots)}
 
 
 def deck(rng: random.Random, cards: Sequence[T]) -> Iterator[T]:
@@ -186,4 +189,4 @@ def deck(rng: random.Random, cards: Sequence[T]) -> Iterator[T]:
 def mixed(rng: random.Random, slots: Sequence[int]) -> dict[int, Move]:
     """Any move for each slot, though half of them only grow."""
     kinds = [*Kind, *[Kind.GROW] * (len(Kind) - 2)]
-    return {slot: Move(rng.choice(kinds), rng.random() < 0.8, rng.random() < 0.6) for slot in slots}
+    return {slot: Move(rng.choice(kinds), rng.random() < 0.8, rng.random() < 0.3) for slot in slots}

@@ -28,7 +28,7 @@ MISCHIEFS = st.one_of(*(st.sampled_from(list(group.values())) for group in _GROU
 
 
 class Action(NamedTuple):
-    """It has a seed of its own, so that its rows stay the same when others are dropped."""
+    """It has a seed of its own, so that its round keeps its shape when others are dropped."""
 
     act: Callable[[Stage], object]
     seed: int

@@ -4,7 +4,6 @@ import random
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import NoReturn
 
@@ -13,9 +12,10 @@ from servecheck.conformance.client.generated import Batch, Engine, Kind, alike
 from servecheck.conformance.client.judge import Judge, Round, draft_findings
 from servecheck.conformance.client.target import DEADLINE, ClientAdapter, Policy, Setup
 from servecheck.conformance.client.transcript import side_by_side
+from servecheck.conformance.client.worker import StockWorker
 from servecheck.reference.dspk.chaos.catalogue import provoked
 from servecheck.reference.dspk.chaos.server import ChaosServer, Link
-from servecheck.reference.dspk.chaos.turn import Cue, FickleWorker, Occasion
+from servecheck.reference.dspk.chaos.turn import Cue, Occasion
 from servecheck.reference.dspk.profile import Profile
 from servecheck.reference.dspk.traffic.capture import Exchange
 from servecheck.reference.dspk.transport import Address
@@ -42,7 +42,7 @@ class Stage:
     def __init__(self, adapter: ClientAdapter, setup: Setup, profile: Profile, policy: Policy, seed: int) -> None:
         self.setup, self.profile, self.policy, self.random = setup, profile, policy, random.Random(seed)
         self.engine = Engine(profile, setup.sampled, random.Random(seed + 1))
-        self.worker = FickleWorker(profile, sampled=setup.sampled)
+        self.worker = StockWorker(profile, sampled=setup.sampled)
         self.rounds: deque[Round] = deque(maxlen=_SHOWN_ROUNDS)
         self.drafts = 0
         self.ran_out_of_time = False
@@ -54,9 +54,6 @@ class Stage:
         self.server = ChaosServer(
             self.worker, address, lambda *crossed: self._traffic.append(crossed), deadline=deadline, seed=seed
         )
-        pool = ThreadPoolExecutor(1)
-        self._serving = pool.submit(self.server.serve)
-        pool.shutdown(wait=False)
 
     def slots(self, count: int = 4) -> list[int]:
         """So many of the slots, in any order."""
@@ -69,14 +66,12 @@ class Stage:
         self.rounds.append(played)
         try:
             if played.number == 1:
-                self._adapter.start(self.server.address, self.profile, self.setup.sampled, self.policy)
-            played.items, played.seconds = self._adapter.round(played.asks)
+                self._adapter.start(self.server, self.profile, self.setup.sampled, self.policy)
+            played.items, played.seconds = self._adapter.round(self.server, played.asks)
         except Violation as violation:
             self.server.give_up()
             self.fail(violation.finding, *self._judge_wire(played))
         self._overdue += self.server.give_up()
-        if self._serving.done():
-            self._serving.result()
         self.drafts += len(played.drafted)
         if findings := [*findings, *self._judge_wire(played), *draft_findings(played), *self._lateness(played)]:
             self.fail(*findings)
@@ -85,7 +80,7 @@ class Stage:
     def linger(self, batch: Batch, rounds: int, pause: float = 0.002) -> Round:
         """So many rounds, each after a pause in which a short backoff can end. Returns the last."""
         for _ in range(rounds):
-            time.sleep(pause)
+            self.server.serve(pause)
             self.play(batch)
         return self.rounds[-1]
 
@@ -102,14 +97,20 @@ class Stage:
                 return
             troubled = self.server.troubled_at > troubled_at
             late_rounds = 0 if troubled or waited < allowance else late_rounds + 1
-            time.sleep(pause := 0.001 if troubled else min(1.5 * pause + 0.001, _LONGEST_PAUSE))
+            self.server.serve(pause := 0.001 if troubled else min(1.5 * pause + 0.001, _LONGEST_PAUSE))
         self.fail(Finding(rule, expected, f"none in {counted(rounds, 'round')}, after {allowance:g} s of calm"))
 
-    def insist(self, batch: Batch) -> None:
-        """Play the batch until each of its requests that wants a draft has got one."""
+    def insist(self, batch: Batch, *, exactly: bool = False) -> None:
+        """Play the batch until each of its requests that wants a draft has got one.
+
+        With `exactly`, each try has the same counts of rows, tokens and seeds, so that an easier one cannot do instead.
+        """
         waiting = {slot for slot, move in batch.items() if move.draft}
+        choices = self.engine.random.getstate() if exactly else None
 
         def served(played: Round) -> bool:
+            if choices and not waiting <= played.drafted:
+                self.engine.random.setstate(choices)
             waiting.difference_update(played.drafted)
             return not waiting
 
@@ -131,7 +132,7 @@ class Stage:
         self._check_hang_ups()
 
     def strike(self, cues: Iterable[Cue], during: Batch, after: Batch) -> None:
-        """Faults from the round `during` on, one a round, or in the connection that follows a cut; then the recovery."""
+        """Faults from the round `during` on, one a round, or in the connection after a cut; then the recovery."""
         planned = [each for cue in cues for each in provoked(cue._replace(tries=2 * len(during)))]
         self.server.plan(planned)
         self.play(during)
@@ -175,5 +176,5 @@ class Stage:
             if time.monotonic() > give_up_at:
                 expected = f"a close of connection {still_open[0].number}, whose STEP got no reply in time"
                 self.fail(Finding(HANG_UP, expected, f"none within {RECOVERY_SECONDS:g} s of the next draft"))
-            time.sleep(0.005)
+            self.server.serve(0.005)
         self._overdue.clear()

@@ -3,15 +3,15 @@
 import json
 import time
 from collections.abc import Sequence
-from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from servecheck.conformance.cases import CannotRun, fail
 from servecheck.conformance.client.generated import Ask
 from servecheck.conformance.codec.target import Adapter
 from servecheck.conformance.command import Command
+from servecheck.reference.dspk.chaos.server import ChaosServer
 from servecheck.reference.dspk.profile import Profile
-from servecheck.reference.dspk.transport import SCHEMES, Address
+from servecheck.reference.dspk.transport import SCHEMES
 from servecheck.reference.text import printable
 
 SURVIVES, DEADLINE = "dspk.client.survives", "dspk.client.deadline"
@@ -39,7 +39,7 @@ class Policy(NamedTuple):
 
 
 class ClientAdapter:
-    """An answer that breaks the adapter's protocol raises a Violation."""
+    """The server runs while an answer is awaited. An answer that breaks the adapter's protocol raises a Violation."""
 
     def __init__(self, command: Command) -> None:
         self._adapter = Adapter(command, _declared)
@@ -51,25 +51,25 @@ class ClientAdapter:
     def close(self) -> None:
         self._adapter.close()
 
-    def start(self, address: Address, profile: Profile, sampled: bool, policy: Policy) -> None:
-        shape = {key: value.hex() if isinstance(value, bytes) else value for key, value in asdict(profile).items()}
+    def start(self, server: ChaosServer, profile: Profile, sampled: bool, policy: Policy) -> None:
+        shape = {key: value.hex() if isinstance(value, bytes) else value for key, value in vars(profile).items()}
         shape = {key: value for key, value in shape.items() if key not in _NOT_THE_MODEL}
-        request = {"op": "start", "url": str(address), "profile": shape, "sampled": sampled, **policy._asdict()}
-        if (answer := self._ask(request)) is not True:
+        request = {"op": "start", "url": str(server.address), "profile": shape, "sampled": sampled, **policy._asdict()}
+        if (answer := self._ask(request, server)) is not True:
             fail("true for `start`", shown(answer), rule=SURVIVES)
 
-    def round(self, asks: Sequence[Ask]) -> tuple[list[dict[str, Any] | None], float]:
+    def round(self, server: ChaosServer, asks: Sequence[Ask]) -> tuple[list[dict[str, Any] | None], float]:
         """An item for each ask, and the seconds that the answer took."""
         request = {"op": "round", "requests": [ask.to_json() for ask in asks]}
         began = time.monotonic()
-        items = self._ask(request)
+        items = self._ask(request, server)
         seconds = time.monotonic() - began
         if not isinstance(items, list) or len(items) != len(asks) or not all(isinstance(i, dict | None) for i in items):
             fail(f"a list of {len(asks)}, each a draft or null", shown(items), rule=SURVIVES)
         return items, seconds
 
-    def _ask(self, request: dict[str, Any]) -> Any:
-        answer = self._adapter.ask(request)
+    def _ask(self, request: dict[str, Any], server: ChaosServer) -> Any:
+        answer = self._adapter.ask(request, server)
         self.log = "" if answer.outcome == "ok" else answer.log
         if answer.outcome != "ok":
             actual = answer.value if answer.outcome == "broke" else f"{answer.outcome}: {shown(answer.value)}"

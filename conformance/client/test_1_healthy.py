@@ -33,12 +33,12 @@ def test_rows(director: Director, kind: Kind) -> None:
 
     def scene(stage: Stage) -> None:
         stage.warm_up(slots := stage.slots())
-        stage.insist(alike(slots[:1], kind))
-        earlier = [Move(each, draft) for each in Kind for draft in (True, False)]
+        stage.insist(alike(slots[:1], kind), exactly=True)
+        earlier = [Move(each, draft, draw=False) for each in Kind for draft in (True, False)]
         stage.random.shuffle(earlier)
         for start in range(0, len(earlier), len(slots)):
             stage.insist(dict(zip(slots, earlier[start:], strict=False)))
-            stage.insist(alike(stage.random.sample(slots, len(slots)), kind))
+            stage.insist(alike(stage.random.sample(slots, len(slots)), kind), exactly=True)
         stage.insist(alike(slots))
 
     director.play(scene)
@@ -47,6 +47,7 @@ def test_rows(director: Director, kind: Kind) -> None:
 @rule(SEED, TRUE_DRAFT)
 def test_draws_and_greedy_drafts_in_any_order(director: Director) -> None:
     def scene(stage: Stage) -> None:
+        stage.worker.grant(2 * stage.profile.window + 2)  # so that the first round takes two STEPs
         stage.warm_up(slots := stage.slots(3))
         for moves in itertools.product((Move(), Move(draw=False), Move(draft=False)), repeat=len(slots)):
             stage.insist(dict(zip(stage.random.sample(slots, len(slots)), moves, strict=True)))
@@ -114,4 +115,4 @@ def test_long_session(director: Director) -> None:
             stage.insist({slots[0]: Move(Kind.HEIR, False), slots[1]: Move(draw=number % 8 == 0)})
         stage.insist(alike(slots))
 
-    director.play(scene, setups=[director.random.choice(director.setups())])
+    director.play(scene, setups=director.any_setup())

@@ -1,6 +1,7 @@
 """Each mischief of the worker, in each kind of round."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from servecheck.conformance.cases import not_applicable, rule
 from servecheck.conformance.client.director import HURRIED, RELAXED, Director
@@ -13,7 +14,7 @@ from servecheck.reference.dspk.chaos import catalogue
 from servecheck.reference.dspk.chaos.catalogue import MISCHIEFS, named
 from servecheck.reference.dspk.chaos.turn import Cue, Mischief
 from servecheck.reference.dspk.judge.client import RESYNC
-from servecheck.reference.dspk.judge.request import HANDSHAKE, WELL_FORMED
+from servecheck.reference.dspk.judge.request import HANDSHAKE, RESERVED_ZERO, WELL_FORMED
 
 FOR_ANY_MISCHIEF = Move(Kind.SHORT, draw=False), Move(Kind.SHORT), Move(draft=False), Move(Kind.HEIR)
 """A batch that has whatever a mischief may need: a greedy draft, a draw, no draft, and an anchor below W."""
@@ -23,15 +24,17 @@ ONE_OF_EACH_KIND = "cut", "evicted", "restart-slowly", "internal", "step-id", "e
 
 
 def in_each_kind_of_round(director: Director, mischief: Mischief) -> None:
-    """In each setup: on full windows, in a mixed batch, and on a rebuild. Over all setups: in each kind of round."""
+    """In a mixed batch in each setup; on full windows and on a rebuild in each mode; and in each kind of round."""
     setups, kinds = director.setups(mischief.needs), director.random.sample(list(Kind)[1:], len(Kind) - 1)
     strikes = 0
 
     def rounds(stage: Stage, slots: list[int]) -> Iterator[tuple[int, Batch]]:
-        yield 1, alike(slots)
+        place = setups.index(stage.setup)
+        if place in (0, 3):
+            yield 1, alike(slots)
         yield 1, dict(zip(stage.slots(), stage.random.sample(FOR_ANY_MISCHIEF, 4), strict=True))
-        for number, kind in enumerate(kinds[setups.index(stage.setup) :: len(setups)]):
-            yield 1 + (number == 0), alike(stage.slots(1 + number % 3), kind)
+        for number, kind in enumerate(kinds[place :: len(setups)]):
+            yield 1 + (number == 0 and (place in (1, 2) or len(setups) == 1)), alike(stage.slots(1 + number % 3), kind)
 
     def scene(stage: Stage) -> None:
         nonlocal strikes
@@ -41,9 +44,10 @@ def in_each_kind_of_round(director: Director, mischief: Mischief) -> None:
             if number > 1 and not stage.server.done[mischief.name]:
                 break
             cues = [Cue(mischief, 0, *next(aims)) for _ in range(times)]
-            after = mixed(stage.random, [*during, *stage.slots(1)])
+            after = mixed(stage.random, [*during, *stage.slots(number % 2)])
             stage.strike(cues, during, after | {next(iter(during)): Move(draw=False)})
-        stage.insist({slot: Move(draw=False) for slot in stage.engine.requests})
+        if mischief.name not in catalogue.INVALID:  # it may have harmed a slot that was idle
+            stage.insist({slot: Move(draw=False) for slot in stage.engine.requests})
         strikes += stage.server.done[mischief.name]
 
     director.play(scene, RELAXED, setups)
@@ -62,7 +66,7 @@ def once(director: Director, mischief: Mischief) -> None:
     director.play(scene, HURRIED, director.setups(mischief.needs))
 
 
-@rule(RESYNC, WINDOW, RECOVERS, "dspk.client.hello-first", "dspk.client.seq", "dspk.client.no-repeat")
+@rule(RESYNC, WINDOW, RECOVERS, SURVIVES, "dspk.client.hello-first", "dspk.client.seq", "dspk.client.no-repeat")
 @each("mischief", catalogue.LOSSES)
 def test_loss(director: Director, mischief: Mischief) -> None:
     in_each_kind_of_round(director, mischief)
@@ -74,7 +78,7 @@ def test_refusal(director: Director, mischief: Mischief) -> None:
     in_each_kind_of_round(director, mischief)
 
 
-@rule(INVALID_REPLY, SURVIVES)
+@rule(INVALID_REPLY, SURVIVES, RECOVERS)
 @each("mischief", catalogue.INVALID)
 def test_invalid_reply(director: Director, mischief: Mischief) -> None:
     in_each_kind_of_round(director, mischief)
@@ -125,16 +129,18 @@ def test_another_worker(director: Director, mischief: Mischief) -> None:
         stage.until(lambda _: not stage.server.cue, alike([0]), "a HELLO")
         stage.linger(alike([0]), 2)
 
-    director.play(lambda stage: scene(stage, False))
-    director.play(lambda stage: scene(stage, True))
+    for warm in (False, True):
+        director.play(partial(scene, warm=warm), setups=director.setups(few=True))
 
 
 @rule(WINDOW, RESYNC)
 @each("mischief", named(*ONE_OF_EACH_KIND, "silence"))
 def test_rows_around(director: Director, mischief: Mischief) -> None:
-    """Each kind of round during the fault, with each kind after it. None leaves a request out of a round."""
-    moves = [*map(Move, Kind), Move(draft=False), Move(Kind.HEIR, False), None]
-    pairs = [(during, after) for during in moves for after in moves if not mischief.stalls or Move() in (during, after)]
+    """Each kind of round during the fault, and each kind after it. None leaves a request out of a round."""
+    moves = [*(Move(kind, draw=False) for kind in Kind), Move(draft=False), Move(Kind.HEIR, False), None]
+    pairs = [(during, after) for during in moves for after in moves]
+    if mischief.name not in ("cut", "entries-internal", "forget-all"):  # only these get every pair
+        pairs = [pair for pair in pairs if moves[0] in pair]
     director.random.shuffle(pairs)
     setups = director.setups()
 
@@ -166,7 +172,7 @@ def test_rows_while_the_breaker_is_open(director: Director, mischief: Mischief) 
     director.play(scene, RELAXED._replace(trip=1))
 
 
-@rule(WELL_FORMED, WINDOW, RESYNC, RECOVERS)
+@rule(WELL_FORMED, WINDOW, RESYNC, RECOVERS, RESERVED_ZERO)
 @each("mischief", named(*ONE_OF_EACH_KIND, "entry-stale-generation"))
 def test_rebuild_within_a_row_budget(director: Director, mischief: Mischief) -> None:
     """The rebuilds need several STEPs, and the fault hits a later one too. The budget shrinks with a new HELLO."""

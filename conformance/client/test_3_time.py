@@ -43,7 +43,7 @@ def test_one_deadline_for_all_steps(director: Director) -> None:
         stage.server.plan(itertools.repeat(Cue(SLUGGISH["sluggish"])))
         stage.play(alike(slots, Kind.PREFILL))
 
-    director.play(scene, Policy(deadline_ms=150), director.setups(few=True))
+    director.play(scene, Policy(deadline_ms=150), director.any_setup())
 
 
 @rule(DEADLINE)
@@ -77,7 +77,7 @@ def test_worker_that_stops_reading(director: Director) -> None:
         if stage.play(alike([0, 1], Kind.NEW)).seconds < stage.policy.deadline_ms / 2000:
             stage.linger(alike([0, 1]), 2)
 
-    director.play(scene, ABOVE_THE_GRACE, director.setups(few=True), DEPLOYED_SHAPE)
+    director.play(scene, ABOVE_THE_GRACE, director.any_setup(), DEPLOYED_SHAPE)
 
 
 @rule(DEADLINE, RECOVERS)
@@ -110,7 +110,7 @@ def test_long_outage(director: Director, mischief: Mischief) -> None:
         stage.server.plan(provoked(Cue(mischief)) + [Cue(mischief)] * 21)
         stage.recover(stage.play({0: Move(draw=False)}))
 
-    director.play(scene, RELAXED._replace(cooldown=1), director.setups(few=True))
+    director.play(scene, RELAXED._replace(cooldown=1), director.any_setup())
 
 
 @rule(DEADLINE)
@@ -186,7 +186,8 @@ def test_breaker_opens(director: Director, mischief: Mischief) -> None:
                     stage.fail(Finding(BREAKER, "a probe that asks for a draft", "a STEP that asks for none"))
         stage.insist(wanting)
 
-    for setup, (trip, cooldown) in zip(director.setups(few=True), ((2, 5), (4, 3)), strict=False):
+    setups = director.any_setup() if mischief.stalls else director.setups(few=True)
+    for setup, (trip, cooldown) in zip(setups, ((2, 5), (4, 3)), strict=False):
         policy = (HURRIED if mischief.stalls else RELAXED)._replace(trip=trip, cooldown=cooldown)
         director.play(scene, policy, [setup])
 

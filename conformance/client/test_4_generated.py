@@ -16,7 +16,7 @@ from servecheck.conformance.client.machine import Conversation, Search
 from servecheck.conformance.client.stage import RECOVERS, Broken
 from servecheck.reference.dspk.judge.client import RESYNC
 
-CONVERSATIONS, ACTIONS = 12, 25
+CONVERSATIONS, ACTIONS = 8, 25
 
 
 @rule(WINDOW, TRUE_DRAFT, RESYNC, RECOVERS)

@@ -11,7 +11,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import IO, Any, cast
+from typing import IO, Any, Protocol, cast
 
 from servecheck.conformance.cases import CannotRun
 from servecheck.conformance.command import Command, stop
@@ -47,6 +47,16 @@ class Hang(Breakdown):
     pass
 
 
+class Chore(Protocol):
+    """Work that goes on while an answer is awaited."""
+
+    def fileno(self) -> int:
+        """Readable when there is some."""
+
+    def pump(self) -> float:
+        """Do it, and return the seconds until more is due."""
+
+
 class AdapterProcess:
     def __init__(self, command: Command) -> None:
         self._process = command.start(stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
@@ -57,20 +67,29 @@ class AdapterProcess:
         for descriptor in self._stdout, self._stderr:
             self._selector.register(descriptor, selectors.EVENT_READ)
         self._log = b""
+        self._chore: Chore | None = None
 
     @property
     def log(self) -> str:
         """The end of what it wrote to stderr during the last exchange."""
         return self._log.decode(errors="replace").strip()
 
-    def exchange(self, line: bytes, timeout: float, limit: int) -> bytes:
+    def exchange(self, line: bytes, timeout: float, limit: int, chore: Chore | None = None) -> bytes:
         """Everything that it prints up to the end of a line that is not blank."""
+        if chore is not self._chore:
+            if self._chore:
+                self._selector.unregister(self._chore)
+            if chore:
+                self._selector.register(chore, selectors.EVENT_READ)
+            self._chore = chore
         deadline, unsent, output = time.monotonic() + timeout, memoryview(line), bytearray()
         self._log = b""
-        self._selector.register(self._stdin, selectors.EVENT_WRITE)
+        if unsent := self._write(unsent):
+            self._selector.register(self._stdin, selectors.EVENT_WRITE)
         while time.monotonic() < deadline:
             exited = self._process.poll() is not None  # a child of its own may still hold the pipes open
-            ready = [key.fd for key, _ in self._selector.select(0 if exited else _POLL_SECONDS)]
+            patience = chore.pump() if chore else _POLL_SECONDS
+            ready = [key.fd for key, _ in self._selector.select(0 if exited else patience)]
             if self._stderr in ready:
                 self._read_log()
             if self._stdin in ready and not (unsent := self._write(unsent)):
@@ -152,14 +171,14 @@ class Adapter:
     def has_exhausted(self, job: str) -> bool:
         return self._costs[job] >= JOB_BUDGET
 
-    def ask(self, request: Form) -> Answer:
+    def ask(self, request: Form, chore: Chore | None = None) -> Answer:
         if self._costs.total() >= RUN_BUDGET:
             raise CannotRun(
                 "gave up on the adapter, which keeps hanging or dying, so the run ends here; is --timeout too short?"
             )
         if self._process is None:
             self._start()
-        return self._exchange(request, self._command.timeout)
+        return self._exchange(request, self._command.timeout, chore)
 
     def close(self, grace: float = _EXIT_SECONDS) -> None:
         if self._process:
@@ -176,12 +195,12 @@ class Adapter:
             raise CannotRun(f"the adapter {shlex.join(self._command.argv)} did not answer `describe`: {cause}")
         return answer.value
 
-    def _exchange(self, request: Form, timeout: float) -> Answer:
+    def _exchange(self, request: Form, timeout: float, chore: Chore | None = None) -> Answer:
         process, self._last_id = self._process, self._last_id + 1
         assert process
         line = json.dumps({"id": self._last_id, **request}, allow_nan=False).encode() + b"\n"
         try:
-            output = process.exchange(line, timeout, _ANSWER_BYTES + _ANSWER_GROWTH * len(line))
+            output = process.exchange(line, timeout, _ANSWER_BYTES + _ANSWER_GROWTH * len(line), chore)
             return Answer(*_read_answer(output, self._last_id), process.log)
         except Breakdown as breakdown:
             self._costs[f"{request['op']}:{request.get('message')}"] += HANG_COST if isinstance(breakdown, Hang) else 1

@@ -21,17 +21,17 @@ from servecheck.conformance.results import Report
 from servecheck.reference.dspk.chaos.catalogue import schedule
 from servecheck.reference.dspk.chaos.server import ChaosServer
 from servecheck.reference.dspk.chaos.turn import Cue, FickleWorker
-from servecheck.reference.dspk.traffic.audit import Audit, Side
-from servecheck.reference.dspk.traffic.capture import Exchange
-from servecheck.reference.files import check_outputs
-from servecheck.reference.text import counted
 from servecheck.reference.dspk.drafter import Drafter, HashDrafter
 from servecheck.reference.dspk.profile import DEFAULT_PROFILE, Profile, load_profile
 from servecheck.reference.dspk.server import Server
+from servecheck.reference.dspk.traffic.audit import Audit, Side
+from servecheck.reference.dspk.traffic.capture import Exchange
 from servecheck.reference.dspk.transport import Address
 from servecheck.reference.dspk.worker import Worker
 from servecheck.reference.dspk.worker.transformer import TransformerDrafter
 from servecheck.reference.errors import UsageError
+from servecheck.reference.files import check_outputs
+from servecheck.reference.text import counted
 
 app = command_line()
 EVERY, DEADLINE_MS = 20, 50
@@ -108,6 +108,7 @@ def _misbehave(
     with contextlib.ExitStack() as stack:
         if capture:
             recorder.capture = stack.enter_context(FileIO(str(capture), "w"))
+        stack.callback(server.close)  # it reports what is still open, so it goes before the capture
         for number in signal.SIGINT, signal.SIGTERM:
             signal.signal(number, lambda *_: server.stop())
         print(server.address, flush=True)

@@ -12,9 +12,14 @@ from servecheck.reference.dspk.traffic.audit import Audit, Side
 from servecheck.reference.dspk.traffic.capture import Exchange
 from servecheck.reference.dspk.traffic.relay import Tap
 from servecheck.reference.dspk.transport import Address
+from servecheck.spec.rules import rules_of
 from tests.support import SERVECHECK
 
 TINY = load_profile("tiny")
+_NEED_THE_ENGINE = "true-draft", "window", "deadline", "hang-up", "recovers", "survives", "backoff", "breaker"
+WIRE_RULES = {rule.id for rule in rules_of("dspk").values() if rule.side == "client"}.difference(
+    f"dspk.client.{name}" for name in _NEED_THE_ENGINE
+)
 
 
 def audited(exchanges, side=Side.BOTH):

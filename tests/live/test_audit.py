@@ -58,6 +58,12 @@ def test_nothing_to_judge_is_no_pass(script):
     assert report_of(script.exchanges[1:], Side.WORKER).exit_code == 2
 
 
+def test_pings_alone_pass_without_a_hello():
+    probe = Script()
+    probe.send(Op.PING)
+    assert [report_of(probe.exchanges, side).exit_code for side in Side] == [0, 0, 0]
+
+
 def test_a_null_reply_is_undecided_until_a_later_request_on_its_connection_is_answered(script):
     script.amend(reply=None)
     script.reconnect()

@@ -12,11 +12,10 @@ from servecheck.reference.dspk.messages import NEED_DRAFT, NEW_GEN, Missing
 from servecheck.reference.dspk.traffic.audit import Audit, Side
 from servecheck.reference.dspk.traffic.capture import Exchange
 from servecheck.spec.dspk.layouts import EntryStatus, FrameStatus, Op
-from servecheck.spec.rules import rules_of
 from servecheck.vectors.dspk import conversations
 from servecheck.vectors.dspk.script import Script, rollback, rows
 from tests.live import faulty
-from tests.live.support import audited, broken
+from tests.live.support import WIRE_RULES, audited, broken
 
 RESTART = NEW_GEN | NEED_DRAFT
 RESYNC = {"dspk.client.resync"}
@@ -37,10 +36,10 @@ def test_a_faulty_client_is_caught_by_its_rule(name):
 
 
 def test_the_same_traffic_without_a_bug_passes_and_tests_every_rule():
-    rules = {rule.id for rule in rules_of("dspk").values() if rule.side == "client"}
+    rules = WIRE_RULES - {"dspk.client.handshake", "dspk.client.invalid-reply", "dspk.client.fatal"}  # tested below
     audit = audited(faulty.traffic(faulty.Fault("", Client, faulty.now_and_then_stale)), Side.CLIENT)
     assert not audit.counts
-    assert audit.exercised == rules == {fault.rule for fault in faulty.FAULTS.values()}
+    assert audit.exercised & rules == rules == {fault.rule for fault in faulty.FAULTS.values()}
 
 
 @pytest.mark.parametrize("name", [name for name, fault in faulty.FAULTS.items() if fault.forge is bytes])
@@ -121,6 +120,39 @@ def test_a_wrong_op_or_body(op, body):
     assert broken(script.exchanges) == {"dspk.client.well-formed"}
 
 
+@pytest.mark.parametrize(("flags", "expected"), [(NEED_DRAFT, {"dspk.client.invalid-reply"}), (RESTART, set())])
+def test_an_invalid_reply_asks_for_a_rebuild(flags, expected):
+    script = greeted()
+    script.step(rows(0, 3, 3))
+    script.amend(reply=script.exchanges[-1].reply[:-4] + b"\xff" * 4)  # the last confidence is NaN
+    script.step(rows(0, 4, 4, req_flags=flags))
+    assert broken(script.exchanges, Side.CLIENT) == expected
+
+
+def test_no_step_may_follow_an_ok_from_another_worker():
+    script = Script()
+    script.worker._about = script.worker._about._replace(markov_identity=bytes(32))
+    script.hello()
+    assert broken(script.exchanges, Side.CLIENT) == set()
+    script.step(rows(0, 1, 1))
+    assert broken(script.exchanges, Side.CLIENT) == {"dspk.client.handshake"}
+
+
+@pytest.mark.parametrize(
+    ("then", "expected"),
+    [("again", {"dspk.client.fatal"}), ("mended", set()), ("other engine", set()), ("unread", set())],
+)
+def test_going_on_after_a_fatal_status(then, expected):
+    script = Script()
+    script.hello(FrameStatus.CONFIG_MISMATCH, window=9)
+    if then == "unread":
+        script.exchanges.append(Exchange(1, None, missing=Missing.UNSEEN))
+    script.connection += 1
+    script.session += then == "other engine"
+    script.hello(window=8 if then == "mended" else 9)
+    assert broken(script.exchanges, Side.CLIENT) == expected
+
+
 def test_a_slot_starts_afresh_after_a_reset():
     script = greeted()
     script.step(rows(0, 4, 4, generation=5))
@@ -144,7 +176,7 @@ def test_a_connection_that_was_forgotten_is_not_asked_for_another_hello():
     for _ in range(client_judge.REMEMBERED_CONNECTIONS + 1):
         script.reconnect()
     for script.connection, expected in ((1, set()), (1000, {"dspk.client.hello-first"})):
-        script.send(Op.PING)
+        script.send(Op.STATS)
         assert broken(script.exchanges) == expected
 
 

@@ -6,9 +6,8 @@ from servecheck.reference.dspk.traffic.audit import Side
 from servecheck.reference.dspk.traffic.capture import Exchange
 from servecheck.reference.dspk.worker import Worker
 from servecheck.spec.dspk.layouts import EntryStatus, FrameStatus, Op
-from servecheck.spec.rules import rules_of
 from servecheck.vectors import store
-from tests.live.support import audited, broken
+from tests.live.support import WIRE_RULES, audited, broken
 
 
 def each(group):
@@ -48,7 +47,9 @@ def test_the_judges_give_each_verdict(vector):
 
 
 def test_each_client_rule_has_a_faulty_capture_and_a_legal_one():
-    client_rules = {rule.id for rule in rules_of("dspk").values() if rule.side == "client"}
+    # A capture with an invalid reply fails for the worker's sake, and a vector has no verdict for a SHOULD.
+    wanted = {"failed": WIRE_RULES - {"dspk.client.fatal"}}
+    wanted["passed"] = wanted["failed"] - {"dspk.client.invalid-reply"}
     for verdict in ("passed", "failed"):
         vectors = [vector for vector in store.load("dspk", "audits") if vector.expect["verdict"] == verdict]
-        assert client_rules <= {rule for vector in vectors for rule in vector.rules}
+        assert wanted[verdict] <= {rule for vector in vectors for rule in vector.rules}

@@ -1,9 +1,11 @@
-"""Captures on the `tiny` profile (W 8, 32 rows a STEP), each with its verdict: legal, or with exactly one fault."""
+"""Captures on the `tiny` profile (W 8, 32 rows a STEP), each with its verdict: legal, or with one fault a side."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+
+import numpy as np
 
 from servecheck.reference.dspk import codec
-from servecheck.reference.dspk.messages import NEED_DRAFT, NEW_GEN, Missing
+from servecheck.reference.dspk.messages import NEED_DRAFT, NEW_GEN, Missing, StepReply
 from servecheck.spec.dspk.layouts import EntryStatus, FrameStatus, Op
 from servecheck.vectors.dspk.script import Catalogue, Script, rollback, rows
 from servecheck.vectors.store import Vector
@@ -14,6 +16,7 @@ SESSION, SEQ, ONE_OUTSTANDING = "dspk.client.session", "dspk.client.seq", "dspk.
 HELLO_FIRST, WELL_FORMED = "dspk.client.hello-first", "dspk.client.well-formed"
 RESERVED_ZERO, GENERATION, NO_REPEAT = "dspk.client.reserved-zero", "dspk.client.generation", "dspk.client.no-repeat"
 RESYNC, AFTER_STALE = "dspk.client.resync", "dspk.client.new-session-after-stale"
+HANDSHAKE, INVALID_REPLY = "dspk.client.handshake", "dspk.client.invalid-reply"
 
 LEGAL, FAULTY = Catalogue(), Catalogue()
 legal, faulty = LEGAL.case, FAULTY.case
@@ -35,6 +38,15 @@ def _lose_a_step(s: Script) -> None:
     s.step(rows(5, 7, 7))
     s.amend(reply=None)
     s.reconnect()
+
+
+def _change_reply(s: Script, change: Callable[[StepReply], StepReply]) -> None:
+    header, body = codec.decode_frame(s.exchanges[-1].reply or b"")
+    s.amend(reply=codec.HEADER.pack(header) + codec.encode_step_reply(change(codec.decode_step_reply(body))))
+
+
+def _change_result(s: Script, **fields: int) -> None:
+    _change_reply(s, lambda reply: reply._replace(entries=[reply.entries[0]._replace(**fields)]))
 
 
 def _get_stale_legally(s: Script) -> None:
@@ -96,9 +108,32 @@ def resync_by_a_new_generation(s: Script) -> None:
 @legal(RESYNC, catches="A resync that is asked for rows that the client never had.")
 def resync_of_a_partial_window(s: Script) -> None:
     s.step(rows(100, 102, 2, PARTIAL))
+    s.reconnect()
     s.step(rows(100, 104, 4, PARTIAL, req_flags=RESTART))
     s.step(rows(100, 108, 8, req_flags=RESTART))
     s.step(rows(108, 109, 8))
+
+
+@legal(WELL_FORMED, catches="A rebuild that is asked for after a hit in the prefix cache, or after a rollback.")
+def window_is_simply_short(s: Script) -> None:
+    s.step(rows(100, 102, 2, PARTIAL))
+    s.step(rows(102, 110, 8))
+    s.step(rows(105, 106, 4, PARTIAL))
+    s.step(rows(106, 107, 5, PARTIAL))
+
+
+@legal(HELLO_FIRST, catches="A health probe that is asked for a HELLO, which would evict the engine.", greeted=False)
+def only_pings(s: Script) -> None:
+    s.send(Op.PING)
+    s.send(Op.PING)
+
+
+@legal(HANDSHAKE, catches="A HELLO that failed, held against the one that followed it.")
+def hello_tried_again(s: Script) -> None:
+    s.hello()
+    s.amend(reply=None, missing=Missing.REFUSED)
+    s.hello()
+    s.step(rows(0, 1, 1))
 
 
 @legal(AFTER_STALE, GENERATION, catches="A new session that is not recognised without a new connection.")
@@ -170,7 +205,21 @@ def no_hello_after_a_reconnect(s: Script) -> None:
 def refused_hello_ignored(s: Script) -> None:
     s.connection += 1
     s.hello(FrameStatus.CONFIG_MISMATCH, window=9)
-    s.send(Op.PING)
+    s.send(Op.STATS)
+
+
+@faulty(HANDSHAKE, catches="An earlier HELLO that is trusted after a later one has failed.")
+def failed_hello_ignored(s: Script) -> None:
+    s.hello()
+    s.amend(reply=None, missing=Missing.REFUSED)
+    s.step(rows(0, 1, 1))
+
+
+@faulty(INVALID_REPLY, "dspk.reply.token", catches="A client that goes on after a token outside the vocabulary.")
+def invalid_reply_ignored(s: Script) -> None:
+    s.step(rows(0, 2, 2))
+    _change_reply(s, lambda reply: reply._replace(draft_ids=np.array([[1_000_000, 1, 2, 3, 4]], np.int32)))
+    s.step(rows(2, 3, 3))
 
 
 @faulty(WELL_FORMED, catches="A body_len that counts the header too.")
@@ -241,9 +290,10 @@ def idle_slot_not_resynced(s: Script) -> None:
     s.step(rows(2, 3, 3, slot=1))
 
 
-@faulty(RESYNC, catches="PARTIAL_WINDOW taken for OK.")
+@faulty(RESYNC, "dspk.window.append", catches="A PARTIAL_WINDOW that shows a loss, taken for OK.")
 def partial_window_ignored(s: Script) -> None:
     s.step(rows(4, 6, 2, PARTIAL))
+    _change_result(s, window_rows=1)
     s.step(rows(6, 7, 3, PARTIAL))
 
 
@@ -257,7 +307,4 @@ def resync_after_stale(s: Script) -> None:
 def worker_keeps_a_row_too_few(s: Script) -> None:
     s.step(rows(0, 8, 8))
     s.step(rows(8, 9, 8, req_flags=0))
-    header, body = codec.decode_frame(s.exchanges[-1].reply or b"")
-    reply = codec.decode_step_reply(body)
-    short = reply._replace(entries=[reply.entries[0]._replace(window_rows=7)])
-    s.amend(reply=codec.HEADER.pack(header) + codec.encode_step_reply(short))
+    _change_result(s, window_rows=7)

@@ -5,7 +5,6 @@ import math
 import random
 import selectors
 import socket
-import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
@@ -24,7 +23,7 @@ from servecheck.reference.findings import Finding
 from servecheck.reference.wire import CodecError
 from servecheck.spec.dspk.layouts import OFL_REFUSED, OflKind, Op
 
-DOWN_SECONDS = 0.03
+DOWN_SECONDS = 0.01
 MAX_CONNECTIONS = 64
 """The oldest is closed to make room, so that a client which leaks them cannot use up the descriptors."""
 _TICK_SECONDS, _CHUNK = 0.05, 1 << 18
@@ -72,7 +71,7 @@ class ChaosServer:
         seed: int = 0,
     ) -> None:
         self._listener, self.address = listen(address)
-        self.worker, self.lock = worker, threading.RLock()
+        self.worker = worker
         self.links: list[Link] = []
         self.done: Counter[str] = Counter()
         """How often it has done each mischief."""
@@ -91,80 +90,76 @@ class ChaosServer:
 
     def plan(self, cues: Iterable[Cue]) -> None:
         """Follow these cues from now on. One that does not fit its request is passed over."""
-        with self.lock:
-            self._cues = iter(cues)
-            self.cue = next(self._cues, None)
+        self._cues = iter(cues)
+        self.cue = next(self._cues, None)
 
-    def serve(self) -> None:
-        """Returns after `stop`."""
-        try:
-            while not self._stopping:
-                self._selector.select(self.pump())
-        finally:
-            with self.lock:
-                self._stopping = True
-                for link in self.links[:]:
-                    self._close(link)
-                self._listener.close()
-                self._selector.close()
+    def serve(self, seconds: float = math.inf) -> None:
+        """Returns after so long, or after `stop`."""
+        ends_at = time.monotonic() + seconds
+        while not self._stopping and (left := ends_at - time.monotonic()) > 0:
+            self._selector.select(min(self.pump(), left))
 
     def stop(self) -> None:
         """Safe in a signal handler, and from any thread."""
         self._stopping = True
 
+    def close(self) -> None:
+        for link in self.links[:]:
+            self._close(link)
+        self._listener.close()
+        self._selector.close()
+
+    def fileno(self) -> int:
+        """For a caller that has its own loop: readable when `pump` has something to do."""
+        return self._selector.fileno()
+
     def go_down(self, seconds: float = math.inf) -> None:
         """Close every connection, and refuse new ones for so long."""
-        with self.lock:
-            for link in self.links[:]:
-                self._close(link)
-            if self._down_until is None:
-                self._selector.unregister(self._listener)
-                family, place = self._listener.family, self._listener.getsockname()
-                self._listener.close()
-                self._listener = socket.socket(family)  # bound, so that nobody else gets the port
-                self._listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-                self._listener.bind(place)
-            self.troubled_at = time.monotonic()
-            self._down_until = self.troubled_at + seconds
+        for link in self.links[:]:
+            self._close(link)
+        if self._down_until is None:
+            self._selector.unregister(self._listener)
+            family, place = self._listener.family, self._listener.getsockname()
+            self._listener.close()
+            self._listener = socket.socket(family)  # bound, so that nobody else gets the port
+            self._listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            self._listener.bind(place)
+        self.troubled_at = time.monotonic()
+        self._down_until = self.troubled_at + seconds
 
     def jam(self, seconds: float) -> None:
         """Like `go_down`, but a new connection gets no answer at all, as from a host that is switched off."""
-        with self.lock:
-            self.go_down(seconds)
-            self._listener.listen(0)
-            with socket.socket(self._listener.family) as filler:  # it takes the one place in the queue
-                filler.connect(self._listener.getsockname())
+        self.go_down(seconds)
+        self._listener.listen(0)
+        with socket.socket(self._listener.family) as filler:  # it takes the one place in the queue
+            filler.connect(self._listener.getsockname())
 
     def give_up(self) -> list[Link]:
         """The client's round is over, so each STEP that still awaits its reply is lost. Returns their connections."""
-        with self.lock:
-            self.pump()
-            overdue = [link for link in self.links if link.awaited is Occasion.STEP and link.exchange]
-            for link in overdue:
-                self._report(link, delivered=False)
-            return overdue
+        self.pump()
+        overdue = [link for link in self.links if link.awaited is Occasion.STEP and link.exchange]
+        for link in overdue:
+            self._report(link, delivered=False)
+        return overdue
 
     def come_up(self) -> None:
-        with self.lock:
-            if self._down_until is not None:
-                self._down_until, self.troubled_at = None, time.monotonic()
-                self._listen()
+        if self._down_until is not None:
+            self._down_until, self.troubled_at = None, time.monotonic()
+            self._listen()
 
     def pump(self) -> float:
         """Deal with all that has arrived or is due, without waiting. Returns the seconds until more is due."""
-        with self.lock:
-            if self._stopping:
-                return 0
-            if self._down_until is not None and time.monotonic() >= self._down_until:
-                self.come_up()
-            for link in self.links[:]:
+        if self._down_until is not None and time.monotonic() >= self._down_until:
+            self.come_up()
+        if ready := {key.fileobj for key, _ in self._selector.select(0)}:
+            for link in [link for link in self.links if link.stream.socket in ready]:
                 self._read(link)
-            while self._down_until is None and (admitted := self._admit()):
+            while self._listener in ready and self._down_until is None and (admitted := self._admit()):
                 self._read(admitted)
-            for link in self.links[:]:
-                self._flush(link)
-            due = [link.outbox[0][0] for link in self.links if link.outbox] + [self._down_until or math.inf]
-            return max(0.0, min(_TICK_SECONDS, min(due) - time.monotonic()))
+        for link in self.links[:]:
+            self._flush(link)
+        due = [link.outbox[0][0] for link in self.links if link.outbox] + [self._down_until or math.inf]
+        return max(0.0, min(_TICK_SECONDS, min(due) - time.monotonic()))
 
     def _listen(self) -> None:
         self._listener.listen()

@@ -1,0 +1,86 @@
+"""`servecheck worker --chaos`, and the client that an engine would use against it."""
+
+import contextlib
+import itertools
+import json
+import signal
+import subprocess
+import time
+
+import pytest
+
+from servecheck.reference.dspk.chaos.catalogue import MISCHIEFS, schedule
+from servecheck.reference.dspk.client import Update
+from servecheck.reference.dspk.client.engine import EngineClient, Policy
+from tests.live.engine import workload
+from tests.live.faulty import NeverResyncs
+from tests.live.support import TINY, bare_listener
+from tests.support import SERVECHECK, rules_with, servecheck
+
+QUICK = Policy(deadline=0.03, backoff=0, backoff_max=0, cooldown=1)
+
+
+def chaos(tmp_path, rounds, *options, prepare=lambda client: None):
+    """The worker's exit code and report, and the drafts that a client got from it."""
+    sampled, report = "--sampled" in options, tmp_path / "report.json"
+    command = [*SERVECHECK, "worker", "--chaos", "--profile=tiny", "--every=2", "--deadline-ms=30", f"--json={report}"]
+    with subprocess.Popen([*command, *options], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as worker:
+        try:
+            with EngineClient(worker.stdout.readline(), TINY, sampled=sampled, policy=QUICK) as client:
+                prepare(client)
+                drafts = []
+                for updates in workload(1, rounds, sampled=sampled):
+                    drafts += filter(None, client.round(updates))
+                    time.sleep(0.001)
+        finally:
+            worker.send_signal(signal.SIGTERM)
+        worker.communicate(timeout=30)
+    return worker.returncode, json.loads(report.read_text()), drafts
+
+
+def test_the_reference_client_passes_and_so_does_the_capture(tmp_path):
+    capture = tmp_path / "capture.jsonl"
+    options = "--sampled", "--listen=ofl://127.0.0.1:0", "--strict", f"--capture={capture}"
+    code, report, drafts = chaos(tmp_path, 400, *options)
+    assert code == 0
+    assert {"dspk.client.resync", "dspk.client.invalid-reply", "dspk.client.handshake"} <= rules_with(report, "passed")
+    assert len(report["figures"]["chaos"]) > 20
+    assert drafts
+    assert all(0 <= token < TINY.vocab_size for draft in drafts for token in draft.tokens)
+    assert servecheck("audit", "--judge=client", capture).returncode == 0
+
+
+def test_a_client_that_never_rebuilds_fails(tmp_path):
+    def spoil(client):
+        client._windows = [NeverResyncs(TINY.window, TINY.row_bytes) for _ in client._windows]
+
+    code, report, _ = chaos(tmp_path, 100, prepare=spoil)
+    assert code == 1
+    assert {"dspk.client.resync", "dspk.client.invalid-reply"} <= rules_with(report, "failed")
+
+
+def test_options_of_chaos_need_it():
+    done = servecheck("worker", "--seed", 0)
+    assert (done.returncode, "need --chaos" in done.stderr) == (2, True)
+
+
+def test_the_schedule_follows_its_seed_and_has_every_passing_mischief():
+    def names(seed):
+        return [cue.mischief.name for cue in itertools.islice(schedule(seed, "ofl", sampled=True, every=5), 300)]
+
+    assert names(1) == names(1) != names(2)
+    assert set(names(1)) == {name for name, mischief in MISCHIEFS.items() if not mischief.final}
+
+
+def test_a_round_gives_no_draft_and_keeps_the_error_when_the_worker_is_silent():
+    with bare_listener() as (_, address), contextlib.closing(EngineClient(address, TINY, policy=QUICK)) as client:
+        assert client.round([Update(0, bytes(TINY.row_bytes), 1, 1)]) == [None]
+        assert isinstance(client.error, TimeoutError)
+        with pytest.raises(ValueError, match="anchor_token"):
+            client.round([Update(0, bytes(TINY.row_bytes), -1, 2)])
+
+
+@pytest.mark.parametrize("fields", [{"deadline": 0}, {"trip": 0}, {"backoff": -1}, {"deadline": float("nan")}])
+def test_a_senseless_policy_is_refused(fields):
+    with pytest.raises(ValueError, match="needs a deadline"):
+        EngineClient("tcp://127.0.0.1:1", TINY, policy=Policy(**fields))
