@@ -24,6 +24,8 @@ COMMANDS = {
     "worker": "Serve the reference DSPK worker.",
     "tap": "Stand between a DSPK client and its worker, and judge both.",
     "audit": "Judge a capture of DSPK traffic.",
+    "bench": "Time a DSPK worker under an engine's traffic, against the deadline.",
+    "parity": "Compare a DSPK worker's drafts with a trusted worker's, or a capture's.",
     "decode": "Print DSPK frames field by field.",
     "trace": "Prepare, import, export, verify and report on exact prefix traces.",
     "cache": "Replay router traces through an expert cache.",

@@ -1,0 +1,77 @@
+"""Showing what was measured: tables in the terminal, and plots of round-trip times."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from servecheck.conformance.results import Plot, Table
+from servecheck.reference.dspk.traffic.timings import Timeline, Timings
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+RED, GREY = "#d6455d", "#8a8f98"
+_PLOTTED_SPANS = 60
+
+
+def table_of(name: str, rows: Sequence[dict[str, Any]]) -> Table:
+    return Table(name, tuple(rows[0]), [tuple(row.values()) for row in rows])
+
+
+def print_table(table: Table, *columns: str) -> None:
+    """These columns, without those that are empty throughout."""
+    shown = []
+    for name in columns or table.columns:
+        values = [row[table.columns.index(name)] for row in table.rows]
+        if any(value is not None for value in values):
+            cells = ["-" if v is None else f"{float(f'{v:.3g}'):g}" if isinstance(v, float) else str(v) for v in values]
+            cells.insert(0, name.replace("_", " "))
+            shown.append([cell.rjust(max(map(len, cells))) for cell in cells])
+    print(*("  ".join(line) for line in zip(*shown, strict=True)), "", sep="\n", flush=True)
+
+
+def time_axis(axes: "Axes", deadline_ms: float | None) -> None:
+    """Milliseconds upwards, on a scale that has room for the deadline."""
+    if deadline_ms:
+        axes.axhline(deadline_ms, color=RED, linestyle="--", linewidth=1, label="deadline")
+    axes.set(yscale="log", ylabel="ms")
+    low, high = axes.get_ylim()
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.yaxis.set_minor_formatter("{x:g}" if high < 10 * low else "")
+    legend_above(axes)
+
+
+def legend_above(axes: "Axes") -> None:
+    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=5, fontsize="small", columnspacing=1)
+
+
+def over_time(timeline: Timeline) -> list[dict[str, Any]]:
+    return [
+        {"from_second": second, "rounds": timings.rounds, **timings.figures(), "failed": timings.failed}
+        for second, timings in timeline.in_order(_PLOTTED_SPANS)
+    ]
+
+
+def time_plots(timings: Timings, timeline: Timeline, deadline_ms: float | None = None) -> list[Plot]:
+    def draw_over_time(axes: "Axes") -> None:
+        spans = over_time(timeline)
+        for name in ("p50", "p99", "worst"):
+            values = np.array([span[f"{name}_ms"] for span in spans], float)
+            style = {"linestyle": "none", "color": GREY} if name == "worst" else {}
+            axes.plot([span["from_second"] for span in spans], values, marker=".", label=name, **style)
+        if failed := [span["from_second"] for span in spans if span["failed"]]:
+            axes.plot(
+                failed, [0.03] * len(failed), "x", color=RED, transform=axes.get_xaxis_transform(), label="failed"
+            )
+        axes.set_xlabel("seconds")
+        time_axis(axes, deadline_ms)
+
+    def draw_spread(axes: "Axes") -> None:
+        percents = range(1, 101)
+        axes.plot(percents, np.array([timings.percentile(each) for each in percents], float), label="round trip")
+        axes.set_xlabel("percentile")
+        time_axis(axes, deadline_ms)
+
+    plots = [Plot("Round trips over time", draw_over_time), Plot("Round trips by percentile", draw_spread)]
+    return plots if timings.counts else []
