@@ -1,19 +1,26 @@
-"""What `servecheck tap` costs: its CPU time for a round, and its peak memory as the traffic goes on. Linux only."""
+"""What `servecheck tap` costs: the time that it adds to a round, its CPU time and its peak memory. Linux only."""
 
 import argparse
+import contextlib
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+from benchmarks.bare import BareClient, instant_worker
 from servecheck.reference.dspk import load_profile
 from servecheck.reference.dspk.client import Client, Update
 from servecheck.reference.dspk.server import serving
+from servecheck.reference.dspk.transport import Address
 from servecheck.reference.dspk.worker import Worker
 
 NEW_ROWS = 3
+TURNS = 3
+PACES = (10, 0), (0, 5), (0, 0)
+"""The milliseconds that the engine takes between two rounds, and that the worker takes for one."""
 ROUNDS_BETWEEN_RECONNECTS = 500
 
 
@@ -50,13 +57,39 @@ def measure(rounds: int, *options: str) -> str:
     return f"{cost}; peak {', '.join(peaks)}; {verdict}"
 
 
+def added_time(rounds: int, pause_ms: float, worker_ms: float, *options: str) -> str:
+    """The largest decode round, by turns straight to a worker and through a tap to it."""
+    times = {"direct": [], "tapped": []}
+    with instant_worker(worker_ms / 1000) as address:
+        command = [sys.executable, "-m", "servecheck", "tap", "--worker", str(address), *options]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as tap:
+            try:
+                addresses = {"direct": address, "tapped": Address.parse(tap.stdout.readline())}
+                for turn, way in enumerate([*addresses] * TURNS, 1):
+                    with contextlib.closing(BareClient(addresses[way], turn)) as client:
+                        for _ in range(-(-rounds // TURNS)):
+                            times[way].append(client.round_trip(4, 6))
+                            if pause_ms:
+                                time.sleep(pause_ms / 1000)
+            finally:
+                tap.terminate()
+            assert tap.stdout.read().split()[-1] == "PASSED"
+    direct, tapped = map(statistics.median, times.values())
+    return f"p50 {direct:.2f} ms direct and {tapped:.2f} ms tapped, so it adds {tapped - direct:.2f} ms"
+
+
 def main(arguments=None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=2400)
     rounds = parser.parse_args(arguments).rounds
     print("judging:  ", measure(rounds))
     with tempfile.TemporaryDirectory() as folder:
-        print("capturing:", measure(rounds, "--capture", f"{folder}/capture.jsonl"))
+        capturing = "--capture", f"{folder}/capture.jsonl"
+        print("capturing:", measure(rounds, *capturing))
+        for label, options in ("judging", ()), ("capturing", capturing):
+            for engine_ms, worker_ms in PACES:
+                added = added_time(rounds // 8 + 1, engine_ms, worker_ms, *options)
+                print(f"{label}, engine {engine_ms} ms, worker {worker_ms} ms: {added}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """A line to one worker. Each exchange on it is timed first, and judged afterwards."""
 
 import contextlib
+import re
 import time
 from dataclasses import replace
 from typing import NamedTuple
@@ -50,12 +51,14 @@ class Line:
         self._link = Link(target, self._case)
         return self._link
 
-    def discover(self, profile: Profile) -> Session:
-        """Learn the worker's terms. This evicts its engine."""
+    def discover(self, profile: Profile, model: str = "") -> Session:
+        """Learn the worker's terms. This evicts its engine. `model` names what the profile is known to fit."""
         link = self.connect(profile)
         try:
             facts = Discovery(link, profile).facts()
         except CannotRun as error:
+            if model and (misfit := re.search(r"does not fit: (.*)\. Give --profile", str(error))):
+                raise CannotRun(f"{self.name} and {model} differ in shape: {misfit[1]}") from None
             raise CannotRun(str(error) if str(self.address) in str(error) else f"{self.name}: {error}") from None
         except Violation as violation:
             self._note(replace(violation.finding, exchange=tuple(link.evidence())))

@@ -97,11 +97,18 @@ class Parity:
         """Rounding has no direction, so a small but steady one shows long before its size does."""
         sharper = self.differences.sharper
         drawn = np.array([bool(mask_of(trial.draft)) for trial in self.differences.trials])
+        # Where the rows have no say, the same few margins come again and again, and round the same way each time.
+        varies = np.array([trial.draft.margin != trial.twin.margin for trial in self.differences.trials])
         for value, (least, per_noise) in _LEAST_SHARPER.items():
-            compared = ~np.isnan(sharper) & (drawn == (value is Value.Q))
+            compared = ~np.isnan(sharper) & (drawn if value is Value.Q else varies)
             limits = np.maximum(least, per_noise * self.differences.noise[value])
             yield Sign(value, "sharper", compared, compared & (sharper > limits), limits)
             yield Sign(value, "flatter", compared, compared & (-sharper > limits), limits)
+
+    @property
+    def log10_odds(self) -> float:
+        """Against rounding, by the strongest sign."""
+        return max(self._evidence) / math.log(10)
 
     @property
     def differs(self) -> bool:
@@ -129,17 +136,20 @@ class Parity:
     @cached_property
     def _located(self) -> tuple[Region, list[str]]:
         """Narrows the traffic down, as long as what is cut off shows no difference."""
-        sign, inside, words = self._strongest, self._all, []
+        sign, inside, words = self._strongest, self._all, list[str]()
         while True:
             splits = {name: self._split(inside, region) for name, region in self._regions.items()}
             telling = sorted((name for name in splits if splits[name] >= _PROOF / 2), key=lambda name: -splits[name])
             for name in telling:
                 if self._is_rounding(inside & ~self._regions[name], list(Value)):
                     inside = inside & self._regions[name]
-                    words.append(f"only {name}")
+                    # A narrower region makes a wider one needless.
+                    words = [each for each in words if (self._regions[name] & ~self._regions[each]).any()] + [name]
                     break
             else:
-                return inside & sign.compared, words + [f"most {name}" for name in telling[:1] if not words]
+                return inside & sign.compared, [f"only {name}" for name in words] or [
+                    f"most {name}" for name in telling[:1]
+                ]
 
     def _is_rounding(self, region: Region, values: list[Value]) -> bool:
         """Not just short of proof, but with no hint of a difference."""

@@ -58,7 +58,6 @@ class Replay:
         hello = self._hello
         return replace(
             tolerances,
-            name=f"of {self.path}",
             hidden=hello.hidden,
             tap_layer_ids=tuple(hello.tap_layer_ids[: hello.n_taps]),
             noise_token_id=hello.noise_token_id,

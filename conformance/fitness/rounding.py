@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ NEAR_TIE = 3
 """A flipped token is a near-tie if the scores had to move by at most this many times their typical noise."""
 SCORES = Value.CONFIDENCE, Value.MARGIN, Value.Q
 _FEW_TRIALS = 24
+_UNSEEN_ROUNDING = 2
 _FEW_TICKETS = 2.0**-20
 
 Floats = NDArray[np.float64]
@@ -117,13 +119,18 @@ def _noise(trials: list[Trial], profile: Profile) -> tuple[Sizes, tuple[bool, bo
     trusted_twins = [(trial.trusted, trial.trusted_twin) for trial in trials if trial.trusted_twin]
     own = _sample([trial.draft for trial in trials], twins, profile)
     trusted = _sample([trial.trusted for trial in trials], trusted_twins or twins, profile)
+    # Where the rows have little say, twins often do not move at all, and the rounding that they miss has to be guessed.
+    unmoved = max(
+        np.mean([not any(map(any, _gaps(*pair).values())) for pair in each.last_bits]) for each in (own, trusted)
+    )
     noise = {}
     for value in SCORES:
         base = own if value is Value.MARGIN and not any(trial.trusted.margin for trial in trials) else trusted
         if base.is_hash or profile.states_tolerance:
             noise[value] = base.allowed[value] / HEADROOM
         else:
-            noise[value] = max(base.rounding[value], min(own.rounding[value], NOISIER * base.rounding[value]))
+            least = (1 + _UNSEEN_ROUNDING * float(unmoved)) * replace(base, last_bits=[]).rounding[value]
+            noise[value] = max(least, base.rounding[value], min(own.rounding[value], NOISIER * base.rounding[value]))
     return noise, (own.is_hash, trusted.is_hash)
 
 

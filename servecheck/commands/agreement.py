@@ -41,6 +41,7 @@ def add_agreement(report: Report, parity: Parity, skipped: int) -> None:
         "skipped": skipped,
         "mismatches": len(mismatches),
         "near_ties": near_ties,
+        "log10_odds": round(parity.log10_odds, 1),
         "differing": parity.values,
         "where": parity.where,
     }

@@ -8,9 +8,11 @@ import typer
 
 from servecheck.commands.common import command_line
 from servecheck.commands.reporting import HtmlReport, JsonReport, conclude
+from servecheck.commands.statistics import add_statistics
 from servecheck.commands.traffic import Judge, Strict, audit_report
 from servecheck.reference.dspk.traffic.audit import Audit, Side
 from servecheck.reference.dspk.traffic.capture import read_capture
+from servecheck.reference.dspk.traffic.statistics import Statistics
 from servecheck.reference.files import check_outputs
 from servecheck.terminal import progress
 
@@ -29,7 +31,7 @@ def audit(
 
     Exit code: 0 nothing failed, 1 a rule is broken or the file is not a capture, 2 bad usage or nothing to judge.
     """
-    judged, piped = Audit(judge), str(capture) == "-"
+    judged, statistics, piped = Audit(judge), Statistics(), str(capture) == "-"
     name = "stdin" if piped else str(capture)
     check_outputs([json, html], [capture])
     with (
@@ -38,5 +40,8 @@ def audit(
     ):
         for line, exchange in read_capture(stream, name):
             judged.add(exchange, line)
+            statistics.add(exchange)
             advance(2 * (len(exchange.request or b"") + len(exchange.reply or b"")))
-    conclude(audit_report(judged, name, strict=strict), json, html)
+    report = audit_report(judged, name, strict=strict)
+    add_statistics(report, statistics)
+    conclude(report, json, html)

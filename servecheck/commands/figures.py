@@ -58,7 +58,7 @@ def time_plots(timings: Timings, timeline: Timeline, deadline_ms: float | None =
         spans = over_time(timeline)
         for name in ("p50", "p99", "worst"):
             values = np.array([span[f"{name}_ms"] for span in spans], float)
-            style = {"linestyle": "none", "color": GREY} if name == "worst" else {}
+            style: dict[str, Any] = {"linestyle": "none", "color": GREY} if name == "worst" else {}
             axes.plot([span["from_second"] for span in spans], values, marker=".", label=name, **style)
         if failed := [span["from_second"] for span in spans if span["failed"]]:
             axes.plot(
@@ -73,5 +73,6 @@ def time_plots(timings: Timings, timeline: Timeline, deadline_ms: float | None =
         axes.set_xlabel("percentile")
         time_axis(axes, deadline_ms)
 
-    plots = [Plot("Round trips over time", draw_over_time), Plot("Round trips by percentile", draw_spread)]
+    plots = [Plot("Round trips over time", draw_over_time)] if timeline.spans else []
+    plots.append(Plot("Round trips by percentile", draw_spread))
     return plots if timings.counts else []

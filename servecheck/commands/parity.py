@@ -103,8 +103,8 @@ def _trusting(line: Line) -> Iterator[None]:
 
 def _with_worker(comparison: _Comparison, trusted: Line, drafts: int, seed: int) -> None:
     worker = comparison.line
-    worker.discover(comparison.profile)
     trusted.discover(comparison.profile)
+    worker.discover(comparison.profile, trusted.name)
     if worker.peer == trusted.peer:
         warn("both URLs lead to one worker, so this shows only that it agrees with itself")
         trusted.close()
@@ -127,7 +127,7 @@ def _with_capture(comparison: _Comparison, path: Path, drafts: int) -> None:
         raise UsageError(f"{path} is not a file; a capture is read more than once, so it cannot be a pipe")
     try:
         replay = Replay(path, drafts)
-        comparison.line.discover(replay.profile(comparison.profile))
+        comparison.line.discover(replay.profile(comparison.profile), str(path))
         try:
             with progress(f"replaying {path}", 2 * path.stat().st_size) as advance:
                 replay.run(comparison.line, advance)

@@ -10,10 +10,12 @@ import typer
 
 from servecheck.commands.common import command_line, file_option
 from servecheck.commands.reporting import HtmlReport, JsonReport, conclude
+from servecheck.commands.statistics import add_statistics
 from servecheck.commands.traffic import Judge, Strict, audit_report
 from servecheck.reference.dspk.traffic.audit import OVER_RDMA, Audit, Side
 from servecheck.reference.dspk.traffic.capture import Exchange, append_exchange
 from servecheck.reference.dspk.traffic.relay import Tap
+from servecheck.reference.dspk.traffic.statistics import Statistics
 from servecheck.reference.dspk.transport import Address
 from servecheck.reference.files import check_outputs
 from servecheck.reference.text import printable
@@ -28,7 +30,7 @@ class _Recorder:
     """Writes each exchange down, judges it, and announces a rule's 1st, 10th, 100th... breach."""
 
     def __init__(self, audit: Audit) -> None:
-        self.audit = audit
+        self.audit, self.statistics = audit, Statistics()
         self.capture: FileIO | None = None
         self.errors: list[str] = []
         self._lines = 0
@@ -42,6 +44,7 @@ class _Recorder:
                 self.errors.append(f"{self.capture.name}: {error.strerror}; it stops before line {self._lines}")
                 self.capture = None
                 _warn(self.errors[-1])
+        self.statistics.add(exchange)
         if exchange.rdma and not self.audit.rdma_connections:
             _warn(f"connection {exchange.connection} uses RDMA. {OVER_RDMA}")
         counts = self.audit.counts.copy()
@@ -97,4 +100,5 @@ def tap(
         relay.serve()
     report = audit_report(recorder.audit, f"traffic to {target}", strict=strict, exercised=relay.wiretap.exercised)
     report.errors += filter(None, [*recorder.errors, relay.failure])
+    add_statistics(report, recorder.statistics)
     conclude(report, json, html)

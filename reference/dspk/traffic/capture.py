@@ -4,7 +4,7 @@ import contextlib
 import json
 from binascii import hexlify
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from io import FileIO
 from typing import IO, Any
 
@@ -20,6 +20,8 @@ FORMAT = 1
 """A line without a `format` key has this one."""
 _PART_BYTES = 1 << 20
 _FAULT_KEYS = "rule", "expected", "actual"
+_TIME_KEYS = "sent_at", "round_trip_ms"
+_LARGEST_TIME = 1e12
 
 
 @dataclass(frozen=True)
@@ -37,11 +39,16 @@ class Exchange:
     """Rules that were broken in the transport."""
     rdma: bool = False
     """The connection has agreed on RDMA here, so its frames will not be seen."""
+    sent_at: float | None = field(default=None, compare=False)
+    """When the request began, in seconds since 1970."""
+    round_trip_ms: float | None = field(default=None, compare=False)
+    """From the request's first byte to the reply's last."""
 
     def to_json(self) -> dict[str, Any]:
         row: dict[str, Any] = {"connection": self.connection}
         if self.request is not None:
             row |= {"request": self.request.hex(), "reply": None if self.reply is None else self.reply.hex()}
+        row |= {key: getattr(self, key) for key in _TIME_KEYS if getattr(self, key) is not None}
         if self.pipelined:
             row["pipelined"] = True
         if self.rdma:
@@ -69,7 +76,11 @@ class Exchange:
             return cls(int(row["connection"]), None, missing=missing, faults=faults, rdma=row.get("rdma", False))
         request = _frame(row, "request", place)
         reply = None if row.get("reply", "") is None else _frame(row, "reply", place)
-        return cls(int(row["connection"]), request, reply, row.get("pipelined", False), missing, faults)
+        # A recorder may long have used these names in its own way, so what is no time is ignored as other keys are.
+        times = {
+            key: row[key] for key in _TIME_KEYS if type(row.get(key)) in (int, float) and 0 <= row[key] < _LARGEST_TIME
+        }
+        return cls(int(row["connection"]), request, reply, row.get("pipelined", False), missing, faults, **times)
 
 
 def read_capture(stream: IO[bytes], name: str) -> Iterator[tuple[int, Exchange]]:

@@ -37,6 +37,8 @@ class _Turn:
     early_reply: Piece | None = None
     queued: bool = False
     rdma: bool = False
+    sent_at: float | None = None
+    round_trip_ms: float | None = None
 
     @property
     def envelope(self) -> OflHeader | None:
@@ -79,6 +81,8 @@ class Wiretap:
         self._links: dict[int, _Link] = {}
         self._opened = 0
         self._queue: deque[_Turn] = deque()
+        self.now: float | None = None
+        """When the next bytes arrived, in seconds since 1970. Exchanges have times if this is kept up to date."""
         self._held_up: tuple[_Turn, float] | None = None
 
     def open(self) -> int:
@@ -110,6 +114,9 @@ class Wiretap:
             elif piece and link.arriving:
                 link.arriving.early_reply = piece
 
+    def is_in_a_request(self, connection: int) -> bool:
+        return connection in self._links and self._links[connection].arriving is not None
+
     def client_ended(self, connection: int) -> None:
         link = self._links[connection]
         link.may_close = True
@@ -138,7 +145,8 @@ class Wiretap:
             turn.queued = False
             if turn.frame is not None:
                 missing = turn.missing if turn.settled else Missing.UNSEEN
-                yield Exchange(turn.connection, turn.frame, turn.reply, turn.pipelined, missing, tuple(turn.faults))
+                seen = turn.connection, turn.frame, turn.reply, turn.pipelined, missing, tuple(turn.faults)
+                yield Exchange(*seen, sent_at=turn.sent_at and round(turn.sent_at, 6), round_trip_ms=turn.round_trip_ms)
             elif turn.faults or turn.rdma:
                 missing = Missing.UNSEEN if turn.request and turn.request.problem else Missing.LOST
                 yield Exchange(turn.connection, None, missing=missing, faults=tuple(turn.faults), rdma=turn.rdma)
@@ -163,7 +171,7 @@ class Wiretap:
 
     def _begin(self, link: _Link) -> _Turn:
         pipelined = any(not turn.is_handshake for turn in link.awaiting)
-        link.arriving = self._enqueue(_Turn(link.number, pipelined))
+        link.arriving = self._enqueue(_Turn(link.number, pipelined, sent_at=self.now))
         return link.arriving
 
     def _request(self, link: _Link, turn: _Turn, piece: Piece) -> None:
@@ -203,6 +211,8 @@ class Wiretap:
             turn.missing = Missing.REFUSED
         else:
             turn.reply = piece.payload
+            if self.now is not None and turn.sent_at is not None:
+                turn.round_trip_ms = round(1000 * (self.now - turn.sent_at), 3)
         if link.ofl.over_rdma:
             turn.rdma = True
             self._stop_pairing(link, Missing.UNSEEN)

@@ -19,6 +19,8 @@ CONNECT_SECONDS = 10.0
 LINGER_SECONDS = 60.0
 """How long a connection that one side has ended may stay silent before the tap ends it."""
 _TICK_SECONDS = 0.1
+_LULL_SECONDS = 0.003
+"""A client that has sent nothing for this long after a reply is busy with its own model."""
 
 
 class Tap:
@@ -36,10 +38,13 @@ class Tap:
         self.worker, self.wiretap = worker, Wiretap(ofl=worker.scheme == "ofl")
         self.failure = ""
         """Why the traffic is no longer looked at, if it is not. It is still passed on."""
+        self.epoch = time.time() - time.monotonic()
+        """Taken once, so that setting the clock moves no round trip."""
         self._on_exchange, self._on_trouble = on_exchange, on_trouble
         self._stopping = self._unreachable = False
         self._relays: set[_Relay] = set()
         self._in_order = asyncio.Lock()
+        self._lull: asyncio.TimerHandle | None = None
         hosts = _resolve(worker)
         self._listener, self.address = listen(address)
         own = ipaddress.ip_address(self._listener.getsockname()[0])
@@ -60,17 +65,27 @@ class Tap:
     def close(self) -> None:
         self._listener.close()
 
-    def look(self, event: Callable[[], object] = lambda: None) -> None:
-        """Tell the wiretap of an event, and hand over what that completes."""
+    def look(self, event: Callable[[], object] = lambda: None, *, hand_over: bool = True) -> None:
+        """Tell the wiretap of an event, and hand over what is complete."""
         if self.failure:
             return
         try:
             event()
-            for exchange in self.wiretap.ready(time.monotonic()):
+            for exchange in self.wiretap.ready(time.monotonic()) if hand_over else ():
                 self._on_exchange(exchange)
         except Exception as error:  # noqa: BLE001 (no fault in a judge may cut off a live engine)
             self.failure = f"judging stopped at an internal error, and traffic still passes: {error!r}"
             self._on_trouble(self.failure)
+
+    def passed_on(self, event: Callable[[], object], connection: int, *, to_worker: bool) -> None:
+        """Judging takes time, so it waits until the worker has a whole request to work on, or the client is busy."""
+        if self._lull:
+            self._lull.cancel()
+        self.look(event, hand_over=False)
+        if not to_worker:
+            self._lull = asyncio.get_running_loop().call_later(_LULL_SECONDS, self.look)
+        elif not self.wiretap.is_in_a_request(connection):
+            self.look()
 
     async def _serve(self) -> None:
         server = await asyncio.get_running_loop().create_server(self._admit, sock=self._listener)
@@ -168,10 +183,11 @@ class _End(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         relay = self._relay
+        relay.active_at = time.monotonic()
         if (other := relay.other(self)) and not other.is_closing():
             other.write(data)
-        relay.active_at = time.monotonic()
-        relay.tap.look(lambda: self._on_data(relay.number, data))
+        relay.tap.wiretap.now = relay.tap.epoch + relay.active_at
+        relay.tap.passed_on(lambda: self._on_data(relay.number, data), relay.number, to_worker=self is relay.client)
 
     def eof_received(self) -> bool:
         relay = self._relay
