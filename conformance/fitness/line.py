@@ -39,6 +39,8 @@ class Line:
         self.address, self.name = address, f"the {role} at {address}"
         self.audit = Audit(Side.WORKER)
         self.session: Session
+        self.peer: object = None
+        """The same for two lines to one worker, whatever names they know it by."""
         self.restarts = 0
         """How often the worker has been left without its windows."""
         self._timeout, self._case = timeout, Case(role, "dspk", (), seed)
@@ -56,6 +58,7 @@ class Line:
         link = self.connect(profile)
         try:
             facts = Discovery(link, profile).facts()
+            self.peer = link.connection.stream.socket.getpeername()
         except CannotRun as error:
             if model and (misfit := re.search(r"does not fit: (.*)\. Give --profile", str(error))):
                 raise CannotRun(f"{self.name} and {model} differ in shape: {misfit[1]}") from None
@@ -68,11 +71,6 @@ class Line:
         self._link = self.session = Session(link.target, facts, self._case)
         return self.session
 
-    @property
-    def peer(self) -> object:
-        """The same for two lines to one worker, whatever names they know it by."""
-        return self._open_link.connection.stream.socket.getpeername()
-
     def close(self) -> None:
         if self._link:
             self._link.disconnect()
@@ -80,7 +78,7 @@ class Line:
     def restart(self, session_id: int | None = None, **changes: int) -> None:
         """Open a new session. `changes` are to its HELLO."""
         session = self.session
-        if session_id == session.id:
+        if session_id and session.id in (session_id, 0):  # it may be the worker's current one, which would go on
             self.restart()
         session.id, session.seq = session_id or session.other_id(), 0
         self.hello(**changes)
@@ -158,7 +156,7 @@ class Line:
         displaced = op is Op.PING and self.address.scheme == "tcp" and lost.actual == "a closed connection"
         self.audit.add(Exchange(self._connections + 1, frame, faults=() if displaced else (lost,)))
         self._connections += 1
-        self._lost_in_a_row = self._lost_in_a_row + 1
+        self._lost_in_a_row += 1
         if (lost_in_a_row := self._lost_in_a_row) == MOST_LOST_IN_A_ROW:
             raise CannotRun(f"{self.name} left {lost_in_a_row} requests in a row unanswered: got {lost.actual}")
         if op in (Op.STEP, Op.RESET):

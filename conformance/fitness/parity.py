@@ -115,6 +115,11 @@ class Parity:
         return max(self._evidence) >= _PROOF
 
     @property
+    def differs_everywhere(self) -> bool:
+        """Whether there is nothing left to locate."""
+        return self.differs and not self._located[1]
+
+    @property
     def is_open(self) -> bool:
         """Whether more drafts might prove a difference."""
         return _HINT <= max(self._evidence) < _PROOF

@@ -80,16 +80,16 @@ def drafts_in(step: Step, reply: StepReply | None) -> dict[int, Draft]:
     drafts: dict[int, Draft] = {}
     if reply is None or len(reply.entries) != len(step.entries):
         return drafts
+    # The judge reports values that are no numbers. Here they only have to differ.
+    arrays = [reply.draft_ids, *(np.nan_to_num(each) for each in (reply.confidence, reply.margin) if each is not None)]
+    q = np.nan_to_num(reply.trailer.q).clip(0, 1) if reply.trailer else None
     for index, (entry, result) in enumerate(zip(step.entries, reply.entries, strict=True)):
         if depth := entry.consumed(result.status, reply.header.num_spec):
-            arrays = reply.draft_ids, reply.confidence, reply.margin
-            tokens, confidence, margin = (
-                () if each is None else tuple(np.nan_to_num(each[index, :depth]).tolist()) for each in arrays
-            )
+            tokens, confidence, margin, *_ = *(tuple(each[index, :depth].tolist()) for each in arrays), ()
             drafts[index] = draft = Draft(entry, (0,) * result.window_rows, tokens, confidence, margin)
-            if step.metas and step.metas[index].mask and reply.trailer:
+            if step.metas and step.metas[index].mask and reply.trailer and q is not None:
                 drafts[index] = draft = SampledDraft(*draft)
-                draft.ids, draft.q = reply.trailer.ids[index], np.nan_to_num(reply.trailer.q[index]).clip(0, 1)
+                draft.ids, draft.q = reply.trailer.ids[index], q[index]
     return drafts
 
 

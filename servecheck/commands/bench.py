@@ -149,7 +149,7 @@ def _add_figures(report: Report, measuring: Bench) -> None:
         first, last = (each.percentile(50) or 0 for each in (spans[0], spans[-1]))
         summary = f"The p50 went from {first:g} ms in the first part of the run to {last:g} ms in the last."
         report.figures["drift"] = {"summary": summary, "first_p50_ms": first, "last_p50_ms": last}
-    if timings.rounds:
+    if measuring.timeline.spans:
         report.tables.append(table_of("over_time", over_time(measuring.timeline)))
     if timings.counts and len(rows) > 1:
         report.plots.append(Plot("Round trips by batch shape", partial(_draw_shapes, rows, deadline_ms)))

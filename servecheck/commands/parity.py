@@ -1,6 +1,7 @@
 """`servecheck parity`."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,8 +32,8 @@ from servecheck.terminal import progress, warn
 
 app = command_line()
 DRAFTS = 900
-LOOKS = 1, 2, 4
-"""While the answer is open, it goes on to these multiples of the drafts."""
+LOOKS = 1 / 4, 1, 2, 4
+"""Multiples of the drafts. It stops at the first if they differ everywhere, and at a later one unless it is open."""
 _MOST_SKIPPED, _MOST_SKIPPED_OF_A_CAPTURE = 0.01, 0.5
 
 
@@ -107,15 +108,16 @@ def _with_worker(comparison: _Comparison, trusted: Line, drafts: int, seed: int)
     worker.discover(comparison.profile, trusted.name)
     if worker.peer == trusted.peer:
         warn("both URLs lead to one worker, so this shows only that it agrees with itself")
-        trusted.close()
         trusted = worker
     gathering = Trials(worker, trusted, seed)
     comparison.trials = gathering.trials
     try:
         for times in LOOKS:
-            with progress("comparing drafts", times * drafts - len(gathering.trials)) as advance:
-                gathering.gather(times * drafts, advance)
-            if not ((judged := comparison.judge()) and judged.is_open):
+            with progress("comparing drafts", max(times, 1) * drafts) as advance:
+                advance(len(gathering.trials))
+                gathering.gather(math.ceil(times * drafts), advance)
+            judged = comparison.judge()
+            if not judged or (judged.differs_everywhere if times < 1 else not judged.is_open):
                 break
     finally:
         comparison.skipped = gathering.skipped

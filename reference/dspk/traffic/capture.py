@@ -43,6 +43,8 @@ class Exchange:
     """When the request began, in seconds since 1970."""
     round_trip_ms: float | None = field(default=None, compare=False)
     """From the request's first byte to the reply's last."""
+    abandoned: bool = field(default=False, compare=False)
+    """The client had hung up before the reply came."""
 
     def to_json(self) -> dict[str, Any]:
         row: dict[str, Any] = {"connection": self.connection}
@@ -51,6 +53,8 @@ class Exchange:
         row |= {key: getattr(self, key) for key in _TIME_KEYS if getattr(self, key) is not None}
         if self.pipelined:
             row["pipelined"] = True
+        if self.abandoned:
+            row["abandoned"] = True
         if self.rdma:
             row["rdma"] = True
         if self.missing is not Missing.LOST:
@@ -80,7 +84,8 @@ class Exchange:
         times = {
             key: row[key] for key in _TIME_KEYS if type(row.get(key)) in (int, float) and 0 <= row[key] < _LARGEST_TIME
         }
-        return cls(int(row["connection"]), request, reply, row.get("pipelined", False), missing, faults, **times)
+        seen = int(row["connection"]), request, reply, row.get("pipelined", False), missing, faults
+        return cls(*seen, abandoned=row.get("abandoned") is True, **times)
 
 
 def read_capture(stream: IO[bytes], name: str) -> Iterator[tuple[int, Exchange]]:

@@ -39,6 +39,7 @@ class _Turn:
     rdma: bool = False
     sent_at: float | None = None
     round_trip_ms: float | None = None
+    abandoned: bool = False
 
     @property
     def envelope(self) -> OflHeader | None:
@@ -66,6 +67,7 @@ class _Link:
     ofl: OflJudge
     arriving: _Turn | None = None
     awaiting: deque[_Turn] = field(default_factory=deque)
+    hung_up: bool = False
     may_close: bool = False
     """The client has hung up, or sent something that a worker may answer by hanging up."""
     deaf: Missing | None = None
@@ -119,7 +121,7 @@ class Wiretap:
 
     def client_ended(self, connection: int) -> None:
         link = self._links[connection]
-        link.may_close = True
+        link.hung_up = link.may_close = True
         if link.arriving:  # half a frame is no request
             link.arriving.settled = True
 
@@ -146,7 +148,8 @@ class Wiretap:
             if turn.frame is not None:
                 missing = turn.missing if turn.settled else Missing.UNSEEN
                 seen = turn.connection, turn.frame, turn.reply, turn.pipelined, missing, tuple(turn.faults)
-                yield Exchange(*seen, sent_at=turn.sent_at and round(turn.sent_at, 6), round_trip_ms=turn.round_trip_ms)
+                sent_at = turn.sent_at and round(turn.sent_at, 6)
+                yield Exchange(*seen, sent_at=sent_at, round_trip_ms=turn.round_trip_ms, abandoned=turn.abandoned)
             elif turn.faults or turn.rdma:
                 missing = Missing.UNSEEN if turn.request and turn.request.problem else Missing.LOST
                 yield Exchange(turn.connection, None, missing=missing, faults=tuple(turn.faults), rdma=turn.rdma)
@@ -210,7 +213,7 @@ class Wiretap:
         if piece.envelope and piece.envelope.status < 0:
             turn.missing = Missing.REFUSED
         else:
-            turn.reply = piece.payload
+            turn.reply, turn.abandoned = piece.payload, link.hung_up
             if self.now is not None and turn.sent_at is not None:
                 turn.round_trip_ms = round(1000 * (self.now - turn.sent_at), 3)
         if link.ofl.over_rdma:

@@ -51,7 +51,8 @@ class Statistics:
                 self._slots = {slot: last for slot, last in self._slots.items() if not mask >> slot & 1}
 
     def _round(self, exchange: Exchange, session: int, entries: list[Entry]) -> None:
-        reply = _step_reply(exchange.reply, len(entries))
+        answer = _step_reply(exchange.reply, len(entries))
+        reply = None if exchange.abandoned else answer
         statuses = [result.status for result in reply.entries] if reply else [EntryStatus.INTERNAL] * len(entries)
         failed = not any(status in APPLIED for status in statuses)
         self.rounds, self.failed_rounds = self.rounds + 1, self.failed_rounds + failed
@@ -61,16 +62,17 @@ class Statistics:
             self._slots[entry.slot] = _Slot(session, entry, drafts, status not in APPLIED)
             self.drafts += bool(drafts)
             self.partial_windows += bool(drafts) and status == EntryStatus.PARTIAL_WINDOW
-        if reply and reply.header.worker_us:
-            self.worker_times.add(reply.header.worker_us / 1000)
-        ms = None if failed else exchange.round_trip_ms
+        if answer and answer.header.worker_us:
+            self.worker_times.add(answer.header.worker_us / 1000)
+        ms = exchange.round_trip_ms if answer else None  # a late answer's too, or the worst times would be missing
         if ms is not None:
             kind = "prefill" if any(entry.req_flags & NEW_GEN for entry in entries) else "decode"
             self.by_shape.setdefault((min(len(entries), 256), kind), Timings()).add(ms)
             self.round_trips.add(ms)
-        if exchange.sent_at is not None and (failed or ms is not None):
+        if exchange.sent_at is not None:
             self._began = exchange.sent_at if self._began is None else self._began
-            self.timeline.add(exchange.sent_at - self._began, ms)
+            for event in [ms] * (ms is not None) + [None] * failed:
+                self.timeline.add(exchange.sent_at - self._began, event)
 
     def _follow(self, session: int, entry: Entry) -> None:
         """An entry tells what became of the draft before it: it has the anchor's row, and one for each token taken."""

@@ -1,0 +1,219 @@
+"""`servecheck bench`. Its clock is one that the worker moves, so nothing here depends on the machine's speed."""
+
+import socket
+import time
+import tracemalloc
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from benchmarks import bench as benchmark
+from servecheck.commands import bench as bench_command
+from servecheck.conformance.fitness import bench, line
+from servecheck.conformance.fitness.bench import DEADLINE, Bench
+from servecheck.reference.dspk import codec
+from servecheck.reference.dspk.messages import NEW_GEN
+from servecheck.reference.dspk.traffic.audit import Audit
+from servecheck.reference.dspk.transport import Address
+from servecheck.reference.dspk.worker import Worker
+from servecheck.spec.dspk.layouts import FrameStatus, Op
+from tests.fitness.support import TINY, findings
+from tests.fitness.workers import Dying, OnStep, Recording
+from tests.support import rules_with
+
+SETTING_UP = 4 + 25 * 3
+"""The STEPs that fill the slots, and the warm-up."""
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(ms=0)
+    clock.perf_counter = clock.monotonic = lambda: clock.ms / 1000
+    for module in (line, bench):
+        monkeypatch.setattr(module, "time", clock)
+    return clock
+
+
+@pytest.fixture
+def timed(serve, command, clock):
+    """Benches a worker that takes `ms(number, step)` for each STEP."""
+
+    def run(ms, *options, status=lambda number: None):
+        def event(number, step):
+            clock.ms += ms(number, step)
+            return status(number)
+
+        micros = iter(range(0, 10**12, 2_000_000))
+        url = serve(OnStep(TINY, event, clock=micros.__next__))
+        return command("bench", "--worker", url, "--profile", "tiny", *options)
+
+    return run
+
+
+def test_5_ms_pass(timed, tmp_path):
+    code, report = timed(lambda *_: 5, "--rounds", 2, "--html", tmp_path / "page.html")
+    shapes = report["figures"]["shapes"]
+    assert (code, DEADLINE in rules_with(report, "passed")) == (0, True)
+    decodes = [(requests, rows) for requests in range(1, 5) for rows in range(1, 7)]
+    assert [(shape["requests"], shape["rows"]) for shape in shapes] == [*decodes, (1, TINY.window)]
+    keys = "rounds", "p50_ms", "p99_ms", "worst_ms", "deadline_ms", "worker_p50_ms"
+    assert {tuple(shape[key] for key in keys) for shape in shapes} == {(2, 5, 5, 5, 50, 2)}
+    assert (tmp_path / "page.html").read_text().count("<svg") == 3
+
+
+def test_80_ms_fail_without_a_long_wait(timed):
+    code, report = timed(lambda *_: 80)
+    assert (code, rules_with(report, "failed"), len(findings(report, DEADLINE))) == (1, {DEADLINE}, 25)
+    assert "expected a p99 of at most 50 ms, got 80 ms" in report["out"]
+    assert report["figures"]["round_trips"]["seconds"] < bench_command.PATIENCE_SECONDS + 1
+    assert timed(lambda *_: 80, "--rounds", 1, "--deadline-ms", 80)[0] == 0
+
+
+def test_one_slow_shape_is_named(timed):
+    code, report = timed(lambda _, step: 60 if (len(step.entries), step.header.n_rows) == (3, 15) else 1, "--rounds", 2)
+    assert (code, [each["where"] for each in findings(report, DEADLINE)]) == (1, ["3 requests of 5 rows"])
+
+
+def test_the_warm_up_is_reported_apart(timed):
+    code, report = timed(lambda number, _: 3000 if number <= SETTING_UP else 1, "--rounds", 1)
+    figures = report["figures"]
+    assert (code, figures["warm_up"]["worst_ms"], figures["round_trips"]["worst_ms"]) == (0, 3000, 1)
+    assert {shape["warm_up_ms"] for shape in figures["shapes"]} == {3000}
+
+
+def test_judging_is_outside_the_timed_span(timed, clock, monkeypatch):
+    add = Audit.add
+    monkeypatch.setattr(Audit, "add", lambda *given: (setattr(clock, "ms", clock.ms + 500), add(*given))[1])
+    assert timed(lambda *_: 1, "--rounds", 1)[1]["figures"]["round_trips"]["worst_ms"] == 1
+
+
+def test_a_soak_shows_drift_and_errors(timed):
+    code, report = timed(
+        lambda number, _: 10 if number < 400 else 20,
+        *("--duration", 8),
+        status=lambda number: FrameStatus.INTERNAL * (number == 500),
+    )
+    figures, over_time = report["figures"], report["tables"]["over_time"]
+    assert (figures["drift"]["first_p50_ms"], figures["drift"]["last_p50_ms"]) == (10, 20)
+    assert figures["round_trips"]["seconds"] == pytest.approx(8, abs=0.03)
+    assert [span["from_second"] for span in over_time if span["failed"]] == [pytest.approx(5.2, abs=0.3)]
+    assert (code, findings(report, DEADLINE)[0]["actual"].endswith("without an answer")) == (1, True)
+
+
+@pytest.mark.parametrize(("late", "expected"), [({50}, 0), ({50, 70}, 1)])
+def test_one_round_in_100_may_be_late(serve, command, clock, late, expected):
+    class Pausing(Recording):
+        def handle(self, frame):
+            clock.ms += 51 if len(self.exchanges) in late else 1
+            return super().handle(frame)
+
+    worker = Pausing(TINY)
+    code, report = command("bench", "--worker", serve(worker), "--ping")
+    assert (code, report["figures"]["shapes"][0]["p99_ms"]) == (expected, 51 if expected else 1)
+    assert {codec.decode_frame(each.request)[0].op for each in worker.exchanges} == {Op.PING}
+
+
+@pytest.mark.parametrize("scheme", ["tcp", "ofl"])
+def test_the_traffic_is_an_engines(serve, command, clock, scheme):
+    worker = Recording(TINY, sampled=scheme == "ofl")
+    assert command("bench", "--worker", serve(worker, scheme), "--profile", "tiny", "--rounds", 2)[0] == 0
+    frames = [codec.decode_frame(each.request) for each in worker.exchanges]
+    ends, rollbacks, reuses, audit = {}, 0, 0, Audit()
+    for entry in (
+        entry for header, body in frames if header.op == Op.STEP for entry in codec.decode_step(body).entries
+    ):
+        reuses += bool(entry.req_flags & NEW_GEN) and entry.slot in ends
+        rollbacks += not entry.req_flags & NEW_GEN and entry.first_pos < ends[entry.slot]
+        ends[entry.slot] = entry.anchor_pos
+    assert (reuses, rollbacks > 10) == (5, True)
+    last_hello = max(number for number, (header, _) in enumerate(frames) if header.op == Op.HELLO)
+    assert [finding for exchange in worker.exchanges[last_hello:] for finding in audit.add(exchange)] == []
+
+
+def test_the_shapes_follow_the_limits(serve, command, clock):
+    url = serve(Worker(replace(TINY, max_slots=12, max_rows_per_step=12, window=3, num_spec=1)))
+    code, report = command("bench", "--worker", url, "--profile", "tiny", "--rounds", 1)
+    shapes = [(shape["requests"], shape["rows"]) for shape in report["figures"]["shapes"]]
+    assert (code, shapes[-5:]) == (0, [(4, 1), (4, 2), (8, 1), (12, 1), (1, 3)])
+
+
+def test_every_reply_is_judged(timed):
+    code, report = timed(lambda *_: 1, "--rounds", 4, status=lambda number: FrameStatus.CAPACITY * (number == 20))
+    assert (code, rules_with(report, "failed")) == (1, {"dspk.step.accept"})
+
+
+def test_it_goes_on_after_a_dropped_connection(timed):
+    def status(number):
+        if number == 20:
+            raise ConnectionAbortedError
+
+    code, report = timed(lambda *_: 1, "--rounds", 2, status=status)
+    assert (code, rules_with(report, "failed"), report["errors"]) == (1, {"dspk.frame.one-reply"}, [])
+    assert (report["figures"]["warm_up"]["failed"], report["figures"]["round_trips"]["rounds"]) == (1, 50)
+
+
+def test_it_gives_up_on_a_worker_that_answers_no_step(serve, command):
+    url = serve(OnStep(TINY, lambda *_: time.sleep(0.3)))
+    code, report = command("bench", "--worker", url, "--profile", "tiny", "--timeout", 0.2)
+    assert code != 0
+    assert url in report["err"]
+
+
+def test_a_death_in_a_soak_leaves_the_figures_so_far(command, clock):
+    with Dying(TINY, steps=SETTING_UP + 60) as url:
+        code, report = command("bench", "--worker", url, "--profile", "tiny", "--duration", 600)
+    assert (code, rules_with(report, "failed")) == (1, {"dspk.frame.survives"})
+    assert f"the worker at {url} died after" in report["err"]
+    assert report["figures"]["round_trips"]["rounds"] == 60
+    assert "p99 ms" in report["out"]
+
+
+def test_ctrl_c_leaves_the_figures_so_far(timed, monkeypatch):
+    def add(timeline, seconds, ms):
+        if seconds > 0.0295:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(bench.Timeline, "add", add)
+    code, report = timed(lambda *_: 1, "--duration", 600)
+    assert (code, report["verdict"], report["figures"]["round_trips"]["rounds"]) == (130, "not-run", 31)
+
+
+@pytest.mark.parametrize("ping", [[], ["--ping"]])
+def test_nothing_listens(command, ping):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        code, report = command("bench", "--worker", f"tcp://127.0.0.1:{unused.getsockname()[1]}", *ping)
+    assert (code, "connection refused" in report["err"], report["out"]) == (2, True, "")
+
+
+@pytest.mark.parametrize(
+    "words", ["--rounds 1 --duration 1", "--rounds 0", "--duration nan", "--deadline-ms 0", "--timeout 0"]
+)
+def test_bad_options(serve, command, words):
+    code, report = command("bench", "--worker", serve(), "--profile", "tiny", *words.split())
+    assert (code, words.split()[0] in report["err"]) == (2, True)
+
+
+@pytest.mark.slow
+def test_a_soak_takes_flat_memory(serve, clock):
+    def event(*_):
+        clock.ms += 7
+
+    worker = line.Line(Address.parse(serve(OnStep(TINY, event))), 10, 0)
+    session, held = worker.discover(TINY), {}
+    worker.restart()
+    tracemalloc.start()
+    for rounds in Bench(worker, 50, 0).run(session):
+        held[rounds // 60] = tracemalloc.get_traced_memory()[0]
+        if rounds == 239:
+            break
+    tracemalloc.stop()
+    worker.close()
+    assert held[3] - held[0] < 100_000
+
+
+@pytest.mark.slow
+def test_the_benchmark_runs(capsys):
+    benchmark.main(["--rounds", "1", "--turns", "1"])
+    assert capsys.readouterr().out.count("of 25 shapes") == 2
