@@ -122,19 +122,23 @@ class Bench:
         """Whether a shape's p99 will miss the deadline, however well the rest of this many rounds go."""
         return any(self.missed(each.round_trips) > _spare(rounds) for each in self.shapes.values())
 
-    def case(self) -> CaseResult:
-        findings = []
-        for shape, each in sorted(self.shapes.items(), key=lambda item: -self.missed(item[1].round_trips)):
-            timings = each.round_trips
-            if self.missed(timings) > _spare(timings.rounds):
-                late, failed = timings.later_than(self.deadline_ms), timings.failed
-                got = [f"{timings.percentile(99):g} ms"] if timings.counts else []
-                got += [f"{late} of {timings.rounds} late"] * bool(late)
-                got += [f"{failed} of {timings.rounds} without an answer"] * bool(failed)
-                expected = f"a p99 of at most {self.deadline_ms:g} ms"
-                findings.append(Finding(DEADLINE, expected, ", ".join(got), str(shape)))
-        measured = self.shapes and all(each.round_trips.rounds for each in self.shapes.values())
-        return CaseResult(DEADLINE, (DEADLINE,), Status.PASSED if measured else Status.NOT_RUN, tuple(findings))
+    def cases(self) -> list[CaseResult]:
+        """One for each shape, the worst first."""
+        ranked = sorted(self.shapes.items(), key=lambda item: -self.missed(item[1].round_trips))
+        return [self._case(shape, measured.round_trips) for shape, measured in ranked]
+
+    def _case(self, shape: Shape, timings: Timings) -> CaseResult:
+        name = f"{shape.requests}x{shape.rows}" if shape.kind == "decode" else shape.kind
+        case = CaseResult(f"{DEADLINE}[{name}]", (DEADLINE,), Status.PASSED if timings.rounds else Status.NOT_RUN)
+        if self.missed(timings) > _spare(timings.rounds):
+            late, failed = timings.later_than(self.deadline_ms), timings.failed
+            got = [f"{timings.percentile(99):g} ms"] if timings.counts else []
+            got += [f"{late} of {timings.rounds} late"] * bool(late)
+            got += [f"{failed} of {timings.rounds} without an answer"] * bool(failed)
+            case.findings = (
+                Finding(DEADLINE, f"a p99 of at most {self.deadline_ms:g} ms", ", ".join(got), str(shape)),
+            )
+        return case
 
 
 def _spare(rounds: int) -> int:

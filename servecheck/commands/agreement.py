@@ -30,10 +30,11 @@ def add_agreement(report: Report, parity: Parity, skipped: int) -> None:
     positions = [_position(differences, at, mismatches) for at in range(differences.depth)]
     drafts, near_ties = len(differences.trials), sum(row["near_tie"] == "yes" for row in mismatches)
     summary = f"{drafts - len(mismatches)} of {counted(drafts, 'draft')} have the same tokens."
-    if known := sum(row["near_tie"] is not None for row in mismatches):
-        summary += f" Of {known} that part{' with scores to show' * (known < len(mismatches))}, {near_ties} do so at a"
-        summary += " near-tie" + ", or draw apart from q that agree" * any(row["drawn"] == "yes" for row in mismatches)
-        summary += "."
+    if mismatches:
+        summary += f" Of the other {len(mismatches)}, {near_ties} part at a near-tie"
+        summary += " or by a draw from q that agree" * any(row["drawn"] == "yes" for row in mismatches)
+        unknown = sum(row["near_tie"] is None for row in mismatches)
+        summary += f", and {unknown} have no margins to tell by." if unknown else "."
     summary += f" {skipped} more could not be compared." * bool(skipped)
     report.figures["agreement"] = {
         "summary": summary,
@@ -70,6 +71,10 @@ def _known(values: Floats) -> Floats:
 
 def _mean(values: Floats) -> float | None:
     return float(known.mean()) if (known := _known(values)).size else None
+
+
+def _noise(differences: Differences, value: Value) -> float:
+    return float(np.median(differences.noise[value][~np.isnan(widest(differences.gaps[value].between))]))
 
 
 def _mismatches(differences: Differences) -> Iterator[Row]:
@@ -115,7 +120,7 @@ def _sizes(differences: Differences, value: Value) -> Row:
         "mean": mean,
         "p99": p99,
         "worst": worst,
-        "noise": float(np.median(differences.noise[value])),
+        "noise": _noise(differences, value),
         "times_noise": ratio,
     }
 
@@ -162,7 +167,7 @@ def _draw_mismatches(positions: list[Row], axes: "Axes") -> None:
 
 def _size_axis(differences: Differences, value: Value, axes: "Axes") -> None:
     """Logarithmic, with room for 0."""
-    axes.set_yscale("symlog", linthresh=10 ** np.floor(np.log10(differences.noise[value].min() / 2)), linscale=0.4)
+    axes.set_yscale("symlog", linthresh=10 ** np.floor(np.log10(_noise(differences, value) / 2)), linscale=0.4)
     axes.yaxis.set_major_formatter("{x:g}")
     axes.set_ylim(bottom=0)
     axes.set_ylabel("largest difference in a draft")

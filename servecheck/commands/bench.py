@@ -78,7 +78,7 @@ def bench(
             if done and (share >= 1 or (may_give_up and measuring.misses_for_certain(ROUNDS))):
                 break
     if any(each.warm_up.rounds for each in measuring.shapes.values()):
-        report.cases.append(measuring.case())
+        report.cases += measuring.cases()
         _add_figures(report, measuring)
         print_table(report.tables[0], *_SHOWN, "worker_p50_ms", "warm_up_ms")
     conclude(report, json, html)
@@ -168,7 +168,9 @@ def _draw_shapes(rows: list[dict[str, Any]], deadline_ms: float, axes: "Axes") -
         ("worker_p50_ms", "worker's p50", {"marker": "_"}),
     ]
     for key, label, style in series:
-        if not np.isnan(values := np.array([row[key] for row in rows], float)).all():
+        values = np.array([row[key] for row in rows], float)
+        # A worker that always reports 1 microsecond would squash the rest of the plot.
+        if (values > np.array([row["p50_ms"] for row in rows], float) / 100).any():
             axes.plot(values, linestyle="none", markersize=4, label=label, **style)
     ticks = {at: row for at, row in enumerate(rows) if row["rows"] == 1 or row["kind"] == "prefill"}
     axes.set_xticks(list(ticks), [row["requests"] if row["kind"] == "decode" else "prefill" for row in ticks.values()])

@@ -33,12 +33,15 @@ def print_table(table: Table, *columns: str) -> None:
 
 def time_axis(axes: "Axes", deadline_ms: float | None) -> None:
     """Milliseconds upwards, on a scale that has room for the deadline."""
+    from matplotlib.ticker import LogLocator
+
     if deadline_ms:
         axes.axhline(deadline_ms, color=RED, linestyle="--", linewidth=1, label="deadline")
     axes.set(yscale="log", ylabel="ms")
     low, high = axes.get_ylim()
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 2000 * low else (1,)))
     axes.yaxis.set_major_formatter("{x:g}")
-    axes.yaxis.set_minor_formatter("{x:g}" if high < 10 * low else "")
+    axes.yaxis.set_minor_formatter("{x:g}" if high < 4 * low else "")
     legend_above(axes)
 
 
