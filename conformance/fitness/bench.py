@@ -101,8 +101,11 @@ class Bench:
         engine, session = self._engine, self.line.session
         if self._filled_at != self.line.restarts:
             self._filled_at = self.line.restarts
+            prefill = next(each for each in self.shapes if each.kind == "prefill")
             for slot in range(session.batch):
-                self._step([engine.prefill(slot, min(session.window, session.step_rows), engine.any_position())])
+                self.shapes[prefill].warm_up.add(
+                    self._step([engine.prefill(slot, prefill.rows, engine.any_position())])[0]
+                )
         slots = self._random.sample(range(session.batch), shape.requests)
         if shape.kind == "prefill":
             return self._step([engine.prefill(slots[0], shape.rows, engine.any_position())])

@@ -52,10 +52,10 @@ class Replay:
                 f"{path} has no accepted HELLO, so its model and its windows are unknown; "
                 "record from the start of a connection"
             )
-        self._hello = codec.decode_hello(first.body)
+        self.hello = codec.decode_hello(first.body)
 
     def profile(self, tolerances: Profile) -> Profile:
-        hello = self._hello
+        hello = self.hello
         return replace(
             tolerances,
             hidden=hello.hidden,
@@ -88,9 +88,9 @@ class Replay:
         places, count, session_id, unsure = Places(), 0, None, set[int]()
         for line, header, body, reply in self._recorded():
             advance(2 * (len(body) + len(reply or b"")))
-            step = codec.read_step(body)[0] if header.op == Op.STEP else None
-            if reply is None:
-                # The recorded worker may or may not have applied it.
+            step, faults = codec.read_step(body, worker.session.terms.limits) if header.op == Op.STEP else (None, [])
+            if reply is None or faults:
+                # There is no knowing what the recorded worker made of it.
                 unsure.update(entry.slot for entry in (step.entries if step else ()))
                 continue
             if header.op == Op.HELLO:

@@ -90,6 +90,8 @@ def drafts_in(step: Step, reply: StepReply | None) -> dict[int, Draft]:
             if step.metas and step.metas[index].mask and reply.trailer and q is not None:
                 drafts[index] = draft = SampledDraft(*draft)
                 draft.ids, draft.q = reply.trailer.ids[index], q[index]
+                if (draft.ids[:, 1:] <= draft.ids[:, :-1]).any():
+                    del drafts[index]  # this is no q
     return drafts
 
 
@@ -104,7 +106,7 @@ def drafts_from(line: Line, step: Step, *, twin: bool = False) -> dict[int, Draf
 
 def are_comparable(*drafts: Draft | None) -> bool:
     """The rules leave some windows open, and only equal ones promise equal drafts."""
-    return all(drafts) and len({(len(each.window), type(each)) for each in drafts if each}) == 1
+    return all(drafts) and len({(len(each.window), len(each.tokens), type(each)) for each in drafts if each}) == 1
 
 
 class Trials:

@@ -23,6 +23,7 @@ from servecheck.conformance.fitness.rounding import Differences
 from servecheck.conformance.fitness.trials import Trial, Trials
 from servecheck.conformance.results import CaseResult, Report, Status
 from servecheck.conformance.settings import Settings
+from servecheck.reference.dspk.messages import Hello
 from servecheck.reference.dspk.profile import Profile, load_profile
 from servecheck.reference.dspk.transport import Address
 from servecheck.reference.errors import InputError, UsageError
@@ -106,6 +107,7 @@ def _with_worker(comparison: _Comparison, trusted: Line, drafts: int, seed: int)
     worker = comparison.line
     trusted.discover(comparison.profile)
     worker.discover(comparison.profile, trusted.name)
+    _warn_of_identities(worker, trusted.session.facts.hello)
     if worker.peer == trusted.peer:
         warn("both URLs lead to one worker, so this shows only that it agrees with itself")
         trusted = worker
@@ -130,6 +132,7 @@ def _with_capture(comparison: _Comparison, path: Path, drafts: int) -> None:
     try:
         replay = Replay(path, drafts)
         comparison.line.discover(replay.profile(comparison.profile), str(path))
+        _warn_of_identities(comparison.line, replay.hello)
         try:
             with progress(f"replaying {path}", 2 * path.stat().st_size) as advance:
                 replay.run(comparison.line, advance)
@@ -140,6 +143,12 @@ def _with_capture(comparison: _Comparison, path: Path, drafts: int) -> None:
     if replay.stopped_at:
         warn(f"{path} was compared up to line {replay.stopped_at}; --drafts allows more")
     _require_most(comparison, _MOST_SKIPPED_OF_A_CAPTURE)
+
+
+def _warn_of_identities(worker: Line, trusted: Hello) -> None:
+    own = worker.session.facts.hello
+    if (own.drafter_identity, own.markov_identity) != (trusted.drafter_identity, trusted.markov_identity):
+        warn("the two state different identities; their drafts are compared all the same")
 
 
 def _require_most(comparison: _Comparison, most_skipped: float) -> None:

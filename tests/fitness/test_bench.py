@@ -1,7 +1,6 @@
 """`servecheck bench`. Its clock is one that the worker moves, so nothing here depends on the machine's speed."""
 
 import socket
-import time
 import tracemalloc
 from dataclasses import replace
 from types import SimpleNamespace
@@ -154,10 +153,12 @@ def test_it_goes_on_after_a_dropped_connection(timed):
 
 
 def test_it_gives_up_on_a_worker_that_answers_no_step(serve, command):
-    url = serve(OnStep(TINY, lambda *_: time.sleep(0.3)))
-    code, report = command("bench", "--worker", url, "--profile", "tiny", "--timeout", 0.2)
-    assert code != 0
-    assert url in report["err"]
+    def drop(*_):
+        raise ConnectionAbortedError
+
+    url = serve(OnStep(TINY, drop))
+    code, report = command("bench", "--worker", url, "--profile", "tiny")
+    assert (code, "left 3 requests in a row unanswered" in report["err"]) == (1, True)
 
 
 def test_a_death_in_a_soak_leaves_the_figures_so_far(command, clock):

@@ -11,7 +11,7 @@ from servecheck.conformance.fitness.parity import PARITY
 from servecheck.reference.dspk import codec
 from servecheck.reference.dspk.worker import Worker
 from servecheck.spec.dspk.layouts import Op
-from tests.fitness.drafters import FAULTY, FAULTY_WHEN_SAMPLED, HONEST, Trusted, unsure
+from tests.fitness.drafters import FAULTY, FAULTY_WHEN_SAMPLED, HONEST, Trusted, predicting, unsure
 from tests.fitness.support import SMALL, TINY, findings
 from tests.fitness.workers import Dying, Recording, WithoutMargins
 from tests.support import ROOT, rules_with
@@ -147,6 +147,15 @@ def test_a_death_leaves_the_figures_so_far(serve, command, side, expected):
     assert PARITY in rules_with(report, "not-run")
 
 
+def test_a_q_with_an_id_twice_is_the_workers_fault(serve, command):
+    def repeats_ids(profile):
+        return predicting(lambda made, *_: made._replace(ids=made.ids // 10**5))(profile)
+
+    urls = [serve(Worker(TINY, sampled=True, drafter=each(TINY))) for each in (repeats_ids, Trusted)]
+    code, report = command("parity", "--worker", urls[0], "--trusted", urls[1], "--profile", "tiny", "--drafts", 8)
+    assert (code, "pp3q.q.ascending" in rules_with(report, "failed")) == (1, True)
+
+
 def test_missing_drafts_are_no_pass(serve, command):
     def fails_far_out(profile):
         return unsure(lambda context, _: 1 / (context.anchor_pos < 1000) < 0)(profile)
@@ -168,6 +177,7 @@ def test_a_capture_stands_in_for_the_trusted_worker(serve, command, small, tmp_p
         assert (code, report["errors"]) == (expected, [])
         assert report["figures"]["agreement"]["skipped"] == 0
         assert "was compared up to line" in report["err"]
+        assert "different identities" in report["err"]
 
 
 def test_a_released_capture(serve, command):
