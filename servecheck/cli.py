@@ -25,14 +25,14 @@ COMMANDS = {
     "tap": "Stand between a DSPK client and its worker, and judge both.",
     "audit": "Judge a capture of DSPK traffic.",
     "decode": "Print DSPK frames field by field.",
-    "trace": "Prepare, import, export, verify and report on exact prefix traces.",
+    "trace": "Prepare, import, export, verify, report on and replay exact prefix traces.",
     "cache": "Replay router traces through an expert cache.",
-    "gate": "Check and compare benchmark gate bundles.",
+    "gate": "Record, check and compare benchmark gate bundles.",
     "spec": "List, show and export the rules and layouts.",
     "vectors": "Check, regenerate and export the golden vectors.",
 }
 INTERRUPTED = 130
-_APPS = {"cache": "cache.app"}
+_APPS = {"cache": "cache.app", "trace": "trace.app"}
 """The module in `commands` that holds a command's typer `app`, where it has another name than the command."""
 
 

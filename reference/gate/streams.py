@@ -2,29 +2,16 @@
 
 from collections.abc import Iterator
 
-from sseclient import SSEClient
-
 from servecheck.reference.gate.bundle import Run
 from servecheck.reference.gate.faults import Field
+from servecheck.reference.openai.chunks import is_visible
+from servecheck.reference.openai.events import DONE, Event, EventReader
 
-DONE = "[DONE]"
-VISIBLE_DELTAS = ("content", "reasoning_content", "reasoning", "refusal", "tool_calls", "function_call")
 
-
-def _events(lines: list[bytes]) -> Iterator[tuple[int, str, str]]:
-    """The line where each event's data starts, its type and its data. The file's end closes the last event."""
-    data_line = 0
-
-    def numbered() -> Iterator[bytes]:
-        nonlocal data_line
-        for number, line in enumerate(lines, 1):
-            if not data_line and line.removeprefix(b"\xef\xbb\xbf").startswith(b"data"):
-                data_line = number
-            yield line
-
-    for event in SSEClient(numbered()).events():
-        yield data_line, event.event, event.data
-        data_line = 0
+def _events(lines: list[bytes]) -> Iterator[Event]:
+    reader = EventReader()
+    yield from reader.feed(b"".join(lines))
+    yield from reader.close()
 
 
 def check_stream(run: Run, name: str, measurement: Field) -> None:
@@ -78,7 +65,7 @@ class _Response:
         visible, finished = None, []
         for index, choice in enumerate(choices) if type(choices) is list else ():
             if type(choice) is dict:
-                if visible is None and _is_visible(choice.get("delta")):
+                if visible is None and is_visible(choice.get("delta")):
                     visible = index
                 if choice.get("finish_reason") is not None:
                     finished.append(chunk["choices"][index]["finish_reason"])
@@ -107,7 +94,3 @@ class _Response:
             faults.add("gate.stream.usage", stream, "a chunk with usage", "none")
         else:
             faults.equal("gate.stream.usage", self._usage, measurement["usage"])
-
-
-def _is_visible(delta: object) -> bool:
-    return isinstance(delta, dict) and any(map(delta.get, VISIBLE_DELTAS))

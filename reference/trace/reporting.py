@@ -2,6 +2,7 @@
 
 from array import array
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -79,10 +80,13 @@ def _replay(bundle: Bundle, entry: dict[str, Any], progress: Progress) -> list[A
     return arrivals
 
 
-def _spread(values: list[int]) -> dict[str, float] | None:
-    """Percentiles are by nearest rank."""
+def _spread(values: list[int]) -> dict[str, float | None] | None:
     if not values:
         return None
+    return {"min": min(values), "mean": sum(values) / len(values), **percentiles(values), "max": max(values)}
+
+
+def percentiles(values: Iterable[float]) -> dict[str, float | None]:
+    """By nearest rank."""
     ordered = sorted(values)
-    percentiles = {f"p{percent}": ordered[(len(ordered) * percent - 1) // 100] for percent in (50, 90, 99)}
-    return {"min": ordered[0], "mean": sum(ordered) / len(ordered), **percentiles, "max": ordered[-1]}
+    return {f"p{share}": ordered[(len(ordered) * share - 1) // 100] if ordered else None for share in (50, 90, 99)}

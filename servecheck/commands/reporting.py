@@ -1,4 +1,4 @@
-"""How `run`, `audit` and `tap` hand over their report."""
+"""How a command that judges hands over its report."""
 
 from pathlib import Path
 from typing import Annotated, NoReturn
@@ -11,16 +11,18 @@ from servecheck.reference.files import write_text
 from servecheck.reports.console import print_report
 from servecheck.reports.document import report_json
 from servecheck.reports.html import report_html
+from servecheck.reports.junit import report_junit
 from servecheck.terminal import complain
 
 JsonReport = Annotated[Path | None, file_option("--json", "Write the report as JSON.")]
 HtmlReport = Annotated[Path | None, file_option("--html", "Write the report as one HTML page.")]
+JunitReport = Annotated[Path | None, file_option("--junit", "Write the report as JUnit XML.")]
 
 
-def conclude(report: Report, json: Path | None, html: Path | None) -> NoReturn:
+def conclude(report: Report, json: Path | None, html: Path | None, junit: Path | None = None) -> NoReturn:
     """Write the report's files, show it, and exit with its code. A full disk does not hide the verdict."""
     try:
-        for path, form in (json, report_json), (html, report_html):
+        for path, form in (json, report_json), (html, report_html), (junit, report_junit):
             if path:
                 write_text(path, form(report))
     finally:

@@ -1,3 +1,3 @@
 """Exact prefix traces."""
 
-VERSION = 1
+VERSION = 2

@@ -28,8 +28,8 @@ def test_a_plain_check_loads_nothing_slow(tmp_path):
     script = "import sys, servecheck.cli as cli; cli.main(sys.argv[1:]); print(*sys.modules, file=sys.stderr)"
     argv = [sys.executable, "-P", "-c", script, "gate", "check", make_bundle(tmp_path)]
     loaded = set(subprocess.run(argv, capture_output=True, text=True, check=True).stderr.split())
-    assert "sseclient" in loaded
-    assert not loaded & {"pydantic", "jsonschema", "rich", "tomllib", "numpy"}
+    assert "jsonschema_rs" in loaded
+    assert not loaded & {"pydantic", "jsonschema", "rich", "tomllib", "numpy", "aiohttp", "asyncio", "psutil", "pytest"}
 
 
 def test_a_refusal_in_every_form_keeps_hostile_text_as_text(tmp_path):

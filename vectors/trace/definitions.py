@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from servecheck.reference.trace.identity import block_identities
 from servecheck.vectors.store import Vector
-from servecheck.vectors.trace import invalid, tokenizer, valid
+from servecheck.vectors.trace import invalid, replays, tokenizer, valid
 
 
 def _identities() -> Iterator[Vector]:
@@ -29,6 +29,7 @@ def groups() -> dict[str, Iterable[Vector]]:
         "identities": _identities(),
         "bundles": [*valid.bundles(), *valid.special_bundles(), *invalid.failures()],
         "refusals": invalid.refusals(),
+        "replays": replays.replays(),
     }
 
 

@@ -1,0 +1,225 @@
+"""The one HTTP client. It has no limit on connections, follows no redirect, and sends nothing twice."""
+
+import asyncio
+import contextlib
+import errno
+import json
+import os
+import signal
+import threading
+from collections.abc import AsyncIterator, Callable, Coroutine
+from http import HTTPStatus
+from time import perf_counter
+from typing import Any, NamedTuple, TypeVar
+
+import aiohttp
+from yarl import URL
+
+from servecheck.reference.errors import UsageError
+from servecheck.reference.openai.events import DONE
+from servecheck.reference.openai.quoting import KEY_VARIABLE, api_key, quoted
+from servecheck.reference.openai.reply import Aspect, Flaw, Reply
+from servecheck.reference.text import printable
+
+COMPLETIONS, CHAT, MODELS = "/v1/completions", "/v1/chat/completions", "/v1/models"
+LOOKUP_SECONDS = 10.0
+LINGER_SECONDS = 2.0
+"""How long a response may stay open after its `[DONE]`."""
+STALL_SECONDS = 1.0
+"""A timeout that fires so much too late was spent by this process, not by the server."""
+MAX_DOCUMENT_BYTES = 8 << 20
+EVENT_STREAM = "text/event-stream"
+_DENIED = HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN
+_OUR_SHORTAGES = errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS
+T = TypeVar("T")
+
+
+class Unreachable(UsageError):
+    """Nothing answers, or not yet."""
+
+
+class Model(NamedTuple):
+    name: str
+    listed: dict[str, Any]
+    """The server's entry for it, if it has one."""
+    doubt: str = ""
+    """Why the name may be wrong. Only a request can tell, since many servers answer to names that they do not list."""
+
+
+def base_url(text: str) -> URL:
+    """Takes the URL of the server, of its `/v1` or of an endpoint, with or without `http://`."""
+    try:
+        url = URL(text.strip() if "://" in text else f"http://{text.strip()}")
+        sound = url.scheme in ("http", "https") and url.host and url.port
+    except ValueError:
+        sound = False
+    if not sound:
+        raise UsageError("--url must have the form http://HOST:PORT")
+    if url.user or url.password or url.query_string:
+        raise UsageError(f"--url must have no user, password or query; a key goes in {KEY_VARIABLE}")
+    path = url.path.rstrip("/")
+    for ending in (COMPLETIONS, CHAT, MODELS, "/v1"):
+        path = path.removesuffix(ending)
+    return url.with_path(path)
+
+
+class Client:
+    def __init__(self, session: aiohttp.ClientSession, url: str, timeout: float) -> None:
+        self._session, self.url, self._timeout = session, url, timeout
+
+    async def get(self, path: str) -> tuple[int, str]:
+        seconds = min(self._timeout, LOOKUP_SECONDS)
+        try:
+            async with asyncio.timeout(seconds), self._session.get(self.url + path, allow_redirects=False) as response:
+                return response.status, await _text(response)
+        except TimeoutError:
+            raise Unreachable(f"nothing answers at {self.url}: no response within {seconds:g} s") from None
+        except (aiohttp.ClientError, OSError, UnicodeError) as error:
+            raise Unreachable(f"nothing answers at {self.url}: {_cause(error)}") from None
+
+    async def model(self, asked: str | None, fallback: str = "") -> Model:
+        """The model that was asked for, else the server's only one, else `fallback`."""
+        status, text = await self.get(MODELS)
+        if status in _DENIED:
+            raise self._denial(status, quoted(text))
+        if status == HTTPStatus.SERVICE_UNAVAILABLE:
+            raise Unreachable(f'{self.url} is not ready: HTTP {status} "{quoted(text)}"')
+        entries = json_object(text).get("data") if status == HTTPStatus.OK else None
+        entries = [each for each in entries if isinstance(each, dict)] if isinstance(entries, list) else []
+        served = {each["id"]: each for each in entries if isinstance(each.get("id"), str)}
+        name = asked or (next(iter(served)) if len(served) == 1 else fallback)
+        if name in served:
+            return Model(name, served[name])
+        names = printable(", ".join(served), 300)
+        if served and not asked:
+            raise UsageError(f"{self.url} serves {len(served)} models; choose one with --model: {names}")
+        listing = f"it lists {names}" if served else f"{MODELS} lists none"
+        return Model(name, {}, f"{self.url} does not list the model {name!r} ({listing})" if name else listing)
+
+    def misdirected(self, reply: Reply, path: str, model: Model) -> UsageError | None:
+        """The user's mistake, if that is why a first request was refused."""
+        said = reply.flaw.actual if reply.flaw else ""
+        if reply.status in _DENIED:
+            return self._denial(reply.status, said.partition(" ")[2].partition(" ")[2].strip('"'))
+        if model.doubt and reply.status in (400, 404, 422) and "model" in said.lower():
+            return UsageError(f"{model.doubt}, and the server answers {said}; name the model with --model")
+        if reply.status in (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED):
+            return UsageError(f"{self.url}{path} answers {said}; check --url and --model")
+        return None
+
+    def _denial(self, status: int, said: str) -> UsageError:
+        advice = f"it refuses the key in {KEY_VARIABLE}" if api_key() else f"put its key in {KEY_VARIABLE}"
+        return UsageError(f'{self.url} answers HTTP {status} "{said}"; {advice}')
+
+    async def stream(self, path: str, body: bytes, reply: Reply) -> None:
+        """Send one request and fill `reply` in. What the server does wrong becomes its flaw, and is not raised."""
+        reply.sent = perf_counter()
+        try:
+            cut = await self._receive(path, body, reply)
+            if cut and reply.status != HTTPStatus.OK:
+                raise cut
+            reply.close(perf_counter(), cut)
+            reply.untidy = cut.actual if cut else reply.untidy
+        except Flaw as flaw:
+            # A new one, since the traceback of the old one would keep the body alive.
+            reply.flaw, reply.ended = Flaw(flaw.aspect, flaw.expected, flaw.actual), perf_counter()
+
+    async def _receive(self, path: str, body: bytes, reply: Reply) -> Flaw | None:
+        """Returns how the response was cut short, if it was."""
+        loop, post = asyncio.get_running_loop(), self._session.post
+        try:
+            async with (
+                asyncio.timeout(self._timeout) as limit,
+                post(self.url + path, data=body, allow_redirects=False) as response,
+            ):
+                reply.status, reply.headers_at = response.status, perf_counter()
+                if response.status != HTTPStatus.OK:
+                    said = reply.quote(await _text(response))
+                    return Flaw(Aspect.STATUS, "HTTP 200", f'HTTP {response.status} "{said}"')
+                if response.content_type != EVENT_STREAM:
+                    reply.untidy = f"the content type {reply.quote(response.content_type)}"
+                while data := await response.content.readany():
+                    was_done = reply.done
+                    reply.feed(data, perf_counter())
+                    if reply.done and not was_done and not limit.expired():
+                        limit.reschedule(loop.time() + LINGER_SECONDS)
+        except TimeoutError:
+            if reply.done:
+                return Flaw(Aspect.DONE, "its end", f"a response still open {LINGER_SECONDS:g} s after {DONE}")
+            if perf_counter() - reply.sent > self._timeout + STALL_SECONDS:
+                raise UsageError("this client stood still past --timeout, which is no fault of the server") from None
+            actual = f"an unfinished one {reply.progress}" if reply.status else "no response"
+            return Flaw(Aspect.IN_TIME, f"a whole stream within {self._timeout:g} s (--timeout)", actual)
+        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
+            if getattr(error, "errno", None) in _OUR_SHORTAGES:
+                cause = f"this client cannot open another connection ({_cause(error)}), which is no fault of the server"
+                raise UsageError(f"{cause}; raise `ulimit -n`, or send fewer requests at a time") from None
+            if reply.status == HTTPStatus.OK:
+                return Flaw(Aspect.DONE, f"a last event {DONE}", f"a broken connection {reply.progress}")
+            return Flaw(Aspect.STATUS, "HTTP 200", f"HTTP {reply.status}" if reply.status else _cause(error))
+        return None
+
+
+@contextlib.asynccontextmanager
+async def connect(url: str, timeout: float) -> AsyncIterator[Client]:
+    """`timeout` is for one whole response."""
+    if not 0 < timeout <= 86400:
+        raise UsageError(f"--timeout must be above 0 and at most 86400 seconds, not {timeout}")
+    base, headers = str(base_url(url)), {"Content-Type": "application/json", "Accept-Encoding": "identity"}
+    if key := api_key():
+        headers["Authorization"] = f"Bearer {key}"
+    async with aiohttp.ClientSession(
+        # A server may close an idle connection just as it is reused, and only a retry could make up for that.
+        connector=aiohttp.TCPConnector(limit=0, force_close=True),
+        timeout=aiohttp.ClientTimeout(),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        headers=headers,
+    ) as session:
+        yield Client(session, base.rstrip("/"), timeout)
+
+
+def run(job: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    """Like `asyncio.run`, but every signal that raises KeyboardInterrupt first cancels the job in good order."""
+    is_main = threading.current_thread() is threading.main_thread()
+    stops = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if is_main else ()
+    ours = [number for number in stops if signal.getsignal(number) is signal.default_int_handler]
+    with asyncio.Runner() as runner:
+        loop = runner.get_loop()
+        task = loop.create_task(job())
+        try:
+            for number in ours:
+                signal.signal(number, lambda *_: loop.call_soon_threadsafe(task.cancel))
+            return loop.run_until_complete(task)
+        except asyncio.CancelledError:
+            raise KeyboardInterrupt from None
+        finally:
+            for number in ours:
+                signal.signal(number, signal.default_int_handler)
+
+
+def json_object(text: str) -> dict[str, Any]:
+    """Empty if the text is anything else."""
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+async def _text(response: aiohttp.ClientResponse) -> str:
+    data = bytearray()
+    while len(data) < MAX_DOCUMENT_BYTES and (more := await response.content.readany()):
+        data += more
+    return data.decode(errors="replace")
+
+
+def _cause(error: Exception) -> str:
+    """Never the library's own text for a bad response, which quotes its bytes."""
+    if isinstance(error, aiohttp.ClientSSLError):
+        return f"a TLS error ({printable(str(error.os_error), 200)})"
+    if isinstance(error, UnicodeError | aiohttp.InvalidURL):
+        return "a host name that cannot be looked up"
+    if isinstance(error, OSError) and error.errno:
+        return (os.strerror(error.errno) if error.errno > 0 else str(error.strerror)).lower()
+    closed = isinstance(error, aiohttp.ClientConnectionError | OSError)
+    return "a connection that closed without a response" if closed else "a response that is not valid HTTP"

@@ -1,0 +1,178 @@
+"""What a streamed response adds up to, and the first thing that is wrong with it. Free of I/O."""
+
+import json
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any, NamedTuple, NoReturn
+
+from servecheck.reference.openai.chunks import FINISH_REASONS, cached_counts, is_error, is_visible
+from servecheck.reference.openai.events import DONE, ERROR, Event, EventReader
+from servecheck.reference.openai.quoting import quoted
+
+MAX_BYTES, MAX_BYTES_A_TOKEN = 16 << 20, 4 << 10
+MAX_COUNT = 1 << 53
+COUNTS = ("prompt_tokens", "completion_tokens", "total_tokens")
+
+
+class Aspect(StrEnum):
+    """Each is the name of a rule in `trace.replay`."""
+
+    STATUS = "status"
+    IN_TIME = "in-time"
+    CHUNKS = "chunks"
+    NO_ERROR = "no-error"
+    ONE_RESPONSE = "one-response"
+    DONE = "done"
+    FINISH = "finish"
+    USAGE = "usage"
+
+
+@dataclass
+class Flaw(Exception):
+    aspect: Aspect
+    expected: str
+    actual: str
+    """Never the prompt's text, nor the generated one."""
+
+    def __str__(self) -> str:
+        return f"expected {self.expected}, got {self.actual}"
+
+
+class Usage(NamedTuple):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    cached_tokens: int | None
+
+
+def _no_constant(name: str) -> NoReturn:
+    raise ValueError(name)
+
+
+_decode = json.JSONDecoder(parse_constant=_no_constant).decode
+
+
+class Reply:
+    """The client fills it in. Times are those of `time.perf_counter`."""
+
+    def __init__(self, max_tokens: int, prompt: str = "", *, keep_stream: bool = False) -> None:
+        """`prompt` is only kept out of what is quoted."""
+        self.sent = self.headers_at = self.ended = 0.0
+        self.first_token: float | None = None
+        self.status = self.visible_events = 0
+        self.flaw: Flaw | None = None
+        self.untidy = ""
+        """What is wrong with the HTTP around a whole stream."""
+        self.done = False
+        self.model = self.finish_reason = ""
+        self.usage: Usage | None = None
+        """Set only once the stream has proved whole."""
+        self.raw_usage: Any = None
+        self.pieces: list[str] = []
+        self.stream = bytearray()
+        self.event_times: list[float] = []
+        """Like `stream`, filled only with `keep_stream`."""
+        self._prompt, self._keep_stream, self._reader, self._id = prompt, keep_stream, EventReader(), None
+        self._room = self._limit = MAX_BYTES + MAX_BYTES_A_TOKEN * max_tokens
+
+    def quote(self, text: str) -> str:
+        return quoted(text, self._prompt)
+
+    def feed(self, data: bytes, now: float) -> None:
+        """Raises Flaw, as `close` does."""
+        self._room -= len(data)
+        if self._room < 0:
+            raise Flaw(Aspect.CHUNKS, f"a stream of at most {self._limit} bytes", "a longer one")
+        if self._keep_stream:
+            self.stream += data
+        for event in self._reader.feed(data):
+            self._take(event, now)
+
+    def close(self, now: float, cut: Flaw | None = None) -> None:
+        """`cut` is the flaw to report if the stream turns out not to be whole."""
+        try:
+            for event in self._reader.close():
+                self._take(event, now)
+        except Flaw as flaw:
+            # Half an event is no bad chunk but the mark of a cut.
+            if self.done or flaw.aspect is Aspect.NO_ERROR:
+                raise
+        if not self.done:
+            raise cut or Flaw(Aspect.DONE, f"a last event {DONE}", f"the response's end {self.progress}")
+        if not self.finish_reason:
+            raise Flaw(Aspect.FINISH, "a finish reason", "none")
+        self.usage = _usage(self.raw_usage)
+
+    @property
+    def progress(self) -> str:
+        return f"after {self.visible_events} visible event{'s' * (self.visible_events != 1)}"
+
+    def _take(self, event: Event, now: float) -> None:
+        if self._keep_stream:
+            self.event_times.append(now)
+        chunk = _chunk(event.data)
+        if event.kind == ERROR or (chunk and is_error(chunk)):
+            raise Flaw(Aspect.NO_ERROR, "no error", f'the error "{self.quote(event.data)}" {self.progress}')
+        if self.done:
+            raise Flaw(Aspect.DONE, f"no event after {DONE}", f"one on line {event.line}")
+        if event.data == DONE:
+            self.done, self.ended = True, now
+            return
+        if chunk is None:
+            raise Flaw(Aspect.CHUNKS, "one JSON object in each event", f"something else on line {event.line}")
+        if (id_ := chunk.get("id")) and id_ != self._id:
+            if self._id:
+                raise Flaw(Aspect.ONE_RESPONSE, "one id in all chunks", f"another on line {event.line}")
+            self._id = id_
+        if not self.model and type(chunk.get("model")) is str:
+            self.model = chunk["model"]
+        if (usage := chunk.get("usage")) is not None:
+            self.raw_usage = usage
+        if (choices := chunk.get("choices")) not in (None, []):
+            self._take_choice(choices, event.line, now)
+
+    def _take_choice(self, choices: Any, line: int, now: float) -> None:
+        if type(choices) is not list or len(choices) != 1 or type(choices[0]) is not dict or choices[0].get("index"):
+            raise Flaw(Aspect.CHUNKS, "choices with one object, of index 0", f"others on line {line}")
+        text, delta, reason = choices[0].get("text"), choices[0].get("delta"), choices[0].get("finish_reason")
+        if text is None and delta is not None:
+            text = delta.get("content") if type(delta) is dict else False
+        if text is not None and type(text) is not str:
+            raise Flaw(Aspect.CHUNKS, "a text or null as a choice's content", f"another type on line {line}")
+        if text or is_visible(delta):
+            if self.finish_reason:
+                raise Flaw(Aspect.FINISH, "no content after the finish reason", f"some on line {line}")
+            if self.first_token is None:
+                self.first_token = now
+            self.visible_events += 1
+            self.pieces.append(text or "")
+        if reason not in (None, ""):
+            if self.finish_reason:
+                raise Flaw(Aspect.FINISH, "one finish reason", f"a second on line {line}")
+            if reason not in FINISH_REASONS:
+                raise Flaw(Aspect.FINISH, f"one of {', '.join(FINISH_REASONS)}", f'"{self.quote(str(reason))}"')
+            self.finish_reason = reason
+
+
+def _chunk(data: str) -> dict[str, Any] | None:
+    try:
+        value = _decode(data)
+    except (ValueError, RecursionError):
+        return None
+    return value if type(value) is dict else None
+
+
+def _usage(usage: Any) -> Usage:
+    if type(usage) is not dict:
+        raise Flaw(Aspect.USAGE, "a chunk with usage, as stream_options.include_usage asks", "none")
+    prompt, completion, total = (_count(name, usage.get(name)) for name in COUNTS)
+    cached = [_count("cached_tokens", count) for count in cached_counts(usage)]
+    return Usage(prompt, completion, total, max(cached, default=None))
+
+
+def _count(name: str, value: Any) -> int:
+    is_number = type(value) in (int, float)
+    if is_number and 0 <= value <= MAX_COUNT and value == int(value):
+        return int(value)
+    actual = str(value)[:40] if is_number else "none" if value is None else "another type"
+    raise Flaw(Aspect.USAGE, f"a whole number, 0 or more, as {name}", actual)

@@ -1,0 +1,1 @@
+"""`servecheck trace`."""

@@ -1,0 +1,38 @@
+"""`servecheck trace export`."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from servecheck.commands.trace.options import Folder, OneThreshold, option
+from servecheck.reference import trace as library
+from servecheck.reference.errors import UsageError
+from servecheck.reference.trace.importing import FORMATS
+from servecheck.terminal import warn
+
+
+class ExportFormat(StrEnum):
+    FRONTIER = "frontier"
+    MOONCAKE = "mooncake"
+
+
+def export(
+    folder: Folder,
+    output: Annotated[Path, option("FILE", "Where to write.", "--output", "-o")],
+    export_format: Annotated[
+        ExportFormat, typer.Option("--format", case_sensitive=False, help="The consumer.")
+    ] = ExportFormat.FRONTIER,
+    sampling_u_max: OneThreshold = None,
+    block_size: Annotated[int | None, option("TOKENS", "Of Mooncake's hash_ids.  [default: 512]")] = None,
+) -> None:
+    """Write a CSV that Frontier runs without losing requests, or Mooncake's format."""
+    if export_format is ExportFormat.MOONCAKE:
+        size = FORMATS["mooncake"].block_size if block_size is None else block_size
+        library.export_mooncake(folder, output, sampling_u_max=sampling_u_max, block_size=size)
+    elif block_size is not None:
+        raise UsageError("--block-size goes with --format mooncake; Frontier gets the bundle's own blocks")
+    else:
+        for warning in library.export_frontier(folder, output, sampling_u_max=sampling_u_max):
+            warn(warning)
