@@ -23,6 +23,7 @@ from servecheck.reference.text import printable
 STOP_SECONDS = 10.0
 """From SIGTERM to SIGKILL. `docker run` and `srun` have a container or a job to end."""
 LINES_KEPT, LONGEST_LINE = 20, 1 << 16
+MAX_COPY_BYTES = 128 << 20
 QUIET_SECONDS = 0.5
 """After so long a silence, a line without an end is taken to be whole."""
 FIRST_PROGRESS_SECONDS, PROGRESS_SECONDS = 5.0, 10.0
@@ -39,8 +40,8 @@ class Line(NamedTuple):
 class _Log:
     """Reads one stream to its end, since a full pipe would block the service."""
 
-    def __init__(self, name: str, pipe: IO[bytes] | None, wanted: re.Pattern[str]) -> None:
-        self._name, self._wanted = name, wanted
+    def __init__(self, name: str, pipe: IO[bytes] | None, wanted: re.Pattern[str], copy: bytearray | None) -> None:
+        self._name, self._wanted, self._copy = name, wanted, copy
         self._last: deque[str] = deque(maxlen=LINES_KEPT)
         self._matches: list[Line] = []
         self._count, self._unfinished, self._heard_at = 0, "", 0.0
@@ -49,8 +50,7 @@ class _Log:
 
     def _read(self, pipe: IO[bytes]) -> None:
         with pipe:
-            chunks = iter(lambda: os.read(pipe.fileno(), LONGEST_LINE), b"")
-            for text in itertools.chain(codecs.iterdecode(chunks, "utf-8-sig", "replace"), "\n"):
+            for text in itertools.chain(codecs.iterdecode(self._chunks(pipe), "utf-8-sig", "replace"), "\n"):
                 self._heard_at = time.monotonic()
                 *lines, rest = (self._unfinished + text).split("\n")
                 for line in lines:
@@ -59,6 +59,12 @@ class _Log:
                 *redrawn, rest = re.split(r"\r(?=[^\r])", rest)
                 self._match(redrawn)
                 self._unfinished = rest[-LONGEST_LINE:]
+
+    def _chunks(self, pipe: IO[bytes]) -> Iterator[bytes]:
+        while chunk := os.read(pipe.fileno(), LONGEST_LINE):
+            if self._copy is not None and len(self._copy) < MAX_COPY_BYTES:
+                self._copy += chunk
+            yield chunk
 
     def _add(self, line: str) -> None:
         states = line.rstrip("\r").split("\r")
@@ -95,12 +101,13 @@ def _plain(line: str) -> str:
 class Service:
     """A running command. It remembers the end of each stream, and every line in which `wanted` is found."""
 
-    def __init__(self, command: Command, wanted: re.Pattern[str]) -> None:
+    def __init__(self, command: Command, wanted: re.Pattern[str], copy: bytearray | None = None) -> None:
+        """`copy` gets the whole output of both streams."""
         pipe = subprocess.PIPE
         self._process = process = command.start(grace=STOP_SECONDS, stdin=pipe, stdout=pipe, stderr=pipe)
         pipes = {"stdout": process.stdout, "stderr": process.stderr}
         process.stdout = process.stderr = None  # the readers close them; doing it in `stop` could block
-        self._logs = [_Log(name, pipe, wanted) for name, pipe in pipes.items()]
+        self._logs = [_Log(name, pipe, wanted, copy) for name, pipe in pipes.items()]
 
     def matches(self) -> list[Line]:
         return [line for log in self._logs for line in log.matches()]
@@ -126,6 +133,8 @@ class Service:
 
     def close(self) -> None:
         stop(self._process)
+        for log in self._logs:
+            log.reader.join(QUIET_SECONDS)
 
 
 def progress_on_stderr(config: pytest.Config) -> Callable[[str], None]:

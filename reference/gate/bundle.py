@@ -16,6 +16,9 @@ from servecheck.reference.schemas import load_schema
 MAX_JSON_BYTES = 32 << 20
 MAX_LOG_BYTES = 256 << 20
 MAX_LINES = 1_000_000
+OPEN_SCHEMA = 5
+"""The gate schema that any OpenAI-style server can meet."""
+PROFILE = "profile.json"
 _KINDS = {stat.S_IFDIR: "a directory", stat.S_IFIFO: "a named pipe", stat.S_IFSOCK: "a socket"}
 
 
@@ -43,10 +46,10 @@ class Bundle:
         """The files that were read through a link that leaves the bundle."""
         self.files: list[Path] = []
         """The evidence that was asked for so far."""
-        self._directory = directory
+        self.directory = directory
 
     def data(self, name: str, limit: int) -> bytes | None:
-        path, at = self._directory / name, Field(name)
+        path, at = self.directory / name, Field(name)
         self.files.append(path)
         try:
             with open_regular(path) as (stream, size):
@@ -63,7 +66,7 @@ class Bundle:
         if not data:
             self.faults.add("gate.files.present", at, "a file with content", "an empty one")
             return None
-        if path.is_symlink() and not path.resolve().is_relative_to(self._directory.resolve()):
+        if path.is_symlink() and not path.resolve().is_relative_to(self.directory.resolve()):
             self.outside_links.append(name)
         return data
 
@@ -131,3 +134,17 @@ class Run(NamedTuple):
     faults: Faults
     profile: Field
     gate: Field
+
+    @property
+    def is_open(self) -> bool:
+        return is_open(self.bundle, self.gate)
+
+    @property
+    def renews_prompt(self) -> bool:
+        """Whether one server took all samples, so that only a new start made each prompt cold."""
+        return self.is_open and self.gate["cold_start"].value == "new-prompt"
+
+
+def is_open(bundle: Bundle, gate: Field) -> bool:
+    version = gate["schema_version"]
+    return bool(version.value == OPEN_SCHEMA) if version else PROFILE in bundle.names

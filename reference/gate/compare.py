@@ -26,13 +26,13 @@ class Change(NamedTuple):
     noise_pct: float
     """Half the width of the change's 95% interval."""
     verdict: str
-    """`better`, `worse`, `within noise` or `within tolerance`."""
+    """`better`, `worse`, `within noise`, `within tolerance` or `not comparable`."""
 
 
 class Comparison(NamedTuple):
     changes: tuple[Change, ...]
     workload_differences: tuple[str, ...]
-    """The gate's fields in which the two runs did not measure the same thing."""
+    """The ways in which the two runs did not measure the same thing."""
 
     @property
     def regressions(self) -> tuple[Change, ...]:
@@ -55,8 +55,11 @@ def compare_audits(old: Audit, new: Audit, *, tolerance_pct: float = 0.0) -> Com
     ]
     both_phases = [(phase, "first_visible_cv_pct") for phase in _PHASES]
     changes.append(_change(results, "prefix_extension", _SPEEDUP, both_phases, tolerance_pct))
-    differences = (key for key, value in old.workload.items() if new.workload[key] != value)
-    return Comparison(tuple(changes), tuple(differences))
+    differences = tuple(key for key, value in old.workload.items() if new.workload.get(key) != value)
+    # A response that is shorter ends sooner, which says nothing of the server's speed.
+    unlike = [f"{phase}.mean_completion_seconds" for phase in _PHASES if f"{phase}.completion_tokens" in differences]
+    changes = [each._replace(verdict="not comparable") if each.figure in unlike else each for each in changes]
+    return Comparison(tuple(changes), differences)
 
 
 def _change(

@@ -1,5 +1,6 @@
 """The digests of the model, the prompt and the binary."""
 
+import contextlib
 import hashlib
 import os
 import re
@@ -16,7 +17,7 @@ PROGRESS_FROM_BYTES = 64 << 20
 _PATH_FIELDS = {"model": "model", "prompt": "prompt_file"}
 
 
-def _sha256(path: Path, progress: Progress) -> str:
+def sha256_of(path: Path, progress: Progress) -> str:
     digest = hashlib.sha256()
     with open_regular(path) as (stream, size):
         shown_progress = progress if size >= PROGRESS_FROM_BYTES else no_progress
@@ -29,14 +30,31 @@ def _sha256(path: Path, progress: Progress) -> str:
     return digest.hexdigest()
 
 
+def _located(run: Run, named: Field) -> Path:
+    return Path(run.bundle.directory if run.is_open else "", named.value)
+
+
+def prompt_text(run: Run, moved_to: Path | None) -> str:
+    """Empty unless a text with the gate's digest lies where it should, or under the same name in the bundle."""
+    named = run.gate["prompt_file"]
+    places = [_located(run, named), run.bundle.directory / Path(named.value).name] if named else []
+    for path in [moved_to] if moved_to else places:
+        with contextlib.suppress(NotRegular, OSError, ValueError), open_regular(path) as (stream, size):
+            data = stream.read(size if size <= MAX_JSON_BYTES else 0)
+            if hashlib.sha256(data).hexdigest() == run.gate["prompt_sha256"].value:
+                return data.decode("utf-8-sig")
+    return ""
+
+
 def verify_input(run: Run, name: str, moved_to: Path | None, progress: Progress) -> bool:
     """Whether the model or the prompt was there to hash."""
-    named, claimed = run.gate[_PATH_FIELDS[name]], run.gate[f"{name}_sha256"]
+    named, claimed = run.gate[_PATH_FIELDS[name]].optional, run.gate[f"{name}_sha256"]
+    # A file that the user names must not go unhashed for want of a digest.
     if not (claimed and (moved_to or named)):
         return False
-    path = moved_to or Path(named.value)
+    path = moved_to or _located(run, named)
     try:
-        digest = _sha256(path, progress)
+        digest = sha256_of(path, progress)
     except NotRegular as kind:
         run.faults.add("gate.files.regular", named, f"a regular file at {shown(str(path))}", str(kind))
         return False
@@ -56,7 +74,7 @@ def verify_binary(run: Run, binary: Path, progress: Progress) -> str | None:
     """The binary's digest."""
     claimed, at = _receipt(run), Field(str(binary))
     try:
-        digest = _sha256(binary, progress)
+        digest = sha256_of(binary, progress)
     except NotRegular as kind:
         run.faults.add("gate.files.regular", at, "a regular file", str(kind))
         return None

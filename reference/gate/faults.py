@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from servecheck.reference.gate.values import child_pointer, difference, member, shown
+from servecheck.reference.gate.values import MISSING, child_pointer, difference, member, shown
 
 MAX_FAULTS_PER_FILE = 100
 
@@ -55,6 +55,11 @@ class Field:
         child.pointer = child_pointer(self.pointer, key)
         child._sound = self._sound and child.pointer not in self._rejected
         return child
+
+    @property
+    def optional(self) -> "Field":
+        """The same, but also false if the value is null or not there."""
+        return Field.unreadable(self.file) if self.value is MISSING or self.value is None else self
 
     def __bool__(self) -> bool:
         return self._sound

@@ -6,9 +6,38 @@ from servecheck.reference.text import counted
 
 LOAD = "load_per_logical_cpu"
 BUSY = "short_window_busy_cpu_percent"
+POWER, COOL = "ac_power", "no_thermal_warning"
+BUSY_PERCENT = 50
+
+
+def check_readings(run: Run, number: int) -> bool:
+    """Under gate schema 5, which takes what readings there are. Returns whether they tell of power or heat."""
+    bundle, faults, _, gate = run
+    preflight, monitor = f"host-preflight-{number}.json", f"host-monitor-{number}.ndjson"
+    limits = {reading: limit for reading in (LOAD, BUSY) if (limit := gate["host_policy"][f"max_{reading}"].optional)}
+    _refuse_marker(run, number)
+    readings = [bundle.document(preflight, "host-reading-gate5")] if limits or preflight in bundle.names else []
+    for receipt in readings:
+        for reading, limit in limits.items():
+            if (at := receipt[reading]) and not (at.optional and at.value <= limit.value):
+                faults.add("gate.host.within-limit", at, f"at most {limit}")
+        if BUSY not in limits:
+            faults.at_most("gate.doubt.unsteady-host", receipt[BUSY].optional, Field("an idle host", BUSY_PERCENT))
+    if monitor in bundle.names:
+        readings += bundle.rows(monitor, bundle.lines(monitor) or [], "host-reading-gate5")
+    sensed = [each[key] for each in readings for key in (POWER, COOL) if each[key].optional]
+    for each in sensed:
+        faults.equal("gate.doubt.unsteady-host", each, Field("a steady host", True))
+    return bool(sensed)
+
+
+def _refuse_marker(run: Run, number: int) -> None:
+    if (name := f"host-monitor-{number}.failure.txt") in run.bundle.names:
+        run.faults.add("gate.host.no-failure-marker", Field(name), "no failure marker", "one")
 
 
 def check_host(run: Run, number: int, measurements: tuple[Field, Field]) -> None:
+    """Under gate schemas 1 to 4."""
     bundle, faults, _, gate = run
     if not gate["schema_version"]:
         return
@@ -22,8 +51,7 @@ def check_host(run: Run, number: int, measurements: tuple[Field, Field]) -> None
             excuse = "gate schema 1" if version == 1 else "the prompt's size"
             faults.add("gate.doubt.excused-failure", marker, "no failure marker", f"one that {excuse} excuses")
         return
-    if marker.file in bundle.names:
-        faults.add("gate.host.no-failure-marker", marker, "no failure marker", "one")
+    _refuse_marker(run, number)
     receipt = bundle.document(f"host-preflight-{number}.json", f"host-preflight-gate{version}")
     _check_limit(run, receipt, LOAD)
     if version >= 3:

@@ -13,17 +13,20 @@ Step = tuple[int, int]
 """A phase and the tokens done in it. Steps sort in the order in which they can happen."""
 
 
-def check_log(run: Run, name: str, prefix_measurement: Field) -> None:
+def check_log(run: Run, name: str, prompt: Field, prefix_measurement: Field) -> None:
+    """`prompt` is the cold prompt's count of tokens."""
+    if "log" not in run.profile.value:
+        return
     log = run.bundle.data(name, MAX_LOG_BYTES)
-    prompt, appended = run.gate["prompt_tokens"], prefix_measurement["appended_prompt_tokens"]
+    reused, appended = prefix_measurement["reused_prompt_tokens"], prefix_measurement["appended_prompt_tokens"]
     if log is None or not prompt:
         return
     templates, cold = run.profile["log"].value, int(prompt.value)
     prefills = {COLD: cold}
     needed = {(COLD, cold): _filled(templates["prefill_done"], tokens=cold)}
-    if appended:
-        prefills[EXTENDED] = extended = cold + int(appended.value)
-        needed[HIT, 0] = _filled(templates["cache_hit"], reused=cold, appended=int(appended.value))
+    if reused and appended:
+        prefills[EXTENDED] = extended = int(reused.value + appended.value)
+        needed[HIT, 0] = _filled(templates["cache_hit"], reused=int(reused.value), appended=int(appended.value))
         needed[EXTENDED, extended] = _filled(templates["prefill_done"], tokens=extended)
 
     first_seen: dict[Step, re.Match[bytes]] = {}
@@ -53,7 +56,9 @@ def _filled(template: str, **numbers: int) -> str:
 @cache
 def _pattern(text: str) -> re.Pattern[bytes]:
     """Finds the text, but not as part of a longer number. `{done}` stands for any count."""
-    body = re.escape(text).replace(re.escape("{done}"), r"(\d{1,16})")
+    body = re.escape(text).replace(re.escape("{done}"), r"(\d{1,16})", 1)
+    # Only one count is free: a bundle's own profile could make several backtrack for ever.
+    body = body.replace(re.escape("{done}"), r"(?:\1)")
     before = r"(?<!\d)" if text[0].isdigit() or text.startswith("{done}") else ""
     after = r"(?!\d)" if text[-1].isdigit() else ""
     return re.compile(f"{before}{body}{after}".encode(errors="replace"))

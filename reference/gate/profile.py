@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from servecheck.reference.gate.bundle import PROFILE, Bundle
 from servecheck.reference.gate.faults import Field
 from servecheck.reference.profiles import read_profile
 
@@ -10,6 +11,12 @@ DEFAULT_PROFILE = "gem"
 
 def load_profile(name_or_file: str | Path) -> Field:
     return Field("profile", read_profile("gate", name_or_file))
+
+
+def own_profile(bundle: Bundle) -> Field:
+    """Every check leans on the profile, so one fault makes all of it unsound."""
+    profile = bundle.document(PROFILE, "profile")
+    return Field.unreadable(PROFILE) if any(fault.file == PROFILE for fault in bundle.faults.found) else profile
 
 
 def sample_numbers(profile: Field) -> range:

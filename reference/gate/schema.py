@@ -41,6 +41,9 @@ def mismatches(schema: Any, error: "ValidationError", file: str, line: int | Non
     if keyword == "required":
         for key in (key for key in demand if key not in at.value):
             yield rule, at[key], _wanted(part.get("properties", {}).get(key, {}))
+    elif keyword == "additionalProperties":
+        for key in (key for key in at.value if key not in part["properties"]):
+            yield rule, at[key], "no such field"
     elif keyword in ("type", "const", "enum") or "description" in part:
         yield rule, at, _wanted(part)
     else:

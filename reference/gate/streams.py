@@ -1,6 +1,7 @@
 """An event stream, against its measurement."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from servecheck.reference.gate.bundle import Run
 from servecheck.reference.gate.faults import Field
@@ -14,14 +15,15 @@ def _events(lines: list[bytes]) -> Iterator[Event]:
     yield from reader.close()
 
 
-def check_stream(run: Run, name: str, measurement: Field) -> None:
+def check_stream(run: Run, name: str, measurement: Field) -> "Response":
+    faults, response = run.faults, Response(run, name)
     if (lines := run.bundle.lines(name)) is None:
-        return
-    faults, response = run.faults, _Response(run)
+        return response
     done_at = None
     for line, kind, data in _events(lines):
         if faults.full(name):
-            return
+            return response
+        response.events += 1
         if done_at:
             faults.add("gate.stream.done", Field(name, data, line), f"no event after the {DONE} on line {done_at}")
             done_at = None
@@ -34,15 +36,22 @@ def check_stream(run: Run, name: str, measurement: Field) -> None:
     if not response.saw_done:
         faults.add("gate.stream.done", Field(name, line=len(lines)), f"a last event {DONE}", "the end of the file")
     response.compare(Field(name), measurement)
+    return response
 
 
-class _Response:
+class Response:
     """What the chunks so far add up to."""
 
-    def __init__(self, run: Run) -> None:
-        self.saw_done = False
-        self._faults, self._served_model = run.faults, run.profile["served_model"]
-        self._visible_events = 0
+    def __init__(self, run: Run, file: str) -> None:
+        self.file, self.events, self.saw_done = file, 0, False
+        self.visible: list[int] = []
+        """Which events are, counted from 0."""
+        self.identity: dict[str, Any] = {"id": None, "created": None}
+        """Those of the first chunk that has an id."""
+        self.timings = Field.unreadable(file)
+        """The server's own, from the last chunk that has any."""
+        self._faults = run.faults
+        self._served_model = run.profile["streamed_model"].optional or run.profile["served_model"]
         self._id: Field | None = None
         self._finish: Field | None = None
         self._usage: Field | None = None
@@ -53,13 +62,16 @@ class _Response:
             faults.add("gate.stream.no-error", chunk["error"], "no error")
         elif chunk.value.get("object") == "error":
             faults.add("gate.stream.no-error", chunk["object"], "a chunk, not an error")
-        if "id" in chunk.value and not (self._id and chunk.value["id"] == self._id.value):
-            self._id = self._id or chunk["id"]
+        if chunk.value.get("id") and not (self._id and chunk.value["id"] == self._id.value):
+            if not self._id:
+                self._id, self.identity = chunk["id"], {key: chunk.value.get(key) for key in self.identity}
             faults.equal("gate.stream.one-response", chunk["id"], self._id)
-        if "model" in chunk.value and chunk.value["model"] != self._served_model.value:
+        if chunk.value.get("model") and chunk.value["model"] != self._served_model.value:
             faults.equal("gate.stream.one-response", chunk["model"], self._served_model)
         if chunk.value.get("usage") is not None:
             self._usage = chunk["usage"]
+        if "timings" in chunk.value:
+            self.timings = chunk["timings"]
         # A stream has thousands of chunks, so a Field is made only for the few values that need their place.
         choices = chunk.value.get("choices")
         visible, finished = None, []
@@ -67,10 +79,10 @@ class _Response:
             if type(choice) is dict:
                 if visible is None and is_visible(choice.get("delta")):
                     visible = index
-                if choice.get("finish_reason") is not None:
+                if choice.get("finish_reason") not in (None, ""):
                     finished.append(chunk["choices"][index]["finish_reason"])
         if visible is not None:
-            self._visible_events += 1
+            self.visible.append(self.events - 1)
             if self._finish is not None:
                 late = chunk["choices"][visible]["delta"]
                 faults.add("gate.stream.content", late, f"no content after the finish reason {self._finish}")
@@ -81,8 +93,10 @@ class _Response:
 
     def compare(self, stream: Field, measurement: Field) -> None:
         faults = self._faults
-        if self._visible_events:
-            count = Field(f"the visible events of {stream.file}", self._visible_events)
+        if self.visible:
+            count = Field(f"the visible events of {stream.file}", len(self.visible))
+            if (tokens := measurement["usage"]["completion_tokens"]) and tokens.value < count.value:
+                faults.add("gate.stream.token-count", stream, f"at most {tokens} visible events", str(count.value))
             faults.at_most("gate.stream.visible-count", measurement["visible_event_count"], count)
         else:
             faults.add("gate.stream.content", stream, "at least one event with content", "none")

@@ -19,14 +19,10 @@ def check_summaries(run: Run, cold: Sequence[Field], prefix: Sequence[Field]) ->
     _check_samples(run, prefix_summary, prefix)
     faults.equal("gate.summary.embedded", summary["prefix_extension"], prefix_summary)
 
-    first, *others = (measurement["appended_prompt_tokens"] for measurement in prefix)
-    for appended in others:
-        faults.equal("gate.summary.token-lists", appended, first)
-    for key, only in (("reused_prompt_tokens", gate["prompt_tokens"]), ("appended_prompt_tokens", first)):
-        if (listed := prefix_summary[key]) and len(listed.value) != 1:
-            faults.add("gate.summary.token-lists", listed, "a list of one number")
-        else:
-            faults.equal("gate.summary.token-lists", listed[0], only)
+    for key in ("reused_prompt_tokens", "appended_prompt_tokens"):
+        if all(counts := [measurement[key] for measurement in prefix]):
+            distinct = Field("the raw measurements", sorted({each.value for each in counts}))
+            faults.equal("gate.summary.token-lists", prefix_summary[key], distinct)
 
 
 def _check_samples(run: Run, summary: Field, measurements: Sequence[Field]) -> None:

@@ -63,6 +63,11 @@ def base_url(text: str) -> URL:
     return url.with_path(path)
 
 
+def is_local(url: str) -> bool:
+    host = base_url(url).host or ""
+    return host in ("localhost", "::1", "0.0.0.0") or host.startswith("127.")
+
+
 class Client:
     def __init__(self, session: aiohttp.ClientSession, url: str, timeout: float) -> None:
         self._session, self.url, self._timeout = session, url, timeout

@@ -9,7 +9,7 @@ from servecheck.reference.text import printable
 
 KEY_VARIABLE = "OPENAI_API_KEY"
 WITHHELD = "[withheld]"
-MAX_QUOTED = 300
+MAX_QUOTED, MIN_KEY_LENGTH = 300, 6
 ECHO_LENGTH = 12
 """So many characters in a row that also stand in a secret are taken for an echo of it."""
 
@@ -19,6 +19,12 @@ def api_key() -> str:
     if not (key.isascii() and key.isprintable()):
         raise UsageError(f"{KEY_VARIABLE} has a character that no HTTP header can carry")
     return key
+
+
+def without_key(data: bytes) -> bytes:
+    """A short key is a placeholder such as EMPTY, and replacing it would damage other words."""
+    key = api_key()
+    return data.replace(key.encode(), WITHHELD.encode()) if len(key) >= MIN_KEY_LENGTH else data
 
 
 def quoted(text: str, prompt: str = "") -> str:

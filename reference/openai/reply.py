@@ -57,7 +57,7 @@ class Reply:
 
     def __init__(self, max_tokens: int, prompt: str = "", *, keep_stream: bool = False) -> None:
         """`prompt` is only kept out of what is quoted."""
-        self.sent = self.headers_at = self.ended = 0.0
+        self.sent = self.headers_at = self.last_token = self.ended = 0.0
         self.first_token: float | None = None
         self.status = self.visible_events = 0
         self.flaw: Flaw | None = None
@@ -72,7 +72,9 @@ class Reply:
         self.stream = bytearray()
         self.event_times: list[float] = []
         """Like `stream`, filled only with `keep_stream`."""
-        self._prompt, self._keep_stream, self._reader, self._id = prompt, keep_stream, EventReader(), None
+        self.id: Any = None
+        self.created: Any = None
+        self._prompt, self._keep_stream, self._reader = prompt, keep_stream, EventReader()
         self._room = self._limit = MAX_BYTES + MAX_BYTES_A_TOKEN * max_tokens
 
     def quote(self, text: str) -> str:
@@ -120,10 +122,10 @@ class Reply:
             return
         if chunk is None:
             raise Flaw(Aspect.CHUNKS, "one JSON object in each event", f"something else on line {event.line}")
-        if (id_ := chunk.get("id")) and id_ != self._id:
-            if self._id:
+        if (id_ := chunk.get("id")) and id_ != self.id:
+            if self.id:
                 raise Flaw(Aspect.ONE_RESPONSE, "one id in all chunks", f"another on line {event.line}")
-            self._id = id_
+            self.id, self.created = id_, chunk.get("created")
         if not self.model and type(chunk.get("model")) is str:
             self.model = chunk["model"]
         if (usage := chunk.get("usage")) is not None:
@@ -144,6 +146,7 @@ class Reply:
                 raise Flaw(Aspect.FINISH, "no content after the finish reason", f"some on line {line}")
             if self.first_token is None:
                 self.first_token = now
+            self.last_token = now
             self.visible_events += 1
             self.pieces.append(text or "")
         if reason not in (None, ""):

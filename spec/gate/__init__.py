@@ -1,3 +1,3 @@
 """Benchmark gate bundles."""
 
-VERSION = 1
+VERSION = 2

@@ -8,16 +8,20 @@ from typing import Annotated
 import typer
 
 from servecheck.commands.common import command_line, file_option
+from servecheck.commands.gate.record import record
 from servecheck.reference.errors import UsageError
 from servecheck.reference.files import check_outputs, filling_folder, write_text
-from servecheck.reference.gate import DEFAULT_PROFILE, Audit, check_bundle
+from servecheck.reference.gate import Audit, check_bundle
 from servecheck.reference.gate.compare import Comparison, compare_audits
 from servecheck.reference.text import counted, printable
 from servecheck.terminal import complain, progress, warn
 
-app = command_line("Check and compare benchmark gate bundles.")
+app = command_line("Record, check and compare benchmark gate bundles.")
+app.command()(record)
 
-Profile = Annotated[str, typer.Option(metavar="NAME|FILE", help="The engine that the bundle claims to be.")]
+Profile = Annotated[
+    str | None, typer.Option(metavar="NAME|FILE", help="The engine.  [default: the bundle's own, or gem]")
+]
 Strict = Annotated[bool, typer.Option("--strict", help="A warning fails too.")]
 Model = Annotated[Path | None, file_option("--model", "Where the model lies now.")]
 Prompt = Annotated[Path | None, file_option("--prompt", "Where the prompt lies now.")]
@@ -28,7 +32,7 @@ Json = Annotated[Path | None, file_option("--json", "Write the findings and figu
 def check(
     directory: Annotated[str, typer.Argument(metavar="DIR", help="The bundle.")],
     binary: Annotated[str | None, typer.Argument(metavar="[BINARY]", help="The frozen server binary.")] = None,
-    profile: Profile = DEFAULT_PROFILE,
+    profile: Profile = None,
     strict: Strict = False,
     model: Model = None,
     prompt: Prompt = None,
@@ -75,7 +79,7 @@ def compare(
         bool, typer.Option("--fail-on-regression", help="Exit 1 if a figure got worse, or the workloads differ.")
     ] = False,
     tolerance: Annotated[float, typer.Option(metavar="PERCENT", help="A change up to this does not count.")] = 0.0,
-    profile: Profile = DEFAULT_PROFILE,
+    profile: Profile = None,
     old_profile: Annotated[str | None, typer.Option(metavar="NAME|FILE", help="OLD's profile, if another.")] = None,
     strict: Strict = False,
     model: Model = None,

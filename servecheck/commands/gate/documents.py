@@ -1,5 +1,6 @@
 """Audits and comparisons as JSON and JUnit XML. `findings.schema.json` in the spec describes an audit's JSON."""
 
+from collections import Counter
 from typing import Any
 from xml.etree import ElementTree
 
@@ -46,11 +47,16 @@ def junit_text(audit: Audit, directory: str, strict: bool) -> str:
     suite = ElementTree.SubElement(root, "testsuite", name=printable(f"servecheck gate check {directory}"), errors="0")
     if audit.passed:
         ElementTree.SubElement(suite, "testcase", classname="gate", name="the bundle passes")
+    seen: Counter[str] = Counter()
     for fault in audit.faults:
-        name = " ".join(str(part) for part in (fault.file, fault.line, fault.pointer) if part)
-        case = ElementTree.SubElement(suite, "testcase", classname=fault.rule, name=printable(name))
+        # GitLab keeps one case of each name, and shows an element's text but not its message.
+        name = printable(" ".join(str(part) for part in (fault.rule, fault.file, fault.line, fault.pointer) if part))
+        seen[name] += 1
+        name += f" ({seen[name]})" * (seen[name] > 1)
+        case = ElementTree.SubElement(suite, "testcase", classname=fault.rule, name=name)
         outcome = "skipped" if fault.is_warning and not strict else "failure"
-        ElementTree.SubElement(case, outcome, message=printable(str(fault))).text = find_rule(fault.rule).text
+        message = printable(str(fault))
+        ElementTree.SubElement(case, outcome, message=message).text = f"{message}\n{find_rule(fault.rule).text}"
     for attribute, path in (("tests", "testcase"), ("failures", "*/failure"), ("skipped", "*/skipped")):
         suite.set(attribute, str(len(suite.findall(path))))
     ElementTree.indent(root)

@@ -1,0 +1,60 @@
+"""`servecheck gate record`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from servecheck.commands.common import file_option
+from servecheck.reference.errors import UsageError
+from servecheck.reference.text import printable
+from servecheck.terminal import progress, warn
+
+
+def _option(metavar: str, description: str, *flags: str) -> Any:
+    return typer.Option(*flags, metavar=metavar, help=description)
+
+
+def record(
+    directory: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder for the bundle.")],
+    prompt: Annotated[Path, file_option("--prompt", "The text of the cold request.")],
+    server_cmd: Annotated[str | None, _option("CMD", "Starts a server on {port}, afresh for each sample.")] = None,
+    url: Annotated[str | None, _option("URL", "A running server; each cold prompt is made new.", "--url")] = None,
+    model: Annotated[str | None, _option("NAME", "The model to ask for.  [default: the server's only one]")] = None,
+    model_file: Annotated[Path | None, file_option("--model-file", "The weights, for their digest.")] = None,
+    extension: Annotated[str, _option("TEXT", "The turn that extends the chat.")] = "Now say that in one sentence.",
+    max_tokens: Annotated[int, _option("N", "The token limit of each response.")] = 16,
+    samples: Annotated[int, _option("N", "How many times to send both requests.")] = 3,
+    max_busy: Annotated[float | None, _option("PERCENT", "Stop if this host is busier before a sample.")] = None,
+    timeout: Annotated[float, _option("SECONDS", "How long one whole response may take.")] = 600.0,
+    startup_timeout: Annotated[float, _option("SECONDS", "How long the server may take to start.")] = 600.0,
+) -> None:
+    """Measure a cold request and its extension on an OpenAI-style server, and write the evidence as a bundle.
+
+    Exit code: 0 the bundle is written, 1 the responses would not pass the gate, 2 bad usage or nothing answers.
+    """
+    # `gate check` can spare the HTTP client.
+    from servecheck.commands.gate.server import ServerCommand
+    from servecheck.reference.gate import recording
+
+    if (server_cmd is None) == (url is None):
+        raise UsageError("give either --server-cmd or --url")
+    command = ServerCommand(server_cmd, startup_timeout) if server_cmd else None
+    options = recording.RecordOptions(
+        prompt=prompt,
+        model=model,
+        model_file=model_file,
+        binary=command.binary if command else None,
+        extension=extension,
+        max_tokens=max_tokens,
+        samples=samples,
+        max_busy=max_busy,
+        timeout=timeout,
+    )
+    audit = recording.record(directory, command.running if command else str(url), options, warn, progress)
+    for fault in audit.faults:
+        warn(printable(str(fault)))
+    result = audit.result or {}
+    cold, prefix = (1000 * result[phase]["mean_first_visible_event_seconds"] for phase in ("cold", "prefix_extension"))
+    times = f"the first token came after {cold:.1f} ms cold, and {prefix:.1f} ms with the prefix cached"
+    print(f"{printable(str(directory))}: {samples} samples of {result['prompt_tokens']} prompt tokens; {times}")
