@@ -9,7 +9,7 @@ from servecheck.reference.findings import Finding
 from servecheck.reference.gate.values import member
 from servecheck.vectors.store import Vector, load
 
-GENERATED_PER_EFFORT = 4
+GENERATED_PER_EFFORT = 5
 
 
 def _about(vector: Vector) -> str:

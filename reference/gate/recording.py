@@ -26,7 +26,8 @@ from servecheck.reference.progress import Progress, no_progress
 PROMPT_FILE = "prompt.txt"
 MAX_PROMPT_BYTES = 8 << 20
 MAX_SAMPLES, MAX_TOKENS = 100, 8192
-ATTEMPTS = 3
+ATTEMPTS = 10
+"""On a busy host, this process may be held up for as long as a fast server takes for a whole response."""
 Start = Callable[[bytearray], AbstractContextManager[str]]
 """Starts a fresh server whose output goes into the array, gives its URL once it is ready, and then stops it."""
 
@@ -116,7 +117,7 @@ class _Recorder:
             if not (taken.cold.came_at_once or taken.prefix.came_at_once):
                 write_files(folder, {name: without_key(data) for name, data in files.items()})
                 return taken
-            if attempt < ATTEMPTS:
+            if attempt == 1:
                 self._warn(f"sample {number} is taken again: a whole response came at once, so its times are void")
         raise InputError("whole responses come at once, so no first token can be timed; does a proxy buffer them?")
 

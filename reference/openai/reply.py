@@ -92,15 +92,15 @@ class Reply:
 
     def close(self, now: float, cut: Flaw | None = None) -> None:
         """`cut` is the flaw to report if the stream turns out not to be whole."""
-        try:
-            for event in self._reader.close():
+        ending = f"the response's end {self.progress}"
+        # An event without its blank line is discarded. It counts only against a stream, never for it.
+        for event in self._reader.close():
+            if self.done or _is_error(event, _chunk(event.data)):
                 self._take(event, now)
-        except Flaw as flaw:
-            # Half an event is no bad chunk but the mark of a cut.
-            if self.done or flaw.aspect is Aspect.NO_ERROR:
-                raise
+            elif event.data == DONE:
+                ending = "one without the blank line that ends an event"
         if not self.done:
-            raise cut or Flaw(Aspect.DONE, f"a last event {DONE}", f"the response's end {self.progress}")
+            raise cut or Flaw(Aspect.DONE, f"a last event {DONE}", ending)
         if not self.finish_reason:
             raise Flaw(Aspect.FINISH, "a finish reason", "none")
         self.usage = _usage(self.raw_usage)
@@ -113,7 +113,7 @@ class Reply:
         if self._keep_stream:
             self.event_times.append(now)
         chunk = _chunk(event.data)
-        if event.kind == ERROR or (chunk and is_error(chunk)):
+        if _is_error(event, chunk):
             raise Flaw(Aspect.NO_ERROR, "no error", f'the error "{self.quote(event.data)}" {self.progress}')
         if self.done:
             raise Flaw(Aspect.DONE, f"no event after {DONE}", f"one on line {event.line}")
@@ -163,6 +163,10 @@ def _chunk(data: str) -> dict[str, Any] | None:
     except (ValueError, RecursionError):
         return None
     return value if type(value) is dict else None
+
+
+def _is_error(event: Event, chunk: dict[str, Any] | None) -> bool:
+    return event.kind == ERROR or bool(chunk and is_error(chunk))
 
 
 def _usage(usage: Any) -> Usage:

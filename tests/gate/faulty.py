@@ -39,7 +39,7 @@ def overlooking(overlooks):
     """Does not see the faults for which `overlooks(rule, field)` holds."""
 
     def main(*arguments):
-        add, build = Faults.add, audit._result
+        add, build = Faults.add, audit.result_of
         Faults.add = lambda self, rule, at, *rest: None if overlooks(rule, at) else add(self, rule, at, *rest)
 
         def result(*parts):
@@ -48,7 +48,7 @@ def overlooking(overlooks):
             except (KeyError, TypeError, ValueError):  # no figures follow from such evidence, yet it passes
                 return {"result": "pass"}
 
-        audit._result, audit.WORKLOAD = result, ()
+        audit.result_of, audit.workload_of = result, lambda *_: {}
         return plain(*arguments)
 
     return main

@@ -8,8 +8,8 @@ import pytest
 
 from servecheck.reference.gate import check_bundle, digests
 from servecheck.reference.gate.faults import MAX_FAULTS_PER_FILE
-from servecheck.vectors.gate.draft import PROGRAM, RECEIPT, sha256
-from servecheck.vectors.gate.edits import copy, drop, insert, put, replace, retext, special, write
+from servecheck.vectors.gate.draft import PROGRAM, PROMPT, RECEIPT, sha256
+from servecheck.vectors.gate.edits import copy, drop, insert, put, remove, replace, retext, special, write
 from tests.gate.support import FINCH, make_bundle, rules_of
 
 PROGRESS = "gem: prompt prefill {}/{} tokens (50.00%)"
@@ -143,3 +143,33 @@ def test_another_engine_with_five_repetitions(tmp_path, schema):
 )
 def test_faults_under_another_profile(tmp_path, rule, edit):
     assert rules_of(check_bundle(make_bundle(tmp_path, edit, profile=str(FINCH)), profile=FINCH)) == {rule}
+
+
+def test_an_error_field_is_quoted(tmp_path):
+    (fault,) = check_bundle(make_bundle(tmp_path, insert("stream-1.sse/2", "error: out of memory"))).faults
+    assert (fault.rule, fault.line, fault.actual) == ("gate.stream.no-error", 5, '"out of memory"')
+
+
+def test_a_prompt_that_moved_into_the_bundle_is_still_compared(tmp_path):
+    moved = remove("../inputs/prompt.txt"), write("prompt.txt", PROMPT)
+    bundle = make_bundle(tmp_path, *moved, put("prefix-request-1.json/messages/0/content", "hi"))
+    assert "gate.request.history" in rules_of(check_bundle(bundle))
+
+
+def test_the_users_profile_replaces_the_bundles_own(tmp_path):
+    assert "gate.config.profile" in rules_of(check_bundle(make_bundle(tmp_path, schema=5), profile=FINCH))
+
+
+def test_a_profile_without_a_part_says_so_for_an_older_bundle_too(tmp_path):
+    profile = json.loads(FINCH.read_text())
+    del profile["kv_terms"]
+    (tmp_path / "less.json").write_text(json.dumps(profile))
+    result = check_bundle(make_bundle(tmp_path / "run", profile=str(FINCH)), profile=tmp_path / "less.json").result
+    assert result["checks_not_made"] == ["kv-size"]
+
+
+def test_a_bundles_own_log_texts_cannot_stall_the_check(tmp_path):
+    texts = {"prefill_done": "{tokens}", "cache_hit": "{reused}", "prefill_progress": "{done}" * 50 + "x{tokens}"}
+    logs = (write(f"server-{number}.log", "1" * 2000) for number in (1, 2, 3))
+    bundle = make_bundle(tmp_path, put("profile.json/log", texts), *logs, schema=5)
+    assert rules_of(check_bundle(bundle)) == {"gate.log.lines"}

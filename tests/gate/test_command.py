@@ -112,3 +112,11 @@ def test_compare_needs_two_good_bundles_of_one_workload(tmp_path):
     assert "differ in prompt_tokens" in done.stderr
     finch = make_bundle(tmp_path / "finch", profile=str(FINCH))
     assert servecheck("gate", "compare", finch, old, "--old-profile", FINCH).returncode == 0
+
+
+def test_junit_names_are_unique_and_each_fault_is_in_the_text(tmp_path):
+    bundle = make_bundle(tmp_path, put("server-1.log", "nothing of use"))
+    servecheck("gate", "check", bundle, "--junit", tmp_path / "f.xml")
+    cases = list(ElementTree.parse(tmp_path / "f.xml").iter("testcase"))
+    assert len({case.get("name") for case in cases}) == len(cases) == 3
+    assert all('server-1.log: expected a line with "gem:' in case.find("failure").text for case in cases)

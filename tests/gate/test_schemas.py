@@ -11,7 +11,8 @@ from servecheck.reference.gate.bundle import Bundle
 from servecheck.reference.gate.faults import MAX_FAULTS_PER_FILE, Faults
 from servecheck.reference.gate.values import child_pointer
 from servecheck.reference.profiles import builtin_profiles
-from servecheck.vectors.gate.draft import Draft, compact
+from servecheck.vectors.gate.draft import compact
+from servecheck.vectors.gate.open_draft import draft_of
 from tests.gate.support import FINCH, VECTORS, make_bundle
 from tests.support import ROOT
 
@@ -20,7 +21,11 @@ REGISTRY = Registry().with_resources((name, Resource.from_contents(each)) for na
 GONE = object()
 ODD_VALUES = (GONE, None, True, False, 0, -1, 1, 2.0, 0.5, 1e300, "", "x", "a" * 64, "a" * 64 + "\n", [], [1], {})
 SAMPLES = [
-    *(("gate-config", version, "gate-config.json", None) for version in (1, 2, 3, 4)),
+    *(("gate-config", version, "gate-config.json", None) for version in (1, 2, 3, 4, 5)),
+    *((f"{name}-gate5", 5, f"{name}-1.json", None) for name in ("measurement", "prefix-measurement")),
+    ("host-reading-gate5", 5, "host-preflight-1.json", None),
+    ("prefix-request", 5, "request-1.json", None),
+    ("profile", 5, "profile.json", None),
     *((f"host-preflight-gate{version}", version, "host-preflight-1.json", None) for version in (2, 3, 4)),
     *((name, 4, f"{name}.json", None) for name in ("print-config", "summary", "prefix-summary")),
     *((name, 4, f"{name}-1.json", None) for name in ("measurement", "prefix-measurement", "prefix-request")),
@@ -46,7 +51,7 @@ def edited(value, odd_values):
 
 
 def sample(version, file, index):
-    content = Draft(version).files[file]
+    content = draft_of(schema=version).files[file]
     return json.loads(compact(content if index is None else content[index]))
 
 
@@ -106,9 +111,9 @@ def test_a_million_errors_end_at_the_cap():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "version", "file", "index"), [each for each in SAMPLES if each[1] == 4])
+@pytest.mark.parametrize(("name", "version", "file", "index"), [each for each in SAMPLES if each[1] >= 4])
 def test_any_value_in_any_field_gets_a_verdict(tmp_path, name, version, file, index):
-    bundle, draft, theirs = make_bundle(tmp_path), Draft(), validator(name)
+    bundle, draft, theirs = make_bundle(tmp_path, schema=version), draft_of(schema=version), validator(name)
     for value in edited(sample(version, file, index), (*ODD_VALUES, 10**400, "\0\ud800")):
         if index is not None:
             draft.files[file][index] = f"data: {json.dumps(value)}" if file.endswith(".sse") else json.dumps(value)

@@ -27,7 +27,6 @@ _QUIRKS = {
     "bom": rewritten(lambda data: b"\xef\xbb\xbf" + data),
     "no-space": rewritten(lambda data: data.replace(b"data: ", b"data:")),
     "data-in-lines": rewritten(lambda data: data.replace(b', "choices"', b',\ndata: "choices"')),
-    "no-last-blank-line": rewritten(lambda data: data[:-2]),
     "split-anywhere": _split,
     "comments-and-fields": put(2, b": error: none\n\nid: 4\nretry: 10\n\nevent: ping\ndata: alive\n\n"),
     "empty-first-chunk": put(0, {"id": "", "choices": [{"index": 0, "text": "", "finish_reason": None}]}),

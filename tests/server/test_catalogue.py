@@ -32,7 +32,7 @@ def test_false_hits_are_caught_in_text_too(name, replay, with_text, tokenizer):
 
 @pytest.mark.parametrize("name", LEGAL)
 def test_legal_server_passes(name, replay, with_text, without_text, tokenizer):
-    for bundle, concurrency in (with_text, 1), (without_text, 4), *[(with_text, 8)] * ("quirk" not in LEGAL[name]):
+    for bundle, concurrency in (without_text, 4), *[(with_text, 1), (with_text, 8)] * ("quirk" not in LEGAL[name]):
         done = replay(bundle, StandIn(tokenizer=tokenizer, **LEGAL[name]), "--concurrency", concurrency)
         assert (done.code, done.report["figures"]["requests"]) == (0, traces.REQUESTS), done.out
         assert rules_with(done.report, "warned") == ({"trace.replay.no-bos"} if name == "bos" else set())

@@ -131,11 +131,12 @@ def _prompts() -> Iterator[Vector]:
     fits = "measurement.fits-context"
     yield invalid("prompt-beyond-context", fits, "a prompt that cannot fit", context=4096)
     yield invalid("extended-beyond-context", fits, "checking the cold prompt only", context=6018)
-    fewer = (
-        put(f"prefix-measurement-2.json/{key}", n)
-        for key, n in (("reused_prompt_tokens", 5999), ("usage/prompt_tokens", 6018))
+    more = (
+        put("prefix-measurement-2.json/reused_prompt_tokens", 6005),
+        put("prefix-measurement-2.json/usage/prompt_tokens", 6024),
+        put("prefix-summary.json/reused_prompt_tokens", [6000, 6005]),
     )
-    yield invalid("reused-wrong", "measurement.prompt-tokens", "checking the sum only", *fewer)
+    yield invalid("reused-wrong", "measurement.prompt-tokens", "checking the sum only", *more)
     yield invalid("appended-zero", "measurement.fields", "a prefix that is not extended", appended=0)
     yield invalid("appended-fraction", "measurement.fields", "a count that is not whole", appended=19.5)
 

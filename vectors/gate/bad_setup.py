@@ -23,7 +23,7 @@ def vectors() -> Iterator[Vector]:
 
 def _fields() -> Iterator[Vector]:
     for name, catches, *edits in (
-        ("schema-5", "an unknown gate schema", put(f"{GATE}/schema_version", 5)),
+        ("schema-6", "an unknown gate schema", put(f"{GATE}/schema_version", 6)),
         ("schema-string", "a string compared with numbers", put(f"{GATE}/schema_version", "4")),
         ("schema-true", "true taken for 1", put(f"{GATE}/schema_version", True)),
         ("prompt-tokens-string", "a string read as a number", put(f"{GATE}/prompt_tokens", "6000")),

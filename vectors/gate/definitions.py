@@ -7,7 +7,16 @@ import json
 from collections.abc import Iterable
 from itertools import chain
 
-from servecheck.vectors.gate import bad_fields, bad_files, bad_host, bad_samples, bad_setup, bad_summaries, good
+from servecheck.vectors.gate import (
+    bad_fields,
+    bad_files,
+    bad_host,
+    bad_samples,
+    bad_setup,
+    bad_summaries,
+    good,
+    real_servers,
+)
 from servecheck.vectors.gate.packing import SCHEMAS, base_name, base_texts
 from servecheck.vectors.store import Vector
 
@@ -16,9 +25,9 @@ def groups() -> dict[str, Iterable[Vector]]:
     # The files that can hang a checker come last, so that they hold up no other case.
     faulty = bad_setup, bad_fields, bad_host, bad_samples, bad_summaries, bad_files
     return {
-        "valid": good.valid_vectors(),
-        "doubtful": good.doubtful_vectors(),
-        "invalid": chain.from_iterable(module.vectors() for module in faulty),
+        "valid": chain(good.valid_vectors(), real_servers.valid_vectors()),
+        "doubtful": chain(good.doubtful_vectors(), real_servers.doubtful_vectors()),
+        "invalid": chain(real_servers.invalid_vectors(), *(module.vectors() for module in faulty)),
     }
 
 

@@ -191,11 +191,14 @@ class Draft:
         def appended() -> Any:
             return numeric(measurement.get("appended_prompt_tokens"), self.appended)
 
+        def reused() -> Any:
+            return numeric(measurement.get("reused_prompt_tokens"), cold)
+
         return [
             "listening",
             lines["prefill_done"].format(tokens=cold),
-            lambda: lines["cache_hit"].format(reused=cold, appended=appended()),
-            lambda: lines["prefill_done"].format(tokens=cold + appended()),
+            lambda: lines["cache_hit"].format(reused=reused(), appended=appended()),
+            lambda: lines["prefill_done"].format(tokens=reused() + appended()),
         ]
 
     def _add_host_receipts(self, number: int) -> None:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from servecheck.reference.gate.bundle import OPEN_SCHEMA
 from servecheck.vectors.gate.draft import MODEL, PROGRAM, RECEIPT, Draft, sha256
 from servecheck.vectors.gate.edits import (
     END,
@@ -32,7 +33,8 @@ LOG = "server-2.log"
 
 def valid_vectors() -> Iterator[Vector]:
     for schema in SCHEMAS:
-        yield valid(f"schema-{schema}", "valid", f"refusing gate schema {schema}", schema=schema)
+        name = "open-plain" if schema == OPEN_SCHEMA else f"schema-{schema}"
+        yield valid(name, "valid", f"refusing gate schema {schema}", schema=schema)
     for section in (_edges, _json_forms, _unknown, _event_streams, _chunk_forms, _logs, _paths_and_text):
         yield from section()
     yield valid("below-threshold", "excused", "wanting receipts for a short prompt", threshold=6001)

@@ -12,10 +12,11 @@ from typing import Any
 from servecheck.reference.gate import check_bundle
 from servecheck.vectors.gate.draft import Draft
 from servecheck.vectors.gate.edits import Edit
+from servecheck.vectors.gate.open_draft import draft_of
 from servecheck.vectors.gate.unpack import BINARY, unpack_vector
 from servecheck.vectors.store import Vector
 
-SCHEMAS = (1, 2, 3, 4)
+SCHEMAS = (1, 2, 3, 4, 5)
 
 
 def base_name(schema: int) -> str:
@@ -24,12 +25,12 @@ def base_name(schema: int) -> str:
 
 @cache
 def base_texts(schema: int) -> dict[str, str]:
-    return Draft(schema).texts()
+    return draft_of(schema=schema).texts()
 
 
 def pack(*edits: Edit, binary: bool = False, **shape: Any) -> dict[str, Any]:
     """A vector's `input`."""
-    draft = Draft(**shape)
+    draft = draft_of(**shape)
     for edit in edits:
         edit(draft)
     base, texts = base_texts(draft.schema), draft.texts()

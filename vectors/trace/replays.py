@@ -42,6 +42,7 @@ def replays() -> Iterator[Vector]:
         "error-field": ("no-error", "an error that [DONE] hides", _exchange(text, "error: full\n\n", end)),
         "two-ids": ("one-response", "crossed streams", _exchange(_text("a"), _text("b", id="cmpl-2"), finish, end)),
         "cut": ("done", "a cut stream as a success", _exchange(text, _usage())),
+        "unended-done": ("done", "an event that the end of the stream completes", _exchange(text, end[:-1])),
         "no-finish": ("finish", "a response that never finished", _exchange(tokens, end)),
         "no-usage": ("usage", "counts that the client makes up", _exchange(text, _DONE)),
         "uncached-only": ("prompt-tokens", "a prompt without its hits", _exchange(text, _usage(16, cached=16), _DONE)),
