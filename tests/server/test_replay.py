@@ -14,6 +14,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks import replay as benchmark
 from servecheck.reference import trace
 from servecheck.reference.openai.events import EventReader
 from tests.server import traces
@@ -171,3 +172,10 @@ def test_events_do_not_depend_on_how_the_bytes_are_cut(pieces, data):
     whole = b"".join(pieces)
     cuts = sorted(data.draw(st.sets(st.integers(0, len(whole)))) | {0, len(whole)})
     assert events(*(whole[start:end] for start, end in pairwise(cuts))) == events(whole)
+
+
+@pytest.mark.slow
+def test_the_benchmark_runs(capsys):
+    benchmark.main(["--scale", "0.01"])
+    out = capsys.readouterr().out
+    assert [out.count(word) for word in ("p99", "MiB", "us a token")] == [1, 4, 1]
