@@ -27,14 +27,14 @@ COMMANDS = {
     "bench": "Time a DSPK worker under an engine's traffic, against the deadline.",
     "parity": "Compare a DSPK worker's drafts with a trusted worker's, or a capture's.",
     "decode": "Print DSPK frames field by field.",
-    "trace": "Prepare, import, export, verify and report on exact prefix traces.",
+    "trace": "Prepare, import, export, verify, report on and replay exact prefix traces.",
     "cache": "Replay router traces through an expert cache.",
-    "gate": "Check and compare benchmark gate bundles.",
+    "gate": "Record, check and compare benchmark gate bundles.",
     "spec": "List, show and export the rules and layouts.",
     "vectors": "Check, regenerate and export the golden vectors.",
 }
 INTERRUPTED = 130
-_APPS = {"cache": "cache.app"}
+_APPS = {"cache": "cache.app", "trace": "trace.app"}
 """The module in `commands` that holds a command's typer `app`, where it has another name than the command."""
 
 

@@ -28,8 +28,8 @@ def test_a_plain_check_loads_nothing_slow(tmp_path):
     script = "import sys, servecheck.cli as cli; cli.main(sys.argv[1:]); print(*sys.modules, file=sys.stderr)"
     argv = [sys.executable, "-P", "-c", script, "gate", "check", make_bundle(tmp_path)]
     loaded = set(subprocess.run(argv, capture_output=True, text=True, check=True).stderr.split())
-    assert "sseclient" in loaded
-    assert not loaded & {"pydantic", "jsonschema", "rich", "tomllib", "numpy"}
+    assert "jsonschema_rs" in loaded
+    assert not loaded & {"pydantic", "jsonschema", "rich", "tomllib", "numpy", "aiohttp", "asyncio", "psutil", "pytest"}
 
 
 def test_a_refusal_in_every_form_keeps_hostile_text_as_text(tmp_path):
@@ -112,3 +112,11 @@ def test_compare_needs_two_good_bundles_of_one_workload(tmp_path):
     assert "differ in prompt_tokens" in done.stderr
     finch = make_bundle(tmp_path / "finch", profile=str(FINCH))
     assert servecheck("gate", "compare", finch, old, "--old-profile", FINCH).returncode == 0
+
+
+def test_junit_names_are_unique_and_each_fault_is_in_the_text(tmp_path):
+    bundle = make_bundle(tmp_path, put("server-1.log", "nothing of use"))
+    servecheck("gate", "check", bundle, "--junit", tmp_path / "f.xml")
+    cases = list(ElementTree.parse(tmp_path / "f.xml").iter("testcase"))
+    assert len({case.get("name") for case in cases}) == len(cases) == 3
+    assert all('server-1.log: expected a line with "gem:' in case.find("failure").text for case in cases)
