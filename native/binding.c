@@ -2,7 +2,7 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
-#include "cache.h"
+#include "pool.h"
 
 static bool fits(const Py_buffer *buffer, uint64_t count, size_t size) {
     return (uint64_t)buffer->len / size >= count && (uintptr_t)buffer->buf % size == 0;
@@ -69,8 +69,64 @@ static PyObject *run(PyObject *Py_UNUSED(module), PyObject *arguments, PyObject 
     return result;
 }
 
+static bool pool_is_sound(const PoolJob *job) {
+    uint32_t end = 0;
+    for (const uint32_t *prompt = job->prompts; prompt < job->prompts + 2 * (size_t)job->prompt_count; prompt += 2) {
+        if (prompt[0] < end || prompt[1] <= prompt[0]) return false;
+        end = prompt[1];
+    }
+    for (uint32_t layer = 0; layer < job->layers; layer++)
+        if (!job->sizes[layer]) return false;
+    return job->tokens && end <= job->tokens && job->layers <= UINT16_MAX && job->experts && job->experts <= UINT16_MAX &&
+           (uint64_t)job->layers * job->experts <= INT32_MAX / 4 && job->top_k <= job->stride &&
+           (job->policy == POLICY_LRU || job->policy == POLICY_LFU ||
+            (job->policy == POLICY_BELADY && (uint64_t)job->tokens * job->layers < UINT32_MAX));
+}
+
+static PyObject *run_pool(PyObject *Py_UNUSED(module), PyObject *arguments, PyObject *keywords) {
+    static char *names[] = {"ids",     "prompts", "sizes",  "counts", "stop",   "tokens", "layers",
+                            "experts", "top_k",   "stride", "policy", "budget", "shared", NULL};
+    Py_buffer ids, prompts, sizes, counts, stop;
+    PoolJob job;
+    int policy, shared;
+    unsigned long long budget;
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "y*y*y*w*w*IIIIIiKp", names, &ids, &prompts, &sizes, &counts, &stop,
+                                     &job.tokens, &job.layers, &job.experts, &job.top_k, &job.stride, &policy, &budget, &shared))
+        return NULL;
+    job.ids = ids.buf;
+    job.prompts = prompts.buf;
+    job.prompt_count = (uint32_t)((size_t)prompts.len / (2 * sizeof *job.prompts));
+    job.sizes = sizes.buf;
+    job.policy = (Policy)policy;
+    job.budget = budget;
+    job.shared = shared;
+    job.stop = stop.buf;
+    job.counts = counts.buf;
+
+    PyObject *result = NULL;
+    if (job.layers && job.stride && stop.len && (!prompts.len || fits(&prompts, 0, sizeof *job.prompts)) &&
+        fits(&sizes, job.layers, sizeof *job.sizes) && pool_is_sound(&job) && (uintptr_t)ids.buf % 2 == 0 &&
+        (uint64_t)ids.len / 2 / job.layers / job.stride >= job.tokens &&
+        fits(&counts, (uint64_t)job.layers * POOL_FIELDS, sizeof *job.counts)) {
+        Status status;
+        Py_BEGIN_ALLOW_THREADS
+        status = pool_run(&job);
+        Py_END_ALLOW_THREADS
+        result = status == STATUS_NO_MEMORY ? PyErr_NoMemory() : Py_NewRef(Py_None);
+    } else {
+        PyErr_SetString(PyExc_ValueError, "the job's shape and buffers do not agree");
+    }
+    PyBuffer_Release(&ids);
+    PyBuffer_Release(&prompts);
+    PyBuffer_Release(&sizes);
+    PyBuffer_Release(&counts);
+    PyBuffer_Release(&stop);
+    return result;
+}
+
 static PyMethodDef methods[] = {
     {"run", (PyCFunction)(void (*)(void))run, METH_VARARGS | METH_KEYWORDS, "Replay a range of layers; see cache.pyi."},
+    {"run_pool", (PyCFunction)(void (*)(void))run_pool, METH_VARARGS | METH_KEYWORDS, "Replay pools; see cache.pyi."},
     {NULL, NULL, 0, NULL},
 };
 
@@ -80,7 +136,7 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "servec
 PyMODINIT_FUNC PyInit_cache(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddStringConstant(module, "SIMD", cache_simd()) || PyModule_AddIntMacro(module, ABSENT) ||
-                   PyModule_AddIntMacro(module, COUNT_FIELDS)))
+                   PyModule_AddIntMacro(module, COUNT_FIELDS) || PyModule_AddIntMacro(module, POOL_FIELDS)))
         Py_CLEAR(module);
     return module;
 }

@@ -3,6 +3,7 @@ from array import array
 SIMD: str
 ABSENT: int
 COUNT_FIELDS: int
+POOL_FIELDS: int
 
 # Adds to the rows of `counts` for layers [first_layer, end_layer). Returns the token and layer of the first bad
 # record among them, if there is one. cache.h explains the arguments.
@@ -32,3 +33,21 @@ def run(
     uses_logits: bool,
     portable: bool,
 ) -> tuple[int, int] | None: ...
+
+# Adds to each layer's row of `counts`. pool.h explains the arguments.
+def run_pool(
+    *,
+    ids: memoryview,
+    prompts: array[int],
+    sizes: array[int],
+    counts: array[int],
+    stop: bytearray,
+    tokens: int,
+    layers: int,
+    experts: int,
+    top_k: int,
+    stride: int,
+    policy: int,
+    budget: int,
+    shared: bool,
+) -> None: ...

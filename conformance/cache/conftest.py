@@ -1,12 +1,14 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from pathlib import Path
 from random import Random
 
 import pytest
 
 from servecheck.conformance.cache import judge
 from servecheck.conformance.cache.generated import TRIALS, Recipe
-from servecheck.conformance.cache.target import Run, Simulator, Trial
+from servecheck.conformance.cache.target import Planner, Run, Simulator, Trial
+from servecheck.conformance.cases import not_applicable
 from servecheck.conformance.command import side_by_side
 from servecheck.conformance.forked import suite_command
 from servecheck.conformance.settings import Settings
@@ -46,3 +48,18 @@ def cache_reads_options(cache_simulator: Simulator) -> bool:
     trial = Trial.of(load("cache", "valid")[0])
     done = cache_simulator.run(replace(trial, input=trial.input | {"options": ["--no-such-option", "1"]})).done
     return not done.crash and judge.refused(done)
+
+
+@pytest.fixture(scope="package")
+def cache_offered_planner(cache_simulator: Simulator, servecheck_settings: Settings) -> Planner | None:
+    """None if the user's simulator writes no plan for a trace of either kind. The reference has to."""
+    planner = Planner.beside(cache_simulator)
+    samples = {Path(vector.input["trace"]).suffix: vector for vector in load("cache", "plan") if vector.expect["rows"]}
+    is_reference = servecheck_settings.target("cache") is None
+    offered = is_reference or any(planner.run(Trial.of(each)).written is not None for each in samples.values())
+    return planner if offered else None
+
+
+@pytest.fixture
+def cache_planner(cache_offered_planner: Planner | None) -> Planner:
+    return cache_offered_planner or not_applicable("the simulator does not offer plan")

@@ -5,8 +5,9 @@ from random import Random
 from typing import Any
 
 from servecheck.conformance.cache.target import Trial
-from servecheck.reference.cache import Policy, model
+from servecheck.reference.cache import Policy, model, pool_model
 from servecheck.spec.cache.constants import DEFAULT_TOP_K
+from servecheck.vectors.cache import plans
 from servecheck.vectors.cache.builder import expectation
 from servecheck.vectors.cache.traces import LOGITS, keep_text, random_tokens, trace_bytes
 
@@ -44,3 +45,12 @@ class Recipe:
 RECIPES = [
     Recipe(policy, reroutes, prunes) for policy in Policy for reroutes in (False, True) for prunes in (False, True)
 ]
+
+
+def plan_trial(random: Random, policy: Policy) -> Trial:
+    table = plans.random_table(random)
+    token = table.picks().token_bytes()
+    budgets = sorted({random.randint(token // 2, 4 * token) for _ in range(6)})
+    arguments = ["--budgets", ",".join(map(str, budgets)), "--policies", policy.label]
+    rows = plans.expected_rows(table.picks(), budgets, [policy], simulate=pool_model.replay_pool)
+    return Trial(table.csv(), {"trace": "routes.csv", "arguments": arguments}, {"outcome": "result", "rows": rows})

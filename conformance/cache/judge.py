@@ -1,7 +1,9 @@
 """What a run shows about the rules."""
 
+import json
 import re
 from fractions import Fraction
+from typing import Any
 
 from servecheck.conformance.cache.target import Run
 from servecheck.conformance.cases import Case, fail, require
@@ -11,6 +13,7 @@ from servecheck.reference.text import printable
 
 # Half a unit for rounding, and one that the spec allows.
 TOLERANCE = Fraction(15, 10**7)
+PLAN_TOLERANCE = 1.000001e-6
 _LINE = re.compile(r"\s*(-?[0-9]{1,12}\.[0-9]{6})[ \t]+(-?[0-9]{1,12}\.[0-9]{6})\s*")
 _FIGURES = re.compile(r"^[ \t]*(-?(\d+\.\d+|nan|inf)[ \t\r]*){2}$", re.MULTILINE | re.IGNORECASE)
 
@@ -26,7 +29,7 @@ def ended(case: Case, run: Run) -> Completed:
 
 
 def _wanted(run: Run) -> str:
-    return str(run.expect.get("line", "a refusal"))
+    return "a refusal" if run.expect["outcome"] == "refusal" else str(run.expect.get("line", "a plan"))
 
 
 def _inputs(run: Run) -> list[Message]:
@@ -84,3 +87,27 @@ def check_result(run: Run, done: Completed, catches: str = "", rule: str = "") -
 def _special(layer: dict[str, int]) -> bool:
     """Whether the layer's share of the hit rate hangs on a rule of its own."""
     return bool(layer["unfilled"] or layer["resident"])
+
+
+def check_plan(run: Run, done: Completed, catches: str = "") -> None:
+    require(not done.exit_code and run.written is not None, "exit code 0 and a JSON file", shown(done), field="exit")
+    rows, hint = _plan_rows(run.written or b""), f"; this case looks for {catches}" if catches else ""
+    for wanted in run.expect["rows"]:
+        where = "{pool} {policy} at {budget_bytes} bytes".format(**wanted)
+        found = [row for row in rows if all(row.get(key) == wanted[key] for key in ("budget_bytes", "pool", "policy"))]
+        require(len(found) == 1, "one row", len(found), rule="cache.plan.figures", where=where)
+        for key, slack in ("hit_rate", PLAN_TOLERANCE), ("decode_hit_rate", PLAN_TOLERANCE), ("read_bytes", 0):
+            value = found[0].get(key)
+            holds = isinstance(value, int | float) and wanted[key] - slack <= value <= wanted[key] + slack
+            require(holds, f"{key} {wanted[key]}", printable(repr(value), 60), where=where + hint)
+
+
+def _plan_rows(written: bytes) -> list[dict[str, Any]]:
+    try:
+        rows = json.loads(written)["rows"]
+    except (ValueError, RecursionError, TypeError, KeyError):
+        rows = None
+    if not (isinstance(rows, list) and all(isinstance(row, dict) for row in rows)):
+        text = printable(written[:200].decode(errors="replace"))
+        fail("a JSON object with a list of rows", text or "an empty file", rule="cache.plan.figures")
+    return rows

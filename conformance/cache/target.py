@@ -1,4 +1,4 @@
-"""Runs a simulator on an input."""
+"""Runs a simulator, or its planner, on an input."""
 
 import tempfile
 from collections.abc import Iterable
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from servecheck.conformance.command import Command, Completed
+from servecheck.conformance.command import MAX_OUTPUT, Command, Completed
 from servecheck.vectors.cache.traces import expanded
 from servecheck.vectors.store import Vector, golden_folder
 
@@ -45,6 +45,8 @@ class Run:
     input: dict[str, Any]
     expect: dict[str, Any]
     done: Completed
+    written: bytes | None = None
+    """A planner's JSON file."""
 
 
 @dataclass
@@ -64,3 +66,26 @@ class Simulator:
             if runs[-1].done.stopped:
                 break
         return runs
+
+
+@dataclass
+class Planner:
+    command: Command
+    folder: Path
+
+    @classmethod
+    def beside(cls, simulator: Simulator) -> "Planner":
+        """With a command of its own, so that a simulator which hangs on the word `plan` loses no other case."""
+        argv = simulator.command.argv
+        stem = argv[:-1] if argv[1:][-1:] == ("replay",) else argv
+        return cls(Command((*stem, "plan"), simulator.command.timeout), simulator.folder)
+
+    def run(self, trial: Trial) -> Run:
+        folder = Path(tempfile.mkdtemp(prefix="plan", dir=self.folder))
+        trace, output, written = folder / trial.input["trace"], folder / "plan.json", None
+        trace.write_bytes(trial.trace or b"")
+        done = self.command.run(trace, *trial.input["arguments"], "--json", output)
+        if output.is_file():
+            with output.open("rb") as stream:
+                written = stream.read(MAX_OUTPUT)
+        return Run(trial.input, trial.expect, done, written)

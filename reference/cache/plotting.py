@@ -48,7 +48,7 @@ def plot(points: Sequence[Point], title: str, path: Path) -> None:
             colour, dashes = STYLES[policy]
             label = "belady (no bound)" if policy is Policy.BELADY else policy.label
             axes.plot(list(curve), list(curve.values()), color=colour, linestyle=dashes, marker=marker, label=label)
-        label = "Belady's bound at λ = 0"
+        label = "belady: per-layer bound at λ = 0"
         axes.plot(list(bound), list(bound.values()), color="black", linestyle="--", marker=marker, label=label)
         heading = f"λ = {bonus:g}" + " (open-loop)" * (bonus > 0) + f", keep map {printable(keep, 40)}"
         axes.set_title(heading, parse_math=False, fontsize="medium")

@@ -13,6 +13,30 @@ from servecheck.reference.errors import InputError, UsageError
 from servecheck.reference.progress import Advance, unheard
 from servecheck.reference.text import printable
 
+_TOP_K_KEYS = "num_experts_per_tok", "top_k_experts", "experts_per_token", "moe_topk", "moe_k"
+_SUM_TOLERANCE = 0.02
+"""Probabilities in bfloat16 add up to 1 within half of this."""
+
+
+def as_logits(scores: NDArray[np.float32], top_m: int) -> NDArray[np.float32]:
+    """A router's scores [tokens, layers, experts] as logits. Under that name, some models give probabilities.
+
+    Their logarithm is the logits less a number for each record, which no replay depends on.
+    """
+    within = ((scores >= 0) & (scores <= 1)).all((0, 2))
+    probabilities = within & (abs(scores.sum(-1) - 1) <= _SUM_TOLERANCE).all(0)
+    if not probabilities.any():
+        return scores
+    if (known := int(np.count_nonzero(scores[:, probabilities], axis=-1).min())) < min(top_m, scores.shape[2]):
+        raise InputError(
+            f"its router gives probabilities that are 0 outside the best {known}, which hides the runners-up; "
+            f"record those alone with --top-m {known}, or use another version of transformers"
+        )
+    logits = scores.copy()
+    with np.errstate(divide="ignore"):
+        logits[:, probabilities] = np.log(scores[:, probabilities])
+    return logits
+
 
 class Recorder:
     """A loaded model. Code that comes with a model is never run."""
@@ -28,7 +52,7 @@ class Recorder:
         self.name, self._torch = name, torch
         try:
             self._config = library.AutoConfig.from_pretrained(name, trust_remote_code=False).get_text_config()
-            self.top_k = getattr(self._config, "num_experts_per_tok", None)
+            self.top_k = next(filter(None, (getattr(self._config, key, None) for key in _TOP_K_KEYS)), None)
             if not any("expert" in key for key in self._config.to_dict()):
                 raise UsageError(f"{name}: not a mixture-of-experts model: its configuration names no experts")
             self._tokenizer = library.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
@@ -63,11 +87,11 @@ class Recorder:
         _, layers, experts = first.shape
 
         def chunks() -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
-            for logits in chain([first], windows):
+            for scores in chain([first], windows):
                 # Ranked before they are rounded to fp16, so that the picks are the model's own.
-                ids = np.argsort(-logits, kind="stable")[..., :top_m]
-                yield ids, np.take_along_axis(logits, ids, -1)
-                advance(len(logits))
+                ids = np.argsort(-scores, kind="stable")[..., :top_m]
+                yield ids, np.take_along_axis(as_logits(scores, top_m), ids, -1)
+                advance(len(scores))
 
         try:
             return write_trace(output, experts, chunks()), layers, experts, min(top_m, experts)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from servecheck.reference.errors import InputError
 from servecheck.reference.text import counted
-from servecheck.spec.cache.constants import NO_LOGIT
+from servecheck.spec.cache.constants import DEFAULT_TOP_K, NO_LOGIT
 
 
 def record_struct(top_m: int) -> struct.Struct:
@@ -70,6 +70,11 @@ class Trace:
     def ids_only(self) -> bool:
         """Whether it was made from picks alone, with no logits."""
         return self.records[2 * self.top_m : 4 * self.top_m] == NO_LOGIT.to_bytes(2, "little") * self.top_m
+
+    @property
+    def top_k(self) -> int:
+        """The picks a token, unless the user gives them. An ids-only trace holds nothing else, so it knows."""
+        return self.top_m if self.ids_only else DEFAULT_TOP_K
 
     def error_at(self, token: int, layer: int, fault: str | None) -> InputError:
         return InputError(f"{self.name}: token {token}, layer {layer}: {fault}")

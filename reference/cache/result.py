@@ -62,7 +62,10 @@ class Result:
 
     @property
     def is_bound(self) -> bool:
-        """Whether no policy can miss less with the same capacity, keep map and routing, counted from the start."""
+        """Whether no cache of this capacity in each layer can miss less, counted from the start.
+
+        One pool of the same size, shared by all layers, can.
+        """
         return self.options.policy is Policy.BELADY and not self.options.reroutes
 
     @property

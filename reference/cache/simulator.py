@@ -12,9 +12,10 @@ from servecheck.reference.cache.options import Options
 from servecheck.reference.cache.result import LayerCounts, Result
 from servecheck.reference.cache.trace import Trace
 from servecheck.reference.cores import cores
-from servecheck.reference.errors import UsageError
+from servecheck.reference.errors import InputError, UsageError
 from servecheck.spec.cache.constants import MIN_SPREAD, NEAR_CREDIT, RESCALE_ABOVE
 
+MAX_TABLE_EXPERTS = 1 << 27
 _EVERY_CAPACITY = 0
 
 
@@ -70,6 +71,11 @@ def _run(
     options.check(trace, keep)
     if threads is not None and threads < 1:
         raise UsageError(f"--threads must be at least 1, not {threads}")
+    if (keep is not None or capacity == _EVERY_CAPACITY) and trace.layers * trace.experts > MAX_TABLE_EXPERTS:
+        raise InputError(
+            f"{trace.name}: {trace.layers} layers of {trace.experts} experts; a keep map or a whole curve takes "
+            f"{MAX_TABLE_EXPERTS} in all"
+        )
     shares = min(threads or cores(), trace.layers)
     width = core.COUNT_FIELDS + trace.experts * (capacity == _EVERY_CAPACITY)
     counts, table, stop = array("Q", [0]) * (trace.layers * width), _keep_table(keep, trace), bytearray(1)

@@ -6,7 +6,7 @@ import stat
 import struct
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import IO, TYPE_CHECKING
 
 from servecheck.reference.cache.records import Record, Trace, record_struct
 from servecheck.reference.errors import InputError, UsageError
@@ -27,12 +27,22 @@ MAX_TOKENS = 0xFFFF_FFFF
 def read_trace(path: str | os.PathLike[str]) -> Trace:
     """Map a trace file into memory, for as long as the result lives. A pipe is read whole."""
     with Path(path).open("rb") as stream:
-        status = os.fstat(stream.fileno())
-        if stat.S_ISREG(status.st_mode) and status.st_size:
-            return parse_trace(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ), str(path))
-        header = stream.read(HEADER.size)
-        _shape(header, str(path))  # an endless device must be refused before it is read
-        return parse_trace(header + stream.read(), str(path))
+        return trace_in(stream, str(path))
+
+
+def trace_in(stream: IO[bytes], name: str) -> Trace:
+    if data := mapped(stream):
+        return parse_trace(data, name)
+    header = stream.read(HEADER.size)
+    _shape(header, name)  # an endless device must be refused before it is read
+    return parse_trace(header + stream.read(), name)
+
+
+def mapped(stream: IO[bytes]) -> mmap.mmap | None:
+    """None for a pipe, a device or an empty file."""
+    status = os.fstat(stream.fileno())
+    is_mappable = stat.S_ISREG(status.st_mode) and status.st_size
+    return mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) if is_mappable else None
 
 
 def parse_trace(data: bytes | mmap.mmap, name: str = "trace") -> Trace:

@@ -63,8 +63,35 @@ def check(seed, damaged):
     return expected
 
 
+def check_pools(seed):
+    """Returns the model's outcome. The picks have gaps and repeats, as a route table's may."""
+    import numpy as np
+
+    from servecheck.reference.cache import planner, pool_model
+    from servecheck.reference.cache.picks import NO_PICK, Picks
+    from servecheck.reference.cache.pools import POOL_POLICIES, Pool, Setting
+
+    random = Random(seed)
+    layers, experts, top_k = random.randint(1, 5), random.choice([1, 3, 8, 20, 70]), random.choice([1, 2, 4, 40])
+    tokens = random.randint(1, random.choice([8, 80, 3000]) // (layers * top_k) + 2)
+    weights = [random.random() ** 3 for _ in range(experts)] + [random.choice([0, 0, 1])]
+    ids = random.choices([*range(experts), NO_PICK], weights, k=tokens * layers * (top_k + 1))
+    edges = sorted(random.choices(range(tokens + 1), k=random.choice([0, 2, 2, 6])))
+    prompts = [(first, end) for first, end in zip(edges[::2], edges[1::2], strict=True) if first < end]
+    sizes = {layer: random.choice([1, 7, 8, 50]) << random.choice([0, 0, seed % 2 * 33]) for layer in range(layers)}
+    picks = Picks(
+        "picks", np.array(ids, np.uint16).reshape(tokens, layers, -1), top_k, experts, range(layers), prompts, sizes
+    )
+    budget = int(random.random() ** 2 * 1.2 * experts * sum(sizes.values()))
+    setting = Setting(budget, random.choice(list(Pool)), random.choice(POOL_POLICIES))
+    expected = pool_model.replay_pool(picks, setting)
+    assert planner.replay_pool(picks, setting) == expected, (seed, setting)
+    return expected
+
+
 if __name__ == "__main__":
     spec = importlib.util.spec_from_file_location("servecheck.native.cache", sys.argv[1])
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     results = [check(seed, damaged) for seed in range(int(sys.argv[2])) for damaged in (False, True)]
+    results += [check_pools(seed) for seed in range(int(sys.argv[2]))]
     print(sys.modules["servecheck.reference.cache.simulator"].core.__file__, len(results))

@@ -1,6 +1,7 @@
 """Simulators with one change each: the Python model behind the real command line, with a piece of source replaced.
 
 python faulty.py NAME TRACE KEEP CAPACITY POLICY LAMBDA TOP_J
+python faulty.py NAME plan TRACE ...
 """
 
 # ruff: noqa: E501
@@ -32,6 +33,7 @@ MODEL, TRACE, RECORDS, KEEP, OPTIONS, RESULT = (
     f"reference/cache/{name}.py" for name in ("model", "trace", "records", "keep", "options", "result")
 )
 COMMAND = "commands/cache/replay.py"
+POOL_MODEL, POOLS, PICKS, ROUTES = (f"reference/cache/{name}.py" for name in ("pool_model", "pools", "picks", "routes"))
 CHECK = "    options.check(trace, keep)\n"
 PRINT = "print(result.line())"
 VALUES = "Record(values[: self.top_m], values[self.top_m :])"
@@ -137,6 +139,40 @@ FAULTS = {
         ("binary-on-stdout", "command.line", PRINT, "import os; os.write(1, bytes(range(256)))"),
         ("no-window-option", "command.options-offered", OPEN, f"if window != DEFAULT_WINDOW: raise SystemExit(2)\n    {OPEN}"),
     ),
+    **_faults(
+        POOL_MODEL,
+        ("last-layer-first", "plan.prompt-batch", "in range(len(picks.layers))", "in range(len(picks.layers))[:: -1 if in_prompt else 1]"),
+        ("repeats-are-lookups", "plan.lookups", "return len(wanted), hits", "return len(batch.picks), hits + len(batch.picks) - len(wanted)"),
+        ("repeats-skipped", "plan.recency", "for expert in batch.picks", "for expert in dict.fromkeys(batch.picks)"),
+        ("recency-by-id", "plan.recency", "for expert in batch.picks", "for expert in batch.picks if batch.in_prompt else sorted(wanted)"),
+        ("slots-of-one-size", "plan.sizes", "= budget, policy, sizes", "= budget, policy, [max(sizes)] * len(sizes)"),
+        ("evicts-at-the-budget", "plan.budget", "used <= self.budget", "used < self.budget"),
+        ("one-victim-a-batch", "plan.budget", "key=self.eviction_order)", "key=self.eviction_order)[: len(spared)]"),
+        ("nothing-spared", "plan.batch-stays", "self.cached - spared", "self.cached"),
+        ("first-in-first-out", "plan.lru", "self.last_picked[expert] = self.time", "self.last_picked.setdefault(expert, self.time)"),
+        ("counts-forgotten", "plan.lfu", "self.cached.remove(expert)", "self.cached.remove(expert); del self.lookups[expert]"),
+        ("repeats-counted", "plan.lfu", "self.lookups.update(wanted)", "self.lookups.update(batch.picks)"),
+        ("lfu-ties-by-id", "plan.lfu", "self.lookups[expert], self.last_picked[expert]", "self.lookups[expert], expert.id"),
+        ("belady-by-bytes", "plan.belady", "-self.coming[expert][0] if", "-self.coming[expert][0] * self.sizes[expert.layer] if"),
+    ),
+    **_faults(
+        PICKS,
+        ("prompt-token-by-token", "plan.prompt-batch", "yield range(token, end), token in ends", "yield from ((range(at, at + 1), token in ends) for at in range(token, end))"),
+        ("tokens-in-pairs", "plan.decode-batch", "ends.get(token, token + 1)", "ends.get(token, min(token + 2, self.tokens))"),
+        ("size-of-layer-0", "plan.needs-sizes", "            if layer not in self.sizes:", "            self.sizes.setdefault(layer, self.sizes[0])\n            if False:"),
+    ),
+    **_faults(
+        POOLS,
+        ("shares-rounded-up", "plan.per-layer", "self.budget // layers", "-(-self.budget // layers)"),
+        ("prompt-in-decode-rate", "plan.figures", "self.decode.hits, self.decode.lookups)", "self.total.hits, self.total.lookups)"),
+        ("silent-cliff", "plan.cliff", "    return found", "    return []"),
+    ),
+    **_faults(
+        ROUTES,
+        ("columns-by-place", "plan.table-columns", "names.index(alias)", "list(COLUMNS).index(column)"),
+        ("gaps-are-expert-0", "plan.table-gaps", "shape[2]), NO_PICK,", "shape[2]), 0,"),
+        ("only-the-first-prompt", "plan.table-turns", "if phase[first] == PROMPT]", "if phase[first] == PROMPT][:1]"),
+    ),
 }  # fmt: skip
 
 LEGAL = {
@@ -164,6 +200,11 @@ def main(name, *arguments):
     from servecheck.commands.cache import replay
     from servecheck.reference.cache import model
 
+    if arguments[0] == "plan" and (name == "last-digit-and-chatter" or change.rule.startswith("cache.plan.")):
+        from servecheck.reference.cache import planner, pool_model
+
+        planner.plan = lambda picks, settings, **_: [pool_model.replay_pool(picks, each) for each in settings]
+        return cli.main(["cache", *arguments])
     if name in FAULTS:
         replay.replay = lambda trace, options, keep, **_: model.replay(trace, options, keep)
     return cli.main(["cache", "replay", *arguments])

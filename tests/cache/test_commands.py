@@ -12,7 +12,7 @@ import jsonschema
 import numpy as np
 import pytest
 
-from servecheck.reference.cache import Options, Policy, model, read_trace
+from servecheck.reference.cache import Options, Policy, model, read_trace, write_trace
 from servecheck.vectors.cache.traces import expanded, keep_text, random_tokens, trace_bytes
 from tests.support import ROOT, SERVECHECK, servecheck
 
@@ -110,7 +110,7 @@ def test_the_plot_has_the_bound_even_if_the_table_has_not(cache, tmp_path):
     done = cache("sweep t.q4rt --policies lfu --capacities 12 --plot out.svg")
     misses = model.replay(read_trace("t.q4rt"), Options(12, Policy.LFU)).misses_per_token
     assert done.stdout.splitlines()[1:] == ["keep  lambda  capacity    lfu", f"NONE       0        12  {misses:.3f}"]
-    assert "bound at" in (tmp_path / "out.svg").read_text()
+    assert "per-layer bound at" in (tmp_path / "out.svg").read_text()
 
 
 def test_sweep_on_a_dask_cluster(cache, tmp_path):
@@ -154,13 +154,13 @@ def test_import_and_what_ids_alone_support(cache, tmp_path):
     assert "taking 6 experts" in cache("import picks.jsonl a.q4rt").stderr
     assert "--top-k 2" in cache("import picks.npy b.q4rt --experts 6").stdout
     assert (tmp_path / "a.q4rt").read_bytes() == (tmp_path / "b.q4rt").read_bytes()
-    assert cache("replay a.q4rt NONE 2 lru 0 0 --top-k 2 --warmup 1").stdout == "1.500000 0.625000\n"
+    assert cache("replay a.q4rt NONE 2 lru 0 0 --warmup 1").stdout == "1.500000 0.625000\n"
     for arguments, reason in ("near-pick 0", "not picked"), ("inv-router 0", "logits"), ("lru 0.5", "logits"):
         done = cache(f"replay a.q4rt NONE 2 {arguments} 0 --top-k 2 --warmup 1")
         assert done.returncode == 1
         assert "ids only" in done.stderr
         assert reason in done.stderr
-    assert cache("sweep a.q4rt --top-k 2 --warmup 0").stdout.splitlines()[1].split()[3:] == [
+    assert cache("sweep a.q4rt --warmup 0").stdout.splitlines()[1].split()[3:] == [
         "lru",
         "lfu",
         "ema",
@@ -203,3 +203,13 @@ def test_info(cache, tmp_path):
     done = cache("info bad.q4rt")
     assert (done.returncode, done.stdout.splitlines()[2]) == (1, "valid   no")
     assert "token 99, layer 1: the logit at rank 15 is nan" in done.stderr
+
+
+def test_the_most_layers_and_experts(cache, tmp_path):
+    write_trace("wide.q4rt", 65535, [(np.full((1, 65535, 1), 65534), None)])
+    facts = json.loads(servecheck("cache", "info", "wide.q4rt", "--json", timeout=60).stdout)
+    assert facts["skew"][-1] == pytest.approx(
+        {"unused_experts": 65534, "busiest_tenth_share": 1, "gini": 1 - 1 / 65535}
+    )
+    for line in "plan wide.q4rt --expert-bytes 1", "sweep wide.q4rt --warmup 0":
+        assert "65535 layers of 65535 experts" in cache(line).stderr

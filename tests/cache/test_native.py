@@ -11,7 +11,19 @@ from random import Random
 
 import pytest
 
-from servecheck.reference.cache import Options, Policy, Record, miss_curve, model, parse_trace, replay, simulator
+from servecheck.reference.cache import (
+    Options,
+    Policy,
+    Record,
+    miss_curve,
+    model,
+    parse_trace,
+    planner,
+    replay,
+    simulator,
+)
+from servecheck.reference.cache.importing import picks_of
+from servecheck.reference.cache.pools import Setting
 from servecheck.reference.errors import InputError, UsageError
 from servecheck.vectors.cache.traces import expanded, random_tokens, trace_bytes
 from tests.cache import differential
@@ -22,6 +34,11 @@ from tests.support import ROOT
 def test_engines_and_curves_agree_with_the_model(batch):
     results = [differential.check(seed, damaged=False) for seed in range(60 * batch, 60 * batch + 60)]
     assert sum(result.misses > 0 for result in results) > 20
+
+
+def test_pools_agree_with_the_model():
+    outcomes = [differential.check_pools(seed) for seed in range(300)]
+    assert sum(0 < each.total.hits < each.total.lookups for each in outcomes) > 150
 
 
 def test_damage_gets_the_models_refusal():
@@ -93,6 +110,30 @@ def test_the_binding_refuses_a_job_that_does_not_fit(change, monkeypatch):
         replay(parse_trace(trace_bytes(random_tokens(Random(0), 1, 20, 12, 70), 20)), Options(12))
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"tokens": 71},
+        {"top_k": 25},
+        {"stride": 0},
+        {"policy": 2},
+        {"prompts": array("I", [0, 71])},
+        {"prompts": array("I", [0, 5, 4, 6])},
+        {"sizes": array("Q")},
+        {"sizes": array("Q", [0])},
+        {"counts": array("Q")},
+        {"stop": bytearray()},
+    ],
+    ids=str,
+)
+def test_the_binding_refuses_a_pool_that_does_not_fit(change, monkeypatch):
+    run = planner.core.run_pool
+    monkeypatch.setattr(planner.core, "run_pool", lambda **job: run(**job | change))
+    picks = picks_of(parse_trace(trace_bytes(random_tokens(Random(0), 1, 20, 12, 70), 20))).with_sizes([1])
+    with pytest.raises(ValueError, match="do not agree"):
+        planner.replay_pool(picks, Setting(12))
+
+
 @pytest.mark.sanitizers
 def test_under_address_and_undefined_behaviour_sanitizers(tmp_path):
     library = tmp_path / "cache.so"
@@ -105,4 +146,4 @@ def test_under_address_and_undefined_behaviour_sanitizers(tmp_path):
     environment = {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0", "PYTHONMALLOC": "malloc"}
     command = [sys.executable, "-P", differential.__file__, library, "200"]
     done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
-    assert (done.returncode, done.stdout) == (0, f"{library} 400\n"), done.stderr
+    assert (done.returncode, done.stdout) == (0, f"{library} 600\n"), done.stderr

@@ -61,6 +61,23 @@ def test_the_trace_holds_the_models_own_routing(tmp_path, kind, settings, layers
             assert np.allclose([record.logits for record in records], best.values, rtol=2e-3, atol=1e-4)
 
 
+def test_probabilities_are_stored_as_logits(tmp_path):
+    import torch
+
+    experts = {"enable_moe_block": True, "num_experts": 12, "top_k_experts": 2, "moe_intermediate_size": 8}
+    model = save_model(tmp_path / "model", "gemma4_text", head_dim=8, hidden_size_per_layer_input=0, **experts)
+    (tmp_path / "text").write_text("abcdefghij")
+    done = servecheck("cache", "record", "model", "text", "t.q4rt", cwd=tmp_path, env=OFFLINE)
+    assert "--top-k 2" in done.stdout, done.stderr
+    logits = []
+    model.model.layers[0].router.proj.register_forward_hook(lambda _, __, output: logits.append(output))
+    with torch.no_grad():
+        model(torch.arange(10)[None])
+    best = logits[0].sort(descending=True).values.numpy()
+    stored = np.array([record.logits for record in read_trace(tmp_path / "t.q4rt").layer(0)])
+    assert np.allclose(stored - stored[:, :1], best - best[:, :1], atol=0.01)
+
+
 @pytest.mark.parametrize(("name", "message"), [("model", "not a mixture-of-experts"), ("./gone", "cannot load")])
 def test_a_wrong_model_is_refused(tmp_path, name, message):
     save_model(tmp_path / "model", "llama")

@@ -11,7 +11,7 @@ from servecheck.conformance.results import Status
 from servecheck.conformance.settings import Settings
 from servecheck.spec.rules import Level, find_rule
 from tests.cache import faulty
-from tests.support import ROOT
+from tests.support import ROOT, SERVECHECK
 
 
 def run(name, timeout=30, **options):
@@ -73,3 +73,20 @@ def test_a_failure_gives_both_counts_and_the_likely_bug():
 def test_a_program_that_simulates_nothing_fails(command):
     report = runner.run(["cache"], Settings(cache_cmd=command), keyword="all-hits or only-warm-up")
     assert report.exit_code == 1
+
+
+@pytest.mark.parametrize(
+    "on_plan", ["exit 2", "exit 0", "kill -SEGV $$", pytest.param("sleep 60", marks=pytest.mark.slow)]
+)
+def test_a_simulator_without_plan_still_passes(on_plan):
+    script = f'[ "$1" = plan ] && {{ {on_plan}; }}; exec {shlex.join(SERVECHECK)} cache replay "$@"'
+    settings = Settings(cache_cmd=shlex.join(["sh", "-c", script, "sh"]), timeout=3, strict=True)
+    report = runner.run(["cache"], settings, keyword="cache:plan or cache:valid[one-short]")
+    assert (report.exit_code, {case.status for case in report.cases}) == (0, {Status.PASSED, Status.NOT_APPLICABLE})
+
+
+def test_plan_takes_the_place_of_replay():
+    report = runner.run(
+        ["cache"], Settings(cache_cmd=shlex.join([*SERVECHECK, "cache", "replay"])), keyword="plan[gaps]"
+    )
+    assert [case.status for case in report.cases] == [Status.PASSED]

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from functools import cache
 
-from servecheck.vectors.cache import beyond, refusals, valid
+from servecheck.vectors.cache import beyond, plans, refusals, valid
 from servecheck.vectors.cache.builder import Builder
 from servecheck.vectors.store import Vector
 
@@ -11,7 +11,7 @@ from servecheck.vectors.store import Vector
 @cache
 def _built() -> Builder:
     builder = Builder()
-    for module in valid, beyond, refusals:
+    for module in valid, beyond, refusals, plans:
         module.define(builder)
     return builder
 

@@ -18,7 +18,12 @@ TOP_J_HELP = "The best candidates that get the bonus even when they are not cach
 POLICIES = ", ".join(f"{each.label} or {each.value}" for each in Policy)
 
 TracePath = Annotated[str, typer.Argument(metavar="TRACE", help="A Q4RT file.")]
-TopK = Annotated[int, typer.Option(metavar="N", help="The model's picks a token.")]
+TopK = Annotated[
+    int | None,
+    typer.Option(
+        metavar="N", help=f"The model's picks a token. Default: all of an ids-only trace, else {DEFAULT_TOP_K}."
+    ),
+]
 Warmup = Annotated[int, typer.Option(metavar="N", help="Tokens that are replayed but not counted.")]
 Decay = Annotated[float, typer.Option(metavar="X", help="What a score keeps from one token to the next.")]
 Window = Annotated[int, typer.Option(metavar="N", help="Candidates that near-pick credits.")]
@@ -57,7 +62,7 @@ def replay_(
     policy: Annotated[str, typer.Argument(metavar="POLICY", help=f"{POLICIES}.")],
     bonus: Annotated[str, typer.Argument(metavar="LAMBDA", help="A bonus for cached experts; 0 leaves routing alone.")],
     top_j: Annotated[int, typer.Argument(metavar="TOP_J", help=TOP_J_HELP)],
-    top_k: TopK = DEFAULT_TOP_K,
+    top_k: TopK = None,
     warmup: Warmup = DEFAULT_WARMUP,
     decay: Decay = DEFAULT_DECAY,
     window: Window = DEFAULT_WINDOW,
@@ -67,8 +72,8 @@ def replay_(
 ) -> None:
     """Replay a trace through one cache a layer. Prints misses per token and the hit rate."""
     chosen = capacity, parse_policy(policy), parse_decimal(bonus, "lambda"), top_j
-    options = Options(*chosen, top_k=top_k, warmup=warmup, decay=decay, window=window)
     trace = open_trace(path)
+    options = Options(*chosen, top_k=trace.top_k if top_k is None else top_k, warmup=warmup, decay=decay, window=window)
     result = replay(trace, options, open_keep_map(keep, trace), threads=threads, simd=not no_simd)
     warn_of_unranked_picks(trace, options.top_k)
     for warning in result.warnings:

@@ -1,57 +1,56 @@
 """`servecheck cache sweep`."""
 
-import csv
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from servecheck.commands.cache import replay
 from servecheck.commands.cache.replay import NO_KEEP_MAP, open_keep_map, open_trace, warn_of_unranked_picks
+from servecheck.commands.cache.tables import Scheduler, each_of, list_option, print_table, write_csv
 from servecheck.commands.common import file_option
 from servecheck.reference.cache import Options, Policy, Trace
 from servecheck.reference.cache.options import parse_decimal, parse_policy
 from servecheck.reference.cache.result import RESULT_FORMAT
 from servecheck.reference.errors import UsageError
-from servecheck.reference.files import atomic_path, check_outputs, write_text
+from servecheck.reference.files import check_outputs, write_text
 from servecheck.reference.plots import check_plottable
 from servecheck.reference.text import printable
-from servecheck.spec.cache.constants import DEFAULT_DECAY, DEFAULT_TOP_K, DEFAULT_WARMUP, DEFAULT_WINDOW
+from servecheck.spec.cache.constants import DEFAULT_DECAY, DEFAULT_WARMUP, DEFAULT_WINDOW
 from servecheck.terminal import progress, warn
 
 if TYPE_CHECKING:
     from servecheck.reference.cache.sweep import Point
 
-T = TypeVar("T")
 DEFAULT_STEPS = 16
 MAX_POINTS = 1_000_000
 
 
-def _list(*flags: str, about: str) -> Any:
-    return typer.Option(*flags, metavar="LIST", help=about)
-
-
 def sweep(
     path: replay.TracePath,
-    policies: Annotated[list[str] | None, _list("--policies", about="Default: all that the trace supports.")] = None,
+    policies: Annotated[
+        list[str] | None, list_option("--policies", about="Default: all that the trace supports.")
+    ] = None,
     capacities: Annotated[
         list[str] | None,
-        _list("--capacities", about=f"Such as 16,32,64-256:32, or all. Default: about {DEFAULT_STEPS} even steps."),
+        list_option(
+            "--capacities", about=f"Such as 16,32,64-256:32, or all. Default: about {DEFAULT_STEPS} even steps."
+        ),
     ] = None,
-    lambdas: Annotated[list[str] | None, _list("--lambdas", about="Such as 0,0.25,0.5. Default: 0.")] = None,
+    lambdas: Annotated[list[str] | None, list_option("--lambdas", about="Such as 0,0.25,0.5. Default: 0.")] = None,
     keep: Annotated[list[str] | None, file_option("--keep", f"A keep map or {NO_KEEP_MAP}; repeat to compare.")] = None,
     top_j: Annotated[int, typer.Option(metavar="N", help=replay.TOP_J_HELP)] = 0,
-    top_k: replay.TopK = DEFAULT_TOP_K,
+    top_k: replay.TopK = None,
     warmup: replay.Warmup = DEFAULT_WARMUP,
     decay: replay.Decay = DEFAULT_DECAY,
     window: replay.Window = DEFAULT_WINDOW,
     threads: replay.Threads = None,
-    scheduler: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run the jobs on a Dask cluster.")] = None,
+    scheduler: Scheduler = None,
     csv_path: Annotated[Path | None, file_option("--csv", "Write a row for each combination.")] = None,
     json_path: Annotated[Path | None, file_option("--json", "Write the same as JSON.")] = None,
     plot: Annotated[Path | None, file_option("--plot", "Draw the miss curves, as PNG, SVG or PDF.")] = None,
@@ -64,14 +63,15 @@ def sweep(
     from servecheck.reference.cache import sweep as sweeping
 
     trace = open_trace(path)
+    top_k = trace.top_k if top_k is None else top_k
     common = Options(top_k, top_j=top_j, top_k=top_k, warmup=warmup, decay=decay, window=window)
     common.check(trace, None)
     warn_of_unranked_picks(trace, top_k)
     keeps = {name: open_keep_map(name, trace) for name in keep or [NO_KEEP_MAP]}
-    chosen = _each(policies or ["all"], lambda word: _policies(word, trace, common))
-    sizes = sorted(_each(capacities, lambda word: _capacities(word, trace, top_k))) if capacities else None
+    chosen = each_of(policies or ["all"], lambda word: _policies(word, trace, common))
+    sizes = sorted(each_of(capacities, lambda word: _capacities(word, trace, top_k))) if capacities else None
     sizes = sizes or _even_steps(top_k, trace.experts)
-    bonuses = _each(lambdas or ["0"], lambda word: [parse_decimal(word, "lambda")])
+    bonuses = each_of(lambdas or ["0"], lambda word: [parse_decimal(word, "lambda")])
     if len(chosen) * len(sizes) * len(bonuses) * len(keeps) > MAX_POINTS:
         raise UsageError(f"a sweep has at most {MAX_POINTS} combinations")
     jobs = sweeping.plan(common, chosen, sizes, bonuses, keeps)
@@ -87,7 +87,7 @@ def sweep(
     points = with_bound[:asked]
     warnings = list(dict.fromkeys(warning for point in points for warning in point.result.warnings))
     if csv_path:
-        _write_csv(csv_path, points)
+        write_csv(csv_path, [{"keep": _spreadsheet_name(each.keep), **each.result.summary()} for each in points])
     if json_path:
         rows = [{"keep": point.keep, **point.result.summary()} for point in points]
         document = {"format": RESULT_FORMAT, "results": rows, "warnings": [*trace.warnings, *warnings]}
@@ -98,11 +98,6 @@ def sweep(
         _print_table(points, chosen)
     for warning in warnings:
         warn(warning)
-
-
-def _each(lists: Iterable[str], parse: Callable[[str], Iterable[T]]) -> list[T]:
-    words = re.split(r"[,\s]+", ",".join(lists).strip(", "))
-    return list(dict.fromkeys(value for word in words for value in parse(word)))
 
 
 def _policies(word: str, trace: Trace, common: Options) -> list[Policy]:
@@ -129,14 +124,9 @@ def _even_steps(top_k: int, experts: int) -> list[int]:
     return sorted({top_k, *range(experts, top_k, -step)})
 
 
-def _write_csv(path: Path, points: Sequence["Point"]) -> None:
-    with atomic_path(path) as staged, staged.open("w", encoding="utf-8", newline="") as stream:
-        writer = csv.writer(stream, lineterminator="\n")
-        writer.writerow(["keep", *points[0].result.summary()])
-        for point in points:
-            # "./" names the same file, and stops a spreadsheet from taking the name for a formula.
-            name = "./" * point.keep.lstrip().startswith(tuple("=+-@")) + printable(point.keep)
-            writer.writerow([name, *point.result.summary().values()])
+def _spreadsheet_name(keep: str) -> str:
+    """`./` names the same file, and stops a spreadsheet from taking the name for a formula."""
+    return "./" * keep.lstrip().startswith(tuple("=+-@")) + printable(keep)
 
 
 def _print_table(points: Sequence["Point"], policies: Sequence[Policy]) -> None:
@@ -146,7 +136,5 @@ def _print_table(points: Sequence["Point"], policies: Sequence[Policy]) -> None:
         rows[point.keep, options.bonus, options.capacity].append(f"{point.result.misses_per_token:.3f}")
     table = [["keep", "lambda", "capacity", *(policy.label for policy in policies)]]
     table += [[printable(keep), f"{bonus:g}", str(size), *cells] for (keep, bonus, size), cells in rows.items()]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     print("Misses per token, over all layers")
-    for name, *cells in table:
-        print(name.ljust(widths[0]), *map(str.rjust, cells, widths[1:]), sep="  ")
+    print_table(table)

@@ -16,6 +16,8 @@ from servecheck.spec.cache.constants import BASIC_TOP_M
 from servecheck.terminal import progress, warn
 
 Output = Annotated[Path, typer.Argument(metavar="OUTPUT", help="The trace to write.")]
+Field = Annotated[str, typer.Option(metavar="NAME", help="The field of a JSON line that holds the picks.")]
+Layers = Annotated[int | None, typer.Option(min=1, metavar="N", help="The layers of a flat capture, with dense ones.")]
 
 
 def record(
@@ -44,27 +46,28 @@ def record(
         raise InputError(f"{text}: the tokenizer of {model} makes no tokens of it")
     with progress("recording", len(tokens)) as advance:
         shape = recorder.record(tokens, output, top_m, context, advance)
-    _announce(output, shape, recorder.top_k)
+    _announce(output, shape, f"; replay it with --top-k {recorder.top_k}" if recorder.top_k else "")
 
 
 def import_(
-    source: Annotated[Path, typer.Argument(metavar="PICKS", help="A .npy of [tokens, layers, picks], or JSON Lines.")],
+    source: Annotated[Path, typer.Argument(metavar="PICKS", help="A .npy array, JSON Lines or a CSV of picks.")],
     output: Output,
     experts: Annotated[int | None, typer.Option(min=1, max=MAX_DIMENSION, help="The model's experts a layer.")] = None,
-    field: Annotated[str, typer.Option(help="The field of a JSON line that lists each layer's picks.")] = "layers",
+    field: Field = "layers",
+    layers: Layers = None,
+    top_k: Annotated[int | None, typer.Option(min=1, metavar="N", help="The picks a token of a flat capture.")] = None,
 ) -> None:
     """Make an ids-only trace from another tool's capture of picks."""
-    from servecheck.reference.cache.importing import import_picks
+    from servecheck.reference.cache.importing import Source, import_capture
 
     check_outputs([output], [source])
-    shape = import_picks(source, output, experts, field)
-    if experts is None:
-        warn(f"taking {shape[2]} experts from the highest id; give --experts if the model has more")
-    _announce(output, shape, shape[3])
+    shape, notes = import_capture(Source(source, top_k, layers, experts, field), output)
+    for note in notes:
+        warn(note)
+    _announce(output, shape, f"; replay takes --top-k {shape[3]} from it")
 
 
-def _announce(output: Path, shape: tuple[int, ...], top_k: int | None) -> None:
-    advice = f"; replay it with --top-k {top_k}" if top_k else ""
+def _announce(output: Path, shape: tuple[int, ...], advice: str) -> None:
     # The trace itself may be going to stdout.
     stream = sys.stdout if output.is_file() and inherited_descriptor(output) is None else sys.stderr
     print(f"{printable(str(output))}: {_shape(*shape)}{advice}", file=stream)

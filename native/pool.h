@@ -1,0 +1,27 @@
+/* Pools of experts with a budget in bytes. Like cache.h, it knows no Python and no files. */
+#ifndef SERVECHECK_POOL_H
+#define SERVECHECK_POOL_H
+
+#include "cache.h"
+
+/* A layer's row of counts. */
+enum { POOL_PROMPT_LOOKUPS, POOL_PROMPT_HITS, POOL_DECODE_LOOKUPS, POOL_DECODE_HITS, POOL_FIELDS };
+
+typedef struct {
+    const uint16_t *ids; /* [tokens][layers][stride]. The first top_k count; one that no expert has is no pick */
+    uint32_t tokens, layers, experts, top_k, stride;
+    const uint32_t *prompts; /* [prompt_count][first, end]: runs of tokens, in order and apart */
+    uint32_t prompt_count;
+    const uint64_t *sizes; /* by layer: an expert's bytes, above 0 */
+
+    Policy policy;   /* LRU, LFU or Belady */
+    uint64_t budget; /* of each pool */
+    bool shared;     /* one pool for all layers, or one for each */
+
+    const volatile uint8_t *stop;
+    uint64_t *counts; /* [layers][POOL_FIELDS], zeroed by the caller */
+} PoolJob;
+
+Status pool_run(const PoolJob *job);
+
+#endif

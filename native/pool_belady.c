@@ -1,0 +1,82 @@
+/* Belady by batches. Experts that wait for the same batch have one size and are equally useful, so it is enough to
+ * count them: those still there when the batch comes are its hits. One that no batch wants would be the first to go,
+ * so it is dropped at once. */
+#include <stdlib.h>
+
+#include "batches.h"
+
+#define LEVELS 6 /* of 64 bits each, for 2^32 batches */
+
+/* A set of batches. A bit on each level says whether a word on the level below has any. */
+typedef struct {
+    uint64_t *words[LEVELS];
+    int levels;
+} Awaited;
+
+static inline void add(Awaited *set, size_t batch) {
+    for (int level = 0; level < set->levels; level++, batch /= 64) set->words[level][batch / 64] |= 1ull << batch % 64;
+}
+
+static inline void drop(Awaited *set, size_t batch) {
+    uint64_t emptied = 1;
+    for (int level = 0; level < set->levels; level++, batch /= 64)
+        emptied = !(set->words[level][batch / 64] &= ~(emptied << batch % 64));
+}
+
+/* Batch 0, which stands for never, is always in the set. */
+static inline uint32_t furthest(const Awaited *set) {
+    size_t batch = 0;
+    for (int level = set->levels; level--;) batch = batch * 64 + 63 - (size_t)__builtin_clzll(set->words[level][batch]);
+    return (uint32_t)batch;
+}
+
+/* For each lookup, the next batch that has its expert. Batches count from 1. */
+static uint32_t *look_ahead(Batches batches, size_t lookups) {
+    uint32_t *next = calloc(1 + lookups, sizeof *next);
+    size_t *last = calloc(pool_experts(&batches), sizeof *last), lookup = 0;
+    for (uint32_t batch = 1; next && last && next_batch(&batches); batch++) {
+        size_t *of_layer = last + first_key(&batches);
+        for (size_t each = 0; each < batches.count; each++) {
+            next[of_layer[batches.ids[each]]] = batch;
+            of_layer[batches.ids[each]] = ++lookup;
+        }
+    }
+    if (!last) free(next), next = NULL;
+    free(last);
+    return next;
+}
+
+bool pool_belady(Batches batches) {
+    const PoolJob *job = batches.job;
+    const uint64_t *sizes = job->sizes + batches.first_layer;
+    size_t most = (size_t)job->tokens * batches.layers;
+    uint32_t *next = look_ahead(batches, most * job->top_k);
+    uint16_t *waiting = calloc(1 + most, sizeof *waiting);
+    bool enough = next && waiting;
+    Awaited set = {0};
+    for (size_t highest = most; highest; highest /= 64)
+        enough &= (set.words[set.levels++] = calloc(highest / 64 + 1, sizeof **set.words)) != NULL;
+    if (enough) add(&set, 0);
+
+    batches.stamp = most; /* past those of the look-ahead */
+    uint64_t used = 0;    /* by the experts that wait */
+    size_t lookup = 0;
+    for (uint32_t batch = 1; enough && next_batch(&batches); batch++) {
+        count_batch(&batches, waiting[batch]);
+        used += (batches.count - waiting[batch]) * batches.size;
+        for (uint32_t victim; used > job->budget && (victim = furthest(&set)) > batch;) {
+            used -= sizes[(victim - 1) % batches.layers];
+            if (!--waiting[victim]) drop(&set, victim);
+        }
+        for (size_t each = 0; each < batches.count; each++) {
+            uint32_t wanted = next[++lookup];
+            waiting[wanted]++;
+            add(&set, wanted);
+            used -= wanted ? 0 : batches.size;
+        }
+    }
+    free(next);
+    free(waiting);
+    while (set.levels) free(set.words[--set.levels]);
+    return enough;
+}

@@ -1,0 +1,110 @@
+"""Pools of experts on the native core: one setting, or many on local threads or a Dask cluster."""
+
+from array import array
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from operator import mul
+from pathlib import Path
+
+from servecheck.native import cache as core
+from servecheck.reference.cache import cluster
+from servecheck.reference.cache.importing import Source
+from servecheck.reference.cache.picks import Picks
+from servecheck.reference.cache.pools import Outcome, Pool, Setting, Tally
+from servecheck.reference.cores import cores
+from servecheck.reference.errors import InputError
+from servecheck.reference.progress import Advance, unheard
+from servecheck.spec.cache.constants import Policy
+
+MAX_POOL_EXPERTS = 1 << 22
+MAX_BELADY_RECORDS = (1 << 32) - 2
+CLUSTER_JOBS = 64
+"""Each job reads the source anew, so many settings share one."""
+
+
+def replay_pool(picks: Picks, setting: Setting) -> Outcome:
+    """Replay the picks within one budget."""
+    return plan(picks, [setting])[0]
+
+
+def plan(
+    picks: Picks, settings: Sequence[Setting], *, threads: int | None = None, advance: Advance = unheard
+) -> list[Outcome]:
+    """The outcome of each setting. `threads` (one a core) does not change them."""
+    _check(picks, settings)
+    outcomes, stop = [], bytearray(1)
+    with ThreadPoolExecutor(threads or cores()) as pool:  # this thread only waits, so it hears Ctrl-C
+        try:
+            for outcome in pool.map(partial(_run, picks, picks.expert_bytes(), stop), settings):
+                outcomes.append(outcome)
+                advance(1)
+        finally:
+            stop[0] = 1
+            pool.shutdown(cancel_futures=True)
+    return outcomes
+
+
+def _check(picks: Picks, settings: Sequence[Setting]) -> None:
+    layers = len(picks.layers)
+    if layers * picks.experts > MAX_POOL_EXPERTS:
+        raise InputError(
+            f"{picks.name}: {layers} layers of {picks.experts} experts; a plan takes {MAX_POOL_EXPERTS} in all"
+        )
+    if layers * picks.tokens > MAX_BELADY_RECORDS and any(each.policy is Policy.BELADY for each in settings):
+        raise InputError(f"{picks.name}: belady takes at most {MAX_BELADY_RECORDS} tokens x layers")
+
+
+def _run(picks: Picks, sizes: Sequence[int], stop: bytearray, setting: Setting) -> Outcome:
+    counts = array("Q", [0]) * (len(sizes) * core.POOL_FIELDS)
+    core.run_pool(
+        ids=picks.ids.data,
+        prompts=array("I", chain.from_iterable(picks.prompts)),
+        sizes=array("Q", sizes),
+        counts=counts,
+        stop=stop,
+        tokens=picks.tokens,
+        layers=len(sizes),
+        experts=picks.experts,
+        top_k=picks.top_k,
+        stride=picks.ids.shape[2],
+        policy=setting.policy,
+        budget=setting.pool_bytes(len(sizes)),
+        shared=setting.pool is Pool.SHARED,
+    )
+
+    def tally(tokens: int, lookups: Sequence[int], hits: Sequence[int]) -> Tally:
+        return Tally(tokens, sum(lookups), sum(hits), sum(map(mul, lookups, sizes)) - sum(map(mul, hits, sizes)))
+
+    columns = [counts[field :: core.POOL_FIELDS] for field in range(core.POOL_FIELDS)]
+    prompt = picks.prompt_tokens
+    return Outcome(setting, tally(prompt, *columns[:2]), tally(picks.tokens - prompt, *columns[2:]))
+
+
+def plan_on_cluster(
+    source: Source, picks: Picks, settings: Sequence[Setting], scheduler: str, advance: Advance = unheard
+) -> list[Outcome]:
+    """As `plan`. The workers read `source` by its absolute path, and take prompts and sizes from `picks`."""
+    _check(picks, settings)
+    source, fingerprint = replace(source, path=Path(source.path).resolve()), _fingerprint(picks)
+    work = partial(_run_on_worker, source, fingerprint, replace(picks, ids=picks.ids[:0].copy()))
+    shares = [settings[first::CLUSTER_JOBS] for first in range(min(CLUSTER_JOBS, len(settings)))]
+
+    def finished() -> Iterator[Outcome]:
+        for _, outcomes in cluster.run(scheduler, work, shares):
+            advance(len(outcomes))
+            yield from outcomes
+
+    by_setting = {outcome.setting: outcome for outcome in finished()}
+    return [by_setting[setting] for setting in settings]
+
+
+def _run_on_worker(source: Source, fingerprint: bytes, outline: Picks, settings: Sequence[Setting]) -> list[Outcome]:
+    picks = cluster.reread(source.read, _fingerprint, fingerprint, str(source.path))
+    return plan(replace(outline, ids=picks.ids), settings, threads=1)
+
+
+def _fingerprint(picks: Picks) -> bytes:
+    return cluster.fingerprint((picks.ids.shape, picks.experts), picks.ids.data.cast("B"))

@@ -1,0 +1,132 @@
+"""What a plan asks of a pool of experts, and what it finds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+from servecheck.reference.cache.options import parse_policy
+from servecheck.reference.cache.picks import Picks
+from servecheck.reference.cache.units import shown_bytes
+from servecheck.reference.errors import UsageError
+from servecheck.reference.text import counted
+from servecheck.spec.cache.constants import Policy
+
+PLAN_FORMAT = 1
+POOL_POLICIES = Policy.LRU, Policy.LFU, Policy.BELADY
+MAX_BUDGET = 1 << 60
+
+
+class Pool(StrEnum):
+    SHARED = "shared"
+    PER_LAYER = "per-layer"
+
+
+@dataclass(frozen=True)
+class Setting:
+    budget: int
+    """Bytes for the experts of all layers."""
+    pool: Pool = Pool.SHARED
+    policy: Policy = Policy.LRU
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "pool", Pool(self.pool))
+        object.__setattr__(self, "policy", parse_policy(str(self.policy)))
+        if self.policy not in POOL_POLICIES:
+            known = ", ".join(policy.label for policy in POOL_POLICIES)
+            raise UsageError(f"a plan has the policies {known}, but not {self.policy.label}")
+        if not 0 <= self.budget <= MAX_BUDGET:
+            raise UsageError(f"a budget is from 0 to {MAX_BUDGET} bytes, not {self.budget}")
+
+    def pool_bytes(self, layers: int) -> int:
+        """The budget of one pool."""
+        return self.budget if self.pool is Pool.SHARED else self.budget // layers
+
+
+class Tally(NamedTuple):
+    """The counts of the prompts, or of the tokens that were decoded one by one."""
+
+    tokens: int
+    lookups: int
+    hits: int
+    read_bytes: int
+
+
+@dataclass(frozen=True)
+class Device:
+    """One that first reads a token's missing experts, and then computes."""
+
+    bandwidth: float
+    """Bytes a second."""
+    compute_ms: float = 0.0
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A rate is None where there is nothing to divide by."""
+
+    setting: Setting
+    prompt: Tally
+    decode: Tally
+
+    @property
+    def total(self) -> Tally:
+        return Tally(*map(sum, zip(self.prompt, self.decode, strict=True)))
+
+    @property
+    def hit_rate(self) -> float | None:
+        return _ratio(self.total.hits, self.total.lookups)
+
+    @property
+    def decode_hit_rate(self) -> float | None:
+        return _ratio(self.decode.hits, self.decode.lookups)
+
+    @property
+    def read_bytes_per_token(self) -> float | None:
+        """Of the decoded tokens."""
+        return _ratio(self.decode.read_bytes, self.decode.tokens)
+
+    def tokens_per_second(self, device: Device) -> float | None:
+        if self.read_bytes_per_token is None:
+            return None
+        return _ratio(1, self.read_bytes_per_token / device.bandwidth + device.compute_ms / 1000)
+
+    def row(self, device: Device | None = None) -> dict[str, Any]:
+        """One of the `rows` of `schemas/plan.schema.json`."""
+        return {
+            "budget_bytes": self.setting.budget,
+            "pool": self.setting.pool.value,
+            "policy": self.setting.policy.label,
+            "hit_rate": self.hit_rate,
+            "decode_hit_rate": self.decode_hit_rate,
+            "read_bytes": self.total.read_bytes,
+            "read_bytes_per_token": self.read_bytes_per_token,
+            "tokens_per_second": device and self.tokens_per_second(device),
+            "lookups": self.total.lookups,
+            "hits": self.total.hits,
+            "decode_lookups": self.decode.lookups,
+            "decode_hits": self.decode.hits,
+        }
+
+
+def _ratio(part: float, whole: float) -> float | None:
+    return part / whole if whole else None
+
+
+def cautions(picks: Picks, settings: Sequence[Setting]) -> list[str]:
+    """What a reader of these settings' figures must know."""
+    token, sizes, found = picks.token_bytes(), picks.expert_bytes(), []
+    if any(each.pool is Pool.SHARED and each.policy is Policy.LRU and each.budget < token for each in settings):
+        found.append(
+            f"the LRU cliff: one token's experts take {shown_bytes(token)}. Below that, a shared LRU pool evicts "
+            "each expert before its layer comes round again, and gets next to no hits"
+        )
+    fitting = len(sizes) * picks.top_k * max(sizes)
+    if any(each.pool is Pool.PER_LAYER and each.budget < fitting for each in settings):
+        found.append(
+            f"below {shown_bytes(fitting)}, per-layer caches hold more than their share of the budget, since each "
+            "keeps its last batch"
+        )
+    if (least := min(each.budget for each in settings)) < min(sizes):
+        found.append(f"a budget of {counted(least, 'byte')} holds no expert; a number without a unit is in bytes")
+    return found

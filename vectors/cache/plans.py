@@ -1,0 +1,165 @@
+"""Plans: small route tables that show one rule each, and longer ones that mix them."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby, product
+from random import Random
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from servecheck.reference.cache import Policy, parse_trace
+from servecheck.reference.cache.importing import picks_of
+from servecheck.reference.cache.picks import NO_PICK, Picks
+from servecheck.reference.cache.planner import replay_pool
+from servecheck.reference.cache.pools import POOL_POLICIES, Outcome, Pool, Setting
+from servecheck.vectors.cache.builder import Builder
+from servecheck.vectors.cache.traces import below, random_tokens, trace_bytes
+from servecheck.vectors.store import Vector
+
+COLUMNS = "turn", "phase", "step", "layer", "slot", "expert", "weight", "expert_bytes"
+JUDGED = "budget_bytes", "pool", "policy", "hit_rate", "decode_hit_rate", "read_bytes"
+
+
+class Token(NamedTuple):
+    turn: int
+    in_prompt: bool
+    picks: Mapping[int, Sequence[int]]
+    """By layer."""
+
+
+@dataclass(frozen=True)
+class Table:
+    tokens: Sequence[Token]
+    sizes: Mapping[int, int]
+    columns: Sequence[str] = COLUMNS
+
+    def csv(self) -> bytes:
+        """As an engine writes it: a prompt layer by layer, and then token by token."""
+        rows = []
+        for turn, tokens in groupby(self.tokens, lambda token: token.turn):
+            for step, token in enumerate(tokens):
+                for layer, ids in token.picks.items():
+                    for slot, expert in enumerate(ids):
+                        read = self.sizes.get(layer, 0) * (expert % 2)
+                        cells = turn, int(not token.in_prompt), step, layer, slot, expert, 0.5, read
+                        order = turn, -1 if token.in_prompt else step, layer, step, slot
+                        rows.append((order, dict(zip(COLUMNS, cells, strict=True))))
+        lines = [f"# layer={layer} expert_bytes={size} dense_bytes=77" for layer, size in self.sizes.items()]
+        lines.append(",".join(self.columns))
+        lines += [",".join(str(row[name]) for name in self.columns) for _, row in sorted(rows)]
+        return "".join(f"{line}\n" for line in lines).encode()
+
+    def picks(self) -> Picks:
+        """What the table means, made without a reader."""
+        layers = sorted({layer for token in self.tokens for layer, ids in token.picks.items() if ids})
+        top_k = max(len(ids) for token in self.tokens for ids in token.picks.values())
+        ids = [[[*token.picks.get(at, ()), *[NO_PICK] * top_k][:top_k] for at in layers] for token in self.tokens]
+        experts = 1 + max(max(ids, default=0) for token in self.tokens for ids in token.picks.values())
+        prompts, first = [], 0
+        for (_, in_prompt), run in groupby(self.tokens, lambda token: (token.turn, token.in_prompt)):
+            end = first + len(list(run))
+            prompts += [(first, end)] * in_prompt
+            first = end
+        return Picks("table", np.array(ids, np.uint16), top_k, experts, layers, prompts, self.sizes)
+
+
+def written(text: str, *sizes: int) -> Table:
+    """Spaces part tokens, `/` layers and `;` turns. Each digit is a pick, and `p` starts a token of a prompt."""
+    tokens = [
+        Token(turn, word[0] == "p", {at: list(map(int, ids)) for at, ids in enumerate(word.lstrip("p").split("/"))})
+        for turn, words in enumerate(text.split(";"))
+        for word in words.split()
+    ]
+    return Table(tokens, dict(enumerate(sizes)))
+
+
+def random_table(random: Random) -> Table:
+    """Several turns, dense layers and unequal sizes. The last layer sees only each prompt's last token."""
+    top_k, layers = 2 + below(random, 3), [layer for layer in range(1, 7) if layer < 3 or random.random() < 0.7]
+    tokens = []
+    for turn in range(1 + below(random, 3)):
+        prompt = 2 + below(random, 8)
+        for step, records in enumerate(random_tokens(random, len(layers), 16, top_k, prompt + 20 + below(random, 20))):
+            present = records[:-1] if step < prompt - 1 else records
+            tokens.append(Token(turn, step < prompt, {at: r.ids for at, r in zip(layers, present, strict=False)}))
+    return Table(tokens, {0: 0} | {layer: 2_000_000 + 300_001 * below(random, 9) for layer in layers})
+
+
+def expected_rows(
+    picks: Picks,
+    budgets: Iterable[int],
+    policies: Iterable[Policy],
+    pools: Iterable[Pool] = Pool,
+    simulate: Callable[[Picks, Setting], Outcome] = replay_pool,
+) -> list[dict[str, Any]]:
+    rows = (simulate(picks, Setting(*each)).row() for each in product(budgets, pools, policies))
+    return [{key: row[key] for key in JUDGED} for row in rows]
+
+
+def define(build: Builder) -> None:
+    def add(name: str, rules: str, catches: str, data: bytes, words: str, outcome: str, rows: object) -> None:
+        asset = f"plan-{name}.{'q4rt' if data.startswith(b'Q4RT') else 'csv'}"
+        build.assets[asset] = data
+        given, named = {"trace": asset, "arguments": words.split()}, tuple(f"cache.plan.{r}" for r in rules.split())
+        build.groups["plan"].append(Vector(name, named, catches, given, {"outcome": outcome, "rows": rows}))
+
+    lru, lfu, belady = POOL_POLICIES
+    shuffled_columns = Table(written("1/2 2/1 1/2", 0).tokens, {1: 30, 0: 10}, COLUMNS[::-1])
+    # The last number is the bytes read, worked out by hand.
+    for name, rule, catches, table, budget, policy, read in (
+        ("prompt-batch", "prompt-batch", "a prompt taken token by token", written("p1 p2 p1 2", 10), 10, lru, 20),
+        ("prompt-order", "prompt-batch", "layers out of order", written("p1/1 p2/2 1/2", 10, 10), 30, lru, 50),
+        ("decode-batch", "decode-batch", "tokens taken together", written("1/1 2/1 1/1", 10, 10), 20, lru, 40),
+        ("lookups", "lookups", "a repeat counted as a hit", written("p1 p1 p2 p1 1", 10), 90, lru, 20),
+        ("repeat", "recency", "a repeat left out", written("p1 p2 p1 3 1", 10), 20, lru, 30),
+        ("rank", "recency", "picks ordered by id", written("21 34 15", 10), 30, lru, 50),
+        ("sizes", "sizes", "one size for all layers", written("1/1 2/1 3/1 1/1", 10, 70), 100, lru, 100),
+        ("exact-fit", "budget", "evicting at the budget", written("1 2 3 1 2", 10), 30, lru, 30),
+        ("byte-short", "budget", "a budget rounded up", written("1 2 3 1 2", 10), 29, lru, 50),
+        ("many-victims", "budget", "one victim for a miss", written("p1/ p2/ p3/1 2/1", 10, 25), 35, lru, 65),
+        ("batch-stays", "batch-stays", "a pool cut to its budget", written("12 12 13", 10), 5, lru, 30),
+        ("hit-stays", "batch-stays", "a hit evicted by its batch", written("12 12 12 34 35 36", 10), 30, lfu, 60),
+        ("lru", "lru", "first in, first out", written("1 2 1 3 1", 10), 20, lru, 30),
+        ("lfu", "lfu", "counts lost on eviction", written("1 1 2 3 2 3 2 4 2", 10), 20, lfu, 60),
+        ("lfu-ties", "lfu", "ties broken by id", written("2 1 3 1", 10), 20, lfu, 30),
+        ("lfu-repeats", "lfu", "repeats counted as lookups", written("p1 p1 p1 2 2 3 2", 10), 20, lfu, 30),
+        ("belady", "belady", "the nearest use evicted", written("1 2 3 1 2", 10), 20, belady, 40),
+        ("belady-layers", "belady", "next uses in whole tokens", written("1/1 2/2 1/1", 10, 20), 40, belady, 80),
+        ("figures", "figures", "the prompt in the decode hit rate", written("p1 p2 p3 1 4", 10), 90, lru, 40),
+        ("columns", "table-columns", "columns by place, or sizes from a column", shuffled_columns, 80, lru, 80),
+        ("gaps", "table-gaps", "a gap read as expert 0", written("p1/ p2/ p3/4 1/0", 10, 20), 200, lru, 70),
+        ("turns", "table-turns", "prompts merged or dropped", written("p1 p2 3; p3 p4 p3 1", 10), 20, lru, 50),
+    ):
+        rows = expected_rows(table.picks(), [budget], [policy], [Pool.SHARED])
+        if rows[0]["read_bytes"] != read:
+            raise ValueError(f"{name}: the definition says {read} bytes, and the reference {rows[0]['read_bytes']}")
+        add(name, rule, catches, table.csv(), f"--budgets {budget} --policies {policy.label}", "result", rows)
+
+    for name, rules, catches, table in (
+        ("shares", "per-layer", "shares by size, or rounded up", written("1/1 2/2 3/1 1/2 2/1", 10, 15)),
+        ("dense-layer", "table-gaps per-layer", "a share for a dense layer", written("/1/1 /2/2 /1/1", 0, 15, 15)),
+    ):
+        rows = expected_rows(table.picks(), [59, 60], [lru], [Pool.PER_LAYER])
+        add(name, rules, catches, table.csv(), "--budgets 59,60 --policies lru", "result", rows)
+    add("no-sizes", "needs-sizes", "a size guessed", written("1/1 2/2", 10).csv(), "--budgets 50", "refusal", [])
+    cliff = written("12/12 12/12", 10, 20).csv()
+    add("cliff", "cliff", "no hits without a word", cliff, "--budgets 59 --policies lru", "warning", [])
+
+    table, data = random_table(Random("plan")), trace_bytes(random_tokens(Random("plan"), 3, 24, 8, 80), 24)
+    sizes = 3_000_000_000, 5_000_000_001, 1_000_000_000
+    from_trace = picks_of(parse_trace(data), 4).with_prompt(9).with_sizes(sizes)
+    options = f"--top-k 4 --prefill 9 --expert-bytes {','.join(map(str, sizes))}"
+    for name, content, picks, words in ("table", table.csv(), table.picks(), ""), ("q4rt", data, from_trace, options):
+        budgets = [picks.token_bytes() * thirds // 3 for thirds in (2, 3, 4, 7, 11)]
+        words = f"--budgets {','.join(map(str, budgets))} {words}"
+        rows = expected_rows(picks, budgets, POOL_POLICIES)
+        add(
+            f"long-{name}",
+            "figures lru lfu belady per-layer",
+            "rules that fail together",
+            content,
+            words,
+            "result",
+            rows,
+        )
