@@ -37,19 +37,18 @@ static PyObject *run(PyObject *Py_UNUSED(module), PyObject *arguments, PyObject 
     static char *names[] = {"records",     "keep",      "counts", "stop",       "tokens",   "layers",      "experts",
                             "top_m",       "first_layer", "end_layer", "policy", "capacity", "top_k",      "top_j",
                             "warmup",      "window",    "bonus",  "min_spread", "decay",    "near_credit", "rescale_above",
-                            "uses_logits", "portable",  NULL};
+                            "uses_logits", "simd_bits", NULL};
     Py_buffer records, keep, counts, stop;
     Job job;
-    int policy, uses_logits, portable;
-    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "y*y*w*w*IIIIIIiIIIIIffdddpp", names, &records, &keep, &counts,
+    int policy, uses_logits;
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "y*y*w*w*IIIIIIiIIIIIffdddpI", names, &records, &keep, &counts,
                                      &stop, &job.tokens, &job.layers, &job.experts, &job.top_m, &job.first_layer,
                                      &job.end_layer, &policy, &job.capacity, &job.top_k, &job.top_j, &job.warmup,
                                      &job.window, &job.lambda, &job.min_spread, &job.decay, &job.near_credit,
-                                     &job.rescale_above, &uses_logits, &portable))
+                                     &job.rescale_above, &uses_logits, &job.simd_bits))
         return NULL;
     job.policy = (Policy)policy;
     job.uses_logits = uses_logits;
-    job.portable = portable;
     job.records = records.buf;
     job.keep = keep.len ? keep.buf : NULL;
     job.counts = counts.buf;
@@ -135,7 +134,7 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "servec
 
 PyMODINIT_FUNC PyInit_cache(void) {
     PyObject *module = PyModule_Create(&definition);
-    if (module && (PyModule_AddStringConstant(module, "SIMD", cache_simd()) || PyModule_AddIntMacro(module, ABSENT) ||
+    if (module && (PyModule_AddIntConstant(module, "SIMD_BITS", cache_simd_bits()) || PyModule_AddIntMacro(module, ABSENT) ||
                    PyModule_AddIntMacro(module, COUNT_FIELDS) || PyModule_AddIntMacro(module, POOL_FIELDS)))
         Py_CLEAR(module);
     return module;

@@ -3,7 +3,7 @@
 
 #include "state.h"
 
-#ifdef HAVE_AVX2_ENGINE
+#ifdef HAVE_X86_ENGINES
 #include <cpuid.h>
 #endif
 
@@ -14,17 +14,28 @@
 #define LOOK_AHEAD_BYTES (12u << 20) /* a group's, unless one layer needs more */
 #define ALIGNMENT 64u
 
-static Engine *fastest_engine(void) {
-#ifdef HAVE_AVX2_ENGINE
+uint32_t cache_simd_bits(void) {
+#ifdef HAVE_X86_ENGINES
     unsigned eax, ebx, ecx, edx;
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi") && __builtin_cpu_supports("bmi2") &&
-        __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C) && (ecx & bit_POPCNT))
-        return engine_avx2;
+        __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C) && (ecx & bit_POPCNT)) {
+        bool wide = __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") &&
+                    __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("avx512vpopcntdq") &&
+                    __builtin_cpu_supports("gfni");
+        return wide ? 512 : 256;
+    }
 #endif
-    return engine_portable;
+    return 0;
 }
 
-const char *cache_simd(void) { return fastest_engine() == engine_portable ? "none" : "avx2"; }
+static Engine *engine_for(const Job *job) {
+#ifdef HAVE_X86_ENGINES
+    uint32_t bits = smaller(job->simd_bits, cache_simd_bits());
+    if (bits >= 256) return bits >= 512 ? engine_avx512 : engine_avx2;
+#endif
+    (void)job;
+    return engine_portable;
+}
 
 /* Blocks that are freed together. Each is an allocation of its own, so that a sanitizer sees its bounds. */
 typedef struct {
@@ -113,8 +124,15 @@ static void look_ahead(const Job *job, Layer *group, uint32_t size) {
             const uint16_t *ids = record_at(job, token, layer->index), *keep = layer->keep;
             __builtin_prefetch(record_at(job, token - smaller(token, 4), layer->index));
             uint32_t *next = layer->next_use + (size_t)token * top_k, *upcoming = layer->last_used;
+            if (!keep) {
+                for (const uint16_t *id = ids; id < ids + top_k && *id < experts; id++) {
+                    *next++ = upcoming[*id];
+                    upcoming[*id] = token;
+                }
+                continue;
+            }
             for (uint32_t rank = 0, picks = 0; picks < top_k && rank < top_m && ids[rank] < experts; rank++) {
-                uint32_t expert = keep ? keep[ids[rank]] : ids[rank];
+                uint32_t expert = keep[ids[rank]];
                 if (expert == ABSENT) continue;
                 next[picks++] = upcoming[expert];
                 upcoming[expert] = token;
@@ -149,7 +167,7 @@ static Outcome first_bad_record(Engine *engine, Work *work) {
 }
 
 Outcome cache_run(const Job *job) {
-    Engine *engine = job->portable ? engine_portable : fastest_engine();
+    Engine *engine = engine_for(job);
     Pool job_pool = {0}, group_pool = {0};
     Work work = new_work(&job_pool, job);
     uint32_t group_size = smaller(GROUP_LAYERS, job->end_layer - job->first_layer), *next_use = NULL;

@@ -27,7 +27,7 @@ typedef struct {
     double decay, near_credit, rescale_above;
     bool uses_logits;
 
-    bool portable;                /* leave out SIMD */
+    uint32_t simd_bits;           /* the widest vectors to use; 0 for none */
     const volatile uint8_t *stop; /* another thread sets it to end the job early */
     uint64_t *counts;             /* [layers][row_length], zeroed by the caller */
 } Job;
@@ -44,7 +44,7 @@ static inline size_t row_length(const Job *job) { return COUNT_FIELDS + (job->ca
 /* Jobs on different layers may run at the same time. */
 Outcome cache_run(const Job *job);
 
-/* The name of the instruction set that a job uses unless it is portable. */
-const char *cache_simd(void);
+/* The widest vectors that an engine can use on this processor: 512, 256 or 0. */
+uint32_t cache_simd_bits(void);
 
 #endif

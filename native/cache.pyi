@@ -1,6 +1,6 @@
 from array import array
 
-SIMD: str
+SIMD_BITS: int
 ABSENT: int
 COUNT_FIELDS: int
 POOL_FIELDS: int
@@ -31,7 +31,7 @@ def run(
     near_credit: float,
     rescale_above: float,
     uses_logits: bool,
-    portable: bool,
+    simd_bits: int,
 ) -> tuple[int, int] | None: ...
 
 # Adds to each layer's row of `counts`. pool.h explains the arguments.

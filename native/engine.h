@@ -4,11 +4,12 @@
  *   ids_valid       whether the ids are in range and distinct
  *   read_logits     widens the logits, and says whether they are finite and never ascend
  *   keys_of_scores  the key of each slot's score
- *   lowest_keys     the n lowest of the distinct keys, in order; if there are fewer, any keys follow
+ *   lowest_keys     the n lowest keys, in order. Equal keys may count as one, and if there are too few, any follow
  *   slots_up_to     lists the slots whose key is at most a limit, and may write a few entries more
+ *   sorted_slots    if SORTS_SLOTS: the lower half of SLOT_STEP keys in order, with their slots in the lowest bits if asked
  */
 
-#define PREFETCH_TOKENS 4u
+#define PREFETCH_TOKENS 8u
 #define SCAN_STEP 14u
 
 typedef struct {
@@ -101,6 +102,19 @@ KERNEL void find_victims(Work *work, const Layer *layer, Mode mode, uint32_t wan
     }
 }
 
+/* The shortcut for a cache that one sorting network takes whole. Unless the keys are `named`, each victim has its slot
+   in its lowest bits; and it gives up if the rest of the key does not tell the last victim from the first to stay. */
+KERNEL bool sorted_victims(Work *work, const Layer *layer, uint32_t wanted, bool named) {
+#ifdef SORTS_SLOTS
+    if (work->padded_slots == SLOT_STEP && wanted < SLOT_STEP / 2) {
+        sorted_slots(layer->key, !named, work->victims);
+        return named || (work->victims[wanted - 1] ^ work->victims[wanted]) >= SLOT_STEP;
+    }
+#endif
+    (void)work, (void)layer, (void)wanted, (void)named;
+    return false;
+}
+
 KERNEL void move_to(const Layer *layer, Mode mode, size_t expert, size_t from, size_t to) {
     layer->slot[expert] = (uint32_t)to;
     if (by_slot(mode)) layer->priority[to] = layer->priority[from];
@@ -114,14 +128,19 @@ KERNEL void admit(Work *work, Layer *layer, Mode mode, const uint16_t *ids, uint
         move_to(layer, mode, expert, outside + expert, layer->filled++);
     }
     if (!misses) return;
-    lowest_keys(layer->key, work->padded_slots, misses, work->victims);
     /* Such keys are whole priorities, which end in the expert's name. */
     bool named = (mode.policy == POLICY_LRU || mode.policy == POLICY_BELADY) && !work->key_shift;
-    if (!named) find_victims(work, layer, mode, misses);
+    uint32_t slot_mask = UINT32_MAX;
+    if (sorted_victims(work, layer, misses, named)) {
+        slot_mask = SLOT_STEP - 1;
+    } else {
+        lowest_keys(layer->key, work->padded_slots, misses, work->victims);
+        if (!named) find_victims(work, layer, mode, misses);
+    }
     for (size_t each = 0; each < misses; each++) {
         size_t found = work->victims[each], expert = ids[work->missed[each]];
-        size_t victim = named ? found & ((1u << work->id_bits) - 1) : layer->resident[found];
-        size_t slot = named ? layer->slot[victim] : found;
+        size_t victim = named ? found & ((1u << work->id_bits) - 1) : layer->resident[found & slot_mask];
+        size_t slot = named ? layer->slot[victim] : found & slot_mask;
         move_to(layer, mode, victim, slot, outside + victim);
         move_to(layer, mode, expert, outside + expert, slot);
         layer->resident[slot] = (uint16_t)expert;
@@ -159,7 +178,7 @@ KERNEL void credit_by_logits(Work *work, const Layer *layer, Mode mode, Candidat
     double *restrict credits = work->credits, weight = layer->weight;
     float lowest = logits[candidates.count - 1], span = spread(work->job, logits[0], lowest);
     const double *restrict natural = work->natural;
-    for (size_t rank = 0, whole_vectors = (candidates.count + 7) & ~7u; rank < whole_vectors; rank++)
+    for (size_t rank = 0, whole_vectors = (candidates.count + 15) & ~15u; rank < whole_vectors; rank++)
         credits[rank] = ((double)((logits[rank] - lowest) / span) + natural[rank]) * weight;
 #pragma GCC unroll 8
     for (size_t rank = 0; rank < candidates.count; rank++) priority_of(layer, mode, candidates.ids[rank])->score += credits[rank];

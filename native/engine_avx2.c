@@ -1,54 +1,18 @@
 /* The engine for x86-64 with AVX2. engine.h says what each primitive does. */
 #include "scalar.h"
 
-#ifdef HAVE_AVX2_ENGINE
+#ifdef HAVE_X86_ENGINES
 #include <immintrin.h>
 
 #define ENTRY __attribute__((target("avx2,f16c,bmi,bmi2,popcnt")))
 #define KERNEL static inline __attribute__((always_inline)) ENTRY
 #define ENGINE engine_avx2
 
-KERNEL __m256i load(const void *address) { return _mm256_loadu_si256((const __m256i *)address); }
+#include "avx2.h"
+
+#define ids_valid pairs_differ
+
 KERNEL __m256 load_halves(const uint16_t *halves) { return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)halves)); }
-
-/* Compares `turned`, a turn of one vector within its halves, with both halves of the later vectors. */
-KERNEL __m256i meet(__m256i equal, __m256i turned, int turn, int own, int vectors, const __m256i *ids, const __m256i *swapped) {
-    if (turn >= 1 && turn <= 4) equal |= _mm256_cmpeq_epi16(turned, ids[own]);
-    if (turn <= 4) equal |= _mm256_cmpeq_epi16(turned, swapped[own]);
-#pragma GCC unroll 4
-    for (int other = own + 1; other < vectors; other++)
-        equal |= _mm256_cmpeq_epi16(turned, ids[other]) | _mm256_cmpeq_epi16(turned, swapped[other]);
-    __asm__("" : "+x"(equal)); /* or the compiler gathers all the comparisons first, and runs out of registers */
-    return equal;
-}
-
-/* Every id against every other, in registers: half the time of marking them in a table. */
-KERNEL bool vectors_valid(const uint16_t *record, uint32_t count, uint32_t experts, int vectors) {
-    const __m256i lanes = _mm256_setr_epi16(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
-    __m256i ids[4], swapped[4], highest = ids[vectors - 1] = load(record + count - 16);
-#pragma GCC unroll 4
-    for (int each = 0; each < vectors - 1; each++) highest = _mm256_max_epu16(highest, ids[each] = load(record + 16 * each));
-    if (count % 16) { /* the last vector overlaps the one before: put ids that no expert has in those lanes */
-        __m256i overlap = _mm256_cmpgt_epi16(_mm256_set1_epi16((short)(16 - count % 16)), lanes);
-        ids[vectors - 1] = _mm256_blendv_epi8(ids[vectors - 1], ~lanes, overlap);
-    }
-#pragma GCC unroll 4
-    for (int each = 0; each < vectors; each++) swapped[each] = _mm256_permute4x64_epi64(ids[each], 0x4E);
-    __m256i bad = _mm256_subs_epu16(highest, _mm256_set1_epi16((short)(experts - 1)));
-#pragma GCC unroll 4
-    for (int own = 0; own < vectors; own++) {
-#define TURN(turn) bad = meet(bad, _mm256_alignr_epi8(ids[own], ids[own], 2 * turn), turn, own, vectors, ids, swapped)
-        TURN(0), TURN(1), TURN(2), TURN(3), TURN(4), TURN(5), TURN(6), TURN(7);
-    }
-    return _mm256_testz_si256(bad, bad);
-}
-
-KERNEL bool ids_valid(Work *work, const uint16_t *ids, uint32_t count, uint32_t experts) {
-    if (count < 16 || count > 64 || experts > UINT16_MAX - 16) return scalar_ids_valid(work, ids, count, experts);
-    if (count > 48) return vectors_valid(ids, count, experts, 4);
-    if (count > 32) return vectors_valid(ids, count, experts, 3);
-    return count > 16 ? vectors_valid(ids, count, experts, 2) : vectors_valid(ids, count, experts, 1);
-}
 
 KERNEL __m256 read_eight_logits(const uint16_t *halves, float *logits) {
     __m256 these = load_halves(halves);
@@ -75,31 +39,25 @@ KERNEL void keys_of_scores(const Priority *scores, uint32_t slots, uint32_t *key
     }
 }
 
-KERNEL __m256i lowest_of_32(const uint32_t *keys, __m256i floor) {
+KERNEL __m256i lowest_of_32(const uint32_t *keys, __m256i less) {
     return _mm256_min_epu32(
-        _mm256_min_epu32(_mm256_sub_epi32(load(keys), floor), _mm256_sub_epi32(load(keys + 8), floor)),
-        _mm256_min_epu32(_mm256_sub_epi32(load(keys + 16), floor), _mm256_sub_epi32(load(keys + 24), floor)));
+        _mm256_min_epu32(_mm256_add_epi32(load(keys), less), _mm256_add_epi32(load(keys + 8), less)),
+        _mm256_min_epu32(_mm256_add_epi32(load(keys + 16), less), _mm256_add_epi32(load(keys + 24), less)));
 }
 
 /* Keys below the floor wrap round to the top, so each round finds the next one without changing any. */
-KERNEL void lowest_among(const uint32_t *keys, uint32_t slots, uint32_t n, uint32_t *found) {
-    __m256i floor = _mm256_setzero_si256();
+KERNEL void lowest_keys(const uint32_t *restrict keys, uint32_t slots, uint32_t n, uint32_t *restrict found) {
+    __m256i less = _mm256_setzero_si256(); /* minus the floor */
     do {
-        __m256i lowest = lowest_of_32(keys, floor);
-        for (size_t slot = 32; slot < slots; slot += 32) lowest = _mm256_min_epu32(lowest, lowest_of_32(keys + slot, floor));
+        __m256i lowest = lowest_of_32(keys, less);
+        for (size_t slot = 32; slot < slots; slot += 32) lowest = _mm256_min_epu32(lowest, lowest_of_32(keys + slot, less));
         lowest = _mm256_min_epu32(lowest, _mm256_permute2x128_si256(lowest, lowest, 1));
         lowest = _mm256_min_epu32(lowest, _mm256_shuffle_epi32(lowest, 0x4E));
         lowest = _mm256_min_epu32(lowest, _mm256_shuffle_epi32(lowest, 0xB1));
-        *found++ = (uint32_t)_mm256_cvtsi256_si32(_mm256_add_epi32(floor, lowest));
-        floor = _mm256_add_epi32(_mm256_add_epi32(floor, _mm256_set1_epi32(1)), lowest);
+        lowest = _mm256_sub_epi32(lowest, less);
+        *found++ = (uint32_t)_mm256_cvtsi256_si32(lowest);
+        less = ~lowest;
     } while (--n);
-}
-
-KERNEL void lowest_keys(const uint32_t *restrict keys, uint32_t slots, uint32_t n, uint32_t *restrict found) {
-    if (slots == 32)
-        lowest_among(keys, 32, n, found); /* the keys stay in registers */
-    else
-        lowest_among(keys, slots, n, found);
 }
 
 KERNEL uint64_t mask_up_to(const uint32_t *keys, __m256i limit) {

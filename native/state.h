@@ -14,7 +14,7 @@
 #error "records are read in place, which needs a little-endian machine"
 #endif
 #if defined(__x86_64__) && defined(__GNUC__)
-#define HAVE_AVX2_ENGINE 1
+#define HAVE_X86_ENGINES 1
 #endif
 
 #define SLOT_STEP 32u      /* arrays that SIMD reads are padded to a multiple of this */
@@ -88,7 +88,7 @@ static inline bool evicted_before(const Layer *layer, Ranked a, Ranked b) {
 /* Replays tokens [first, end) of a layer, or only checks them if `layer->priority` is NULL.
    Returns `end`, or the token of a bad record. */
 typedef uint32_t Engine(Work *work, Layer *layer, uint32_t first, uint32_t end);
-Engine engine_portable, engine_avx2;
+Engine engine_portable, engine_avx2, engine_avx512;
 
 /* Moves a token's picks to the top of the layer's stack, and counts the depths at which they were found. */
 void stack_update(Work *work, Layer *layer, const uint16_t *picks, uint32_t count, bool counted);

@@ -104,7 +104,7 @@ def _run(
             near_credit=NEAR_CREDIT,
             rescale_above=RESCALE_ABOVE,
             uses_logits=options.uses_logits,
-            portable=not simd,
+            simd_bits=core.SIMD_BITS if simd else 0,
         )
 
     with ThreadPoolExecutor(shares) as pool:  # this thread only waits, so it hears Ctrl-C

@@ -1,4 +1,4 @@
-"""Random and damaged traces through both native engines and the model. As a script, it is what the sanitizers run."""
+"""Random and damaged traces through every native engine and the model. As a script, it is what the sanitizers run."""
 
 import importlib.util
 import sys
@@ -15,6 +15,18 @@ def outcome(function, *arguments, **keywords):
         return str(error)
 
 
+def each_engine():
+    """Makes replay use each engine that this processor can run, in turn."""
+    from servecheck.reference.cache.simulator import core
+
+    widest = core.SIMD_BITS
+    try:
+        for core.SIMD_BITS in (bits for bits in (0, 256, 512) if bits <= widest):
+            yield core.SIMD_BITS
+    finally:
+        core.SIMD_BITS = widest
+
+
 def check(seed, damaged):
     """Returns the model's result, or its refusal."""
     from servecheck.reference.cache import Options, Policy, miss_curve, model, parse_trace, replay
@@ -22,7 +34,7 @@ def check(seed, damaged):
 
     random = Random(seed)
     top_m = random.choice([random.randint(1, 20), random.randint(1, 70), 16, 32, 48, 64])
-    experts, layers = top_m + random.choice([0, 1, 5, 30, 100]), random.choice([1, 1, 2, 3, 18])
+    experts, layers = top_m + random.choice([0, 1, 5, 30, 100, 448]), random.choice([1, 1, 2, 3, 18])
     tokens = random.randint(1, 300 // layers)
     kind = random.choice([name for name in LOGITS if top_m >= 10 or name not in ("brink", "tenths")])
     data = bytearray(trace_bytes(random_tokens(random, layers, experts, top_m, tokens, kind, random.random()), experts))
@@ -51,8 +63,8 @@ def check(seed, damaged):
     if random.random() < 0.4 and trace.experts < 1000:
         keep = [random.sample(range(trace.experts), random.randint(0, trace.experts)) for _ in range(trace.layers)]
     expected = outcome(model.replay, trace, options, keep)
-    for simd in True, False:
-        how = {"simd": simd, "threads": random.choice([1, 2, 5])}
+    for _ in each_engine():
+        how = {"threads": random.choice([1, 2, 5])}
         assert outcome(replay, trace, options, keep, **how) == expected, (seed, options, how)
         if options.reroutes:
             continue

@@ -30,6 +30,13 @@ from tests.cache import differential
 from tests.support import ROOT
 
 
+@pytest.fixture(params=[0, 256, 512])
+def _engine(request, monkeypatch):
+    if request.param > simulator.core.SIMD_BITS:
+        pytest.skip("this processor cannot run it")
+    monkeypatch.setattr(simulator.core, "SIMD_BITS", request.param)
+
+
 @pytest.mark.parametrize("batch", range(4))
 def test_engines_and_curves_agree_with_the_model(batch):
     results = [differential.check(seed, damaged=False) for seed in range(60 * batch, 60 * batch + 60)]
@@ -47,17 +54,26 @@ def test_damage_gets_the_models_refusal():
         assert any(cause in refusal for refusal in refusals)
 
 
-@pytest.mark.parametrize("top_m", [2, 15, 16, 17, 31, 32, 40, 48, 49, 64, 65])
+@pytest.mark.usefixtures("_engine")
+def test_no_two_ids_are_taken_for_each_other():
+    ids = [Random(token).sample(range(512), 64) for token in range(2000)]
+    trace = parse_trace(trace_bytes([[Record(each, [0] * 64)] for each in ids], 512))
+    assert replay(trace, Options(512)).tokens == 2000 - 64
+
+
+@pytest.mark.usefixtures("_engine")
+@pytest.mark.parametrize("top_m", [2, 8, 15, 16, 17, 31, 32, 33, 49, 64, 65])
 def test_every_repeated_pair_is_found(top_m):
+    names = Random(top_m).sample(range(512), top_m)
     for first, second in combinations(range(top_m), 2):
-        ids = [*range(second), first, *range(second + 1, top_m)]
-        with pytest.raises(InputError, match=f"id {first} stands twice"):
-            replay(parse_trace(trace_bytes([[Record(ids, [0] * top_m)]], 99)), Options(1, top_k=1, warmup=0))
+        ids = [*names[:second], names[first], *names[second + 1 :]]
+        with pytest.raises(InputError, match="stands twice"):
+            replay(parse_trace(trace_bytes([[Record(ids, [0] * top_m)]], 512)), Options(1, top_k=1, warmup=0))
 
 
-@pytest.mark.parametrize("simd", [True, False])
+@pytest.mark.usefixtures("_engine")
 @pytest.mark.parametrize("top_m", [2, 8, 9, 10, 16, 17, 18, 64])
-def test_a_bad_value_is_found_at_every_rank(top_m, simd):
+def test_a_bad_value_is_found_at_every_rank(top_m):
     for rank in range(top_m):
         ids, logits = list(range(top_m)), [-float(each) for each in range(top_m)]
         bad_logits = [float("nan"), float("inf"), float("-inf"), *[logits[rank - 1] + 0.5] * (rank > 0)]
@@ -65,7 +81,7 @@ def test_a_bad_value_is_found_at_every_rank(top_m, simd):
         records += [Record([*ids[:rank], bad, *ids[rank + 1 :]], logits) for bad in (99, 0x8000, 0xFFFF)]
         for record in records:
             with pytest.raises(InputError, match=r"token 0, layer 0: .*rank"):
-                replay(parse_trace(trace_bytes([[record]], 99)), Options(1, bonus=1, top_k=1, warmup=0), simd=simd)
+                replay(parse_trace(trace_bytes([[record]], 99)), Options(1, bonus=1, top_k=1, warmup=0))
 
 
 @pytest.mark.parametrize("policy", Policy)
