@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from itertools import product
 from pathlib import Path
 from random import Random
@@ -58,22 +59,25 @@ def check_same(options, *lines):
 
 
 def speed(path, args):
-    """Command against command."""
+    """The whole command and the library call, each against the baseline's command. Each runs once."""
     run(COMMAND, path, Options(EXPERTS))  # fills the page cache
-    ratios = []
+    ratios = defaultdict(list)
     for policy, bonus, capacity in product(Policy, BONUSES, args.capacities):
         options = Options(capacity, policy, bonus, TOP_J)
         ours = run(COMMAND, path, options, "--threads", "1")
-        line = f"{policy.label:10} lambda {bonus:<3} capacity {capacity:3}: hit rate {ours.stdout.split()[1]}"
-        line += f", command {ours.seconds:.2f} s"
+        call, result = timed_call(replay, path, options)
+        check_same(options, ours.stdout, result.line())
+        line = f"{policy.label:10} lambda {bonus:<3} capacity {capacity:3}: hit rate {result.hit_rate:.4f}"
+        line += f", command {ours.seconds:.3f} s, library {call:.3f} s"
         if args.baseline:
             theirs = run(args.baseline, path, options)
             check_same(options, theirs.stdout, ours.stdout)
-            ratios.append(theirs.seconds / ours.seconds)
-            line += f", baseline's command {theirs.seconds:.2f} s, ratio {ratios[-1]:.1f}"
+            ratios["command"].append(theirs.seconds / ours.seconds)
+            ratios["library"].append(theirs.seconds / call)
+            line += f", baseline {theirs.seconds:.2f} s, ratios {ratios['command'][-1]:.1f} {ratios['library'][-1]:.1f}"
         print(line, flush=True)
-    if ratios:
-        print(f"command against command: geometric mean {geometric_mean(ratios):.1f}, least {min(ratios):.1f}")
+    for name, found in ratios.items():
+        print(f"{name} against the baseline: geometric mean {geometric_mean(found):.1f}, least {min(found):.1f}")
 
 
 def curve(path, _):
@@ -113,22 +117,32 @@ def libcachesim(path, args):
         )
 
 
-def memory(path, _):
-    """Peak resident memory, mapped pages aside, on the trace and on ten copies of it end to end. Linux only."""
+def peak_mebibytes(*command):
+    """Peak resident memory, mapped pages aside. Linux only."""
+    peak = 0
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            status = Path(f"/proc/{process.pid}/status").read_text().splitlines()
+            peak = max([peak, *(int(line.split()[1]) for line in status if line.startswith("RssAnon"))])
+            time.sleep(0.01)
+    if process.returncode:
+        sys.exit(f"{command} failed")
+    return peak / 1024
+
+
+def with_ten_copies(path):
     trace, longer = read_trace(path), path.with_name("longer.q4rt")
     with longer.open("wb") as stream:
         stream.write(HEADER.pack(MAGIC, FORMAT_VERSION, trace.layers, trace.experts, trace.top_m, 0))
         stream.writelines([trace.records] * 10)
-    for policy, (name, file) in product((Policy.INV_ROUTER, Policy.BELADY), (("1x", path), ("10x", longer))):
-        peak, command = 0, [*COMMAND, file, "NONE", "128", policy.label, "0", "0", "--threads", "2"]
-        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
-            while process.poll() is None:
-                status = Path(f"/proc/{process.pid}/status").read_text().splitlines()
-                peak = max([peak, *(int(line.split()[1]) for line in status if line.startswith("RssAnon"))])
-                time.sleep(0.01)
-        if process.returncode:
-            sys.exit(f"{command} failed")
-        print(f"memory {policy.label:11} {name:4}{peak / 1024:7.1f} MiB", flush=True)
+    return ("1x", path), ("10x", longer)
+
+
+def memory(path, _):
+    """On the trace, and on ten copies of it end to end."""
+    for policy, (name, file) in product((Policy.INV_ROUTER, Policy.BELADY), with_ten_copies(path)):
+        peak = peak_mebibytes(*COMMAND, file, "NONE", "128", policy.label, "0", "0", "--threads", "2")
+        print(f"memory {policy.label:11} {name:4}{peak:7.1f} MiB", flush=True)
 
 
 def agreement(path, args):

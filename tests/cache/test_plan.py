@@ -10,6 +10,7 @@ from random import Random
 import jsonschema
 import pytest
 
+from benchmarks import plan as benchmark
 from servecheck import cli
 from servecheck.reference.cache import Options, Policy, read_trace, replay
 from servecheck.reference.cache.importing import Source, picks_of
@@ -181,3 +182,8 @@ def test_a_dask_cluster_gives_the_same(run):
         done = servecheck("cache", "plan", *words, "--scheduler", cluster.scheduler_address)
         assert sum(each.state.executed_count for each in cluster.workers.values()) == 64
     assert (done.returncode, done.stdout, done.stderr) == run(*words)
+
+
+def test_the_benchmark_runs(capsys):
+    benchmark.main(["--tokens", "50", "--layers", "2", "--measure", "speed"])
+    assert capsys.readouterr().out.count("M lookups/s") == 9
