@@ -1,6 +1,6 @@
 """Exact prefix traces: prepare, import, verify, export and report on bundles."""
 
-from servecheck.reference.trace.exporting import export_frontier, export_mooncake
+from servecheck.reference.trace.exporting import export_frontier, export_mooncake, write_frontier
 from servecheck.reference.trace.identity import block_identities
 from servecheck.reference.trace.importing import ImportOptions, import_trace
 from servecheck.reference.trace.preparing import PrepareOptions, prepare
@@ -19,4 +19,5 @@ __all__ = [
     "prepare",
     "report",
     "verify",
+    "write_frontier",
 ]

@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from servecheck.reference.errors import InputError, UsageError
-from servecheck.reference.files import MAX_LINE_BYTES, read_json
+from servecheck.reference.files import MAX_LINE_BYTES, parse_json, read_text
 from servecheck.reference.findings import Finding
 from servecheck.reference.schemas import schema_fault
 from servecheck.reference.trace.checks import MEANINGS
+from servecheck.reference.trace.lines import MAX_VALUES
 from servecheck.reference.trace.records import CSV_HEADER, MANIFEST, PRIVATE, PUBLIC, block_count, data_file
 from servecheck.spec.trace.layouts import IDENTITY_BYTES
 
+MAX_MANIFEST_BYTES = 2 << 20
 _CSV_ROW = re.compile(rb"(-?\d{1,309}\.\d{12}),(\d{1,18}),(\d{1,18}),(-?\d{1,99}),([\d|]*)\n")
 # The parts of a schema's complaint that do not quote the value.
 _SCHEMA_CAUSE = re.compile(r"^at /[\w/]*|'\w+' is a required property$|is not of type [\w', ]+$|is \w+ than \D+\d+$")
@@ -50,7 +52,7 @@ class Bundle:
         self.manifest_path = self.public / MANIFEST.name
         if not self.manifest_path.is_file():
             raise Fault("manifest.keys", folder, f"a bundle, with {MANIFEST}", "no such file")
-        self.manifest = read_json(self.manifest_path)
+        self.manifest = parse_json(read_text(self.manifest_path, MAX_MANIFEST_BYTES), str(self.manifest_path))
         if fault := schema_fault("trace", "manifest", self.manifest):
             actual = "a fault " + ": ".join(_SCHEMA_CAUSE.findall(fault))
             raise Fault("manifest.keys", self.manifest_path, "JSON that follows the schema", actual)
@@ -95,6 +97,8 @@ class Bundle:
         if not (cells := _CSV_ROW.fullmatch(text)) or not math.isfinite(float(cells[1])):
             form = "a time with 12 decimals, three whole numbers and ids joined by |"
             raise Fault("files.frontier", place, form, "a line of another form")
+        if len(text) > MAX_VALUES and (count := text.count(b"|") + 1) > MAX_VALUES:
+            raise Fault("files.frontier", place, f"at most the {MAX_VALUES} ids that can be read", count)
         try:
             identities = list(map(int, cells[5].split(b"|"))) if cells[5] else []
         except ValueError:

@@ -2,8 +2,10 @@
 
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 from servecheck.reference.plots import save_figure
+from servecheck.reference.trace.capacity import Curve
 from servecheck.reference.trace.reporting import TraceReport
 
 _BINS = 40
@@ -15,9 +17,12 @@ def plot(report: TraceReport, path: Path) -> None:
     from matplotlib.ticker import MaxNLocator
 
     summary = report.summary
-    figure = Figure(figsize=(10, 6.5), dpi=90, layout="constrained")
+    figure = Figure(figsize=(10, 9.75 if report.curve else 6.5), dpi=90, layout="constrained")
     figure.suptitle(f"{summary['requests']:,} requests at threshold {summary['sampling_u_max']:g}")
-    (rate, lengths), (hits, sessions) = figure.subplots(2, 2)
+    panels = figure.subplot_mosaic("cc;rl;hs" if report.curve else "rl;hs")
+    rate, lengths, hits, sessions = (panels[name] for name in "rlhs")
+    if report.curve:
+        _plot_curve(panels["c"], report.curve, summary)
     if report.arrivals:
         seconds, inputs, outputs, _, hit_tokens = np.array(report.arrivals, float).T
         counts, edges = np.histogram(seconds - seconds[0], _BINS)
@@ -38,3 +43,22 @@ def plot(report: TraceReport, path: Path) -> None:
     hits.set_ylim(0, 100)
     sessions.set(title="Sessions", xlabel="requests in a session", ylabel="sessions")
     save_figure(figure, path)
+
+
+def _plot_curve(axes: Any, curve: Curve, summary: dict[str, Any]) -> None:
+    import numpy as np
+    from matplotlib.ticker import EngFormatter
+
+    percent = 100 / max(summary["prompt_tokens"], 1)
+    marked = [row["capacity_tokens"] for row in summary["finite_cache"]["rows"] if row["capacity_tokens"]]
+    largest = 2 * max([curve.capacity_tokens[-1], curve.block_size, *marked])
+    smallest = min([max(curve.block_size, largest // 10_000), *marked])
+    sizes = np.geomspace(float(smallest), float(largest), 1000)
+    axes.plot(sizes, [percent * curve.hits(int(size)) for size in sizes], label="LRU")
+    axes.plot(marked, [percent * curve.hits(size) for size in marked], "o", color="C0", clip_on=False)
+    axes.axhline(percent * summary["hit_tokens"], color="grey", linestyle="--", label="no eviction")
+    axes.set(title="Prefix hit rate by the cache's size", xlabel="capacity (tokens)", ylabel="prompt tokens (%)")
+    axes.set(xscale="log", xlim=(smallest, largest), ylim=(0, max(1, 1.1 * percent * summary["hit_tokens"])))
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.grid(alpha=0.3)
+    axes.legend(loc="lower right")

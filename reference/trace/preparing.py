@@ -18,6 +18,7 @@ from servecheck.reference.trace.tokenising import Encoder, encoder_for, load_tok
 from servecheck.reference.trace.writing import BundleWriter, check_options
 from servecheck.spec.trace import layouts
 
+TOKEN_IDENTITY = "BLAKE2b-128 of the parent's identity and the block's token ids"
 _MAX_BATCH_CHARACTERS = 1 << 20
 
 
@@ -60,38 +61,46 @@ def prepare(
         tokenizer = load_tokenizer(model, options.trust_remote_code)
         chain, checks = Chain(options.source_block_size, options.runtime_block_size), ContractChecks()
         with progress("Tokenising", len(spool)) as advance:
-            for row, tokens in _tokenised(spool, encoder_for(tokenizer), options.batch_size):
+            for row, tokens in tokenised(spool, encoder_for(tokenizer), options.batch_size):
                 spans = chain.spans(tokens, row.line)
                 checks.check(row.line, row.input_length, row.hash_ids, len(tokens) // TOKEN_BYTES, spans)
                 request = row.request(roots[row.chat_id], "|".join([span.decimal for span in spans]))
                 writer.add(request, row.sampling_u, row.prompt)
                 advance(1)
-        particulars: dict[str, dict[str, Any]] = {
-            "execution": {"transformers": version("transformers"), "tokenizer": type(tokenizer).__name__},
-            "source": {"model": writer.shown_path(Path(model)) if Path(model).is_dir() else str(model)},
+        particulars = tokenizer_facts(tokenizer, model, writer) | {
             "block_contract": {
                 "source_block_size": options.source_block_size,
                 "runtime_block_size": options.runtime_block_size,
-                "identity": "BLAKE2b-128 of the parent's identity and the block's token ids",
+                "identity": TOKEN_IDENTITY,
                 **checks.conclude(chain.ledger.audit()),
             },
         }
         return writer.commit(source, eligibility, options.window_seconds, particulars)
 
 
+def tokenizer_facts(tokenizer: Any, model: str | Path, writer: BundleWriter) -> dict[str, dict[str, Any]]:
+    """For the manifest."""
+    return {
+        "execution": {"transformers": version("transformers"), "tokenizer": type(tokenizer).__name__},
+        "source": {"model": writer.shown_path(Path(model)) if Path(model).is_dir() else str(model)},
+    }
+
+
 def _read(rows: Iterable[Row], eligibility: Eligibility, spool: Spool) -> dict[int, int]:
     """Check every row and spool the eligible ones. Returns the session of each chat."""
     sessions = Sessions()
     for index, row in enumerate(rows):
+        if index == 0 and "chat_id" not in row.fields and "prompt" in row.fields:
+            row.refuse("chat_id", "is missing; for a plain log of prompts, use `trace import --format prompts`")
         chat_id = sessions.add(row)
         input_length, output_length = row.length("input_length"), row.integer("output_length")
         if eligibility.admits(input_length, output_length):
-            rest = row.integers("hash_ids"), row.fraction("sampling_u"), row.text("prompt")
+            rest = row.integers("hash_ids"), row.fraction("sampling_u"), row.prompt()
             spool.append(Pending(row.line, index, chat_id, row.number("timestamp"), input_length, output_length, *rest))
     return sessions.roots()
 
 
-def _tokenised(rows: Spool, encode: Encoder, batch_size: int) -> Iterator[tuple[Pending, bytes]]:
+def tokenised(rows: Spool, encode: Encoder, batch_size: int) -> Iterator[tuple[Pending, bytes]]:
     batch, characters = [], 0
     for number, row in enumerate(rows, 1):
         batch.append(row)

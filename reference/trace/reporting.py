@@ -1,14 +1,16 @@
 """What a bundle's requests ask of a server."""
 
-from array import array
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from servecheck.reference.errors import UsageError
 from servecheck.reference.progress import Progress, no_progress
-from servecheck.reference.trace.bundle import Bundle, DenseIds
+from servecheck.reference.trace.bundle import Bundle
+from servecheck.reference.trace.capacity import Curve, EvictionOrder
+from servecheck.reference.trace.timeline import full_blocks, timeline
 
 REPORT_FORMAT = 1
 
@@ -27,14 +29,28 @@ class TraceReport:
     """What `servecheck trace report --json` prints."""
     arrivals: list[Arrival]
     """Every request, in order of time."""
+    curve: Curve | None = None
+    """The hits of an LRU cache of any size, if capacities were asked for."""
 
 
-def report(folder: str | Path, *, sampling_u_max: float | None = None, progress: Progress = no_progress) -> TraceReport:
-    """Describe one threshold (the largest by default). Only the public half is read."""
+def report(
+    folder: str | Path,
+    *,
+    sampling_u_max: float | None = None,
+    capacities: Sequence[int] | None = None,
+    progress: Progress = no_progress,
+) -> TraceReport:
+    """Describe one threshold (the largest by default). Only the public half is read.
+
+    `capacities`, in tokens, adds the curve of a finite cache and a row for each. An empty list stands for round sizes.
+    """
+    if (smallest := min(capacities or [0])) < 0:
+        raise UsageError(f"a capacity must be 0 or more, not {smallest}")
     bundle = Bundle(folder)
     bundle.require_pass()
     entry, source = bundle.threshold(sampling_u_max), bundle.manifest["source"]
-    arrivals = _replay(bundle, entry, progress)
+    order = None if capacities is None else EvictionOrder(entry["selected_requests"])
+    arrivals = _replay(bundle, entry, order, progress)
     span = arrivals[-1].seconds - arrivals[0].seconds if arrivals else 0.0
     turns = Counter(each.session_id for each in arrivals)
     prompt_tokens, hit_tokens = sum(each.input_length for each in arrivals), sum(each.hit_tokens for each in arrivals)
@@ -60,23 +76,20 @@ def report(folder: str | Path, *, sampling_u_max: float | None = None, progress:
         "hit_tokens": hit_tokens,
         "prefix_hit_rate": hit_tokens / prompt_tokens if prompt_tokens else None,
     }
-    return TraceReport(summary, arrivals)
+    if curve := order.curve(bundle.block_size) if order else None:
+        summary["finite_cache"] = curve.summary(capacities or (), prompt_tokens)
+    return TraceReport(summary, arrivals, curve)
 
 
-def _replay(bundle: Bundle, entry: dict[str, Any], progress: Progress) -> list[Arrival]:
+def _replay(bundle: Bundle, entry: dict[str, Any], order: EvictionOrder | None, progress: Progress) -> list[Arrival]:
     """As vLLM with a cache that never evicts: only full blocks are kept, and the last token is always computed."""
-    size, dense, requests = bundle.block_size, DenseIds(), []
-    with progress("Reading", entry["selected_requests"]) as advance:
-        for row in bundle.rows(entry):
-            full_blocks = array("I", map(dense.__getitem__, row.identities[: row.input_length // size]))
-            requests.append((Arrival(row.arrival, row.input_length, row.output_length, row.session_id, 0), full_blocks))
-            advance(1)
-    cached, arrivals = bytearray(len(dense)), []
-    for arrival, blocks in sorted(requests, key=lambda request: request[0].seconds):
-        matched = next((index for index, block in enumerate(blocks) if not cached[block]), len(blocks))
-        for block in blocks[matched:]:
-            cached[block] = True
-        arrivals.append(arrival._replace(hit_tokens=size * min(matched, max(arrival.input_length - 1, 0) // size)))
+    size, arrivals = bundle.block_size, []
+    for row, taken in timeline(bundle, entry, lambda row: full_blocks(row, size), progress):
+        most_hits = max(row.input_length - 1, 0) // size
+        hit_tokens = size * min(sum([count for _, count in taken]), most_hits)
+        arrivals.append(Arrival(row.arrival, row.input_length, row.output_length, row.session_id, hit_tokens))
+        if order:
+            order.use(row.blocks, taken, most_hits)
     return arrivals
 
 

@@ -12,11 +12,13 @@ from pathlib import Path
 from typing import IO, Any, NoReturn, cast
 
 from servecheck.reference.errors import InputError
-from servecheck.reference.files import json_lines
 from servecheck.reference.progress import Progress
 from servecheck.reference.text import printable
+from servecheck.reference.trace.lines import bounded_json_lines
 from servecheck.spec.trace.layouts import NO_PARENT
 
+MAX_PROMPT_CHARACTERS = 1 << 24
+SESSION_FIELDS = "session_id", "conversation_id"
 _GZIP_MAGIC = b"\x1f"
 _LARGEST_EXACT_FLOAT = 2**53
 
@@ -86,6 +88,20 @@ class Row:
             self.refuse(name, f"holds a lone surrogate at character {error.start + 1}, which is not text")
         return value
 
+    def prompt(self) -> str:
+        """Tokenising takes about a hundred bytes for each character."""
+        if len(prompt := self.text("prompt")) > MAX_PROMPT_CHARACTERS:
+            self.refuse("prompt", f"is longer than the limit of {MAX_PROMPT_CHARACTERS} characters")
+        return prompt
+
+    def label(self, name: str) -> str:
+        """A string or a whole number that names something. Empty if the row has none."""
+        if (value := self.fields.get(name)) is None or type(value) is str:
+            return value or ""
+        if type(value) not in (int, float):
+            self._refuse_value(name, value, "a string or a whole number")
+        return str(self._whole(name, value))
+
 
 class _Tap(io.RawIOBase):
     """Shows every byte that is read to its listeners."""
@@ -127,7 +143,7 @@ class SourceFile:
             stored = io.BufferedReader(_Tap(file, listen), 1 << 20)
             stream = gzip.GzipFile(fileobj=stored) if stored.peek(1).startswith(_GZIP_MAGIC) else stored
             try:
-                for line, fields in json_lines(cast(IO[bytes], stream), name):
+                for line, fields in bounded_json_lines(cast(IO[bytes], stream), name):
                     self.count += 1
                     yield Row(name, line, fields)
             except (EOFError, zlib.error, gzip.BadGzipFile) as error:
@@ -184,3 +200,23 @@ class Sessions:
                 chat_id = self._parents[chat_id]
             roots.update(dict.fromkeys(path, roots.get(chat_id, chat_id)))
         return roots
+
+
+class NamedSessions:
+    """The sessions of an imported trace: by parents if its rows name them, or else by a session's name."""
+
+    def __init__(self, by_parents: bool) -> None:
+        self._by_parents, self._chats = by_parents, Sessions()
+        self._first_rows: dict[str, int] = {}
+
+    def add(self, row: Row, index: int) -> int:
+        """Returns a key of `roots`, or else the session itself: the index of its first row."""
+        if index == 0 and {"chat_id", "parent_chat_id"} <= row.fields.keys():
+            self._by_parents |= row.fields.keys().isdisjoint(SESSION_FIELDS)
+        if self._by_parents:
+            return self._chats.add(row)
+        name = next(filter(None, map(row.label, SESSION_FIELDS)), None)
+        return index if name is None else self._first_rows.setdefault(name, index)
+
+    def roots(self) -> dict[int, int]:
+        return self._chats.roots()

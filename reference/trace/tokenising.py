@@ -30,6 +30,8 @@ def load_tokenizer(model: str | Path, trust_remote_code: bool = False) -> Any:
 
     try:
         tokenizer = AutoTokenizer.from_pretrained(str(model), trust_remote_code=trust_remote_code)
+    except MemoryError:
+        raise
     except Exception as error:  # noqa: BLE001  # transformers and tokenizers raise every kind, Exception itself too
         cause = printable(" ".join(str(error).split()), 400)
         if "trust_remote_code" in str(error):

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from servecheck.reference.errors import InputError
-from servecheck.reference.files import json_lines
 from servecheck.reference.findings import Finding
 from servecheck.reference.progress import Advance, Progress, no_progress
 from servecheck.reference.trace.bundle import Bundle, Fault, PublicRow, require_digest
 from servecheck.reference.trace.leaks import LeakSearch
 from servecheck.reference.trace.ledger import Ledger
+from servecheck.reference.trace.lines import bounded_json_lines
 from servecheck.reference.trace.records import Request, threshold_name
 from servecheck.reference.trace.source import Row
 from servecheck.reference.trace.staging import STAGE
@@ -167,7 +167,7 @@ class _Verifier:
         if all(each.stat().st_mode & 0o077 for each in (path, path.parent, half)):
             self._result.warnings.append(f"{path}: other users can reach the prompts; run chmod -R go= {half}")
         with path.open("rb") as stream:
-            private_rows = (Row(str(path), *each) for each in json_lines(stream, str(path)))
+            private_rows = (Row(str(path), *each) for each in bounded_json_lines(stream, str(path)))
             for public in self._bundle.rows(entry):
                 if (private := next(private_rows, None)) is None:
                     raise Fault("files.requests", path, f"the request in line {public.line} of the CSV", "its end")

@@ -1,5 +1,6 @@
 """`servecheck trace export`."""
 
+import sys
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -10,7 +11,7 @@ from servecheck.commands.trace.options import Folder, OneThreshold, option
 from servecheck.reference import trace as library
 from servecheck.reference.errors import UsageError
 from servecheck.reference.trace.importing import FORMATS
-from servecheck.terminal import warn
+from servecheck.terminal import progress, warn
 
 
 class ExportFormat(StrEnum):
@@ -30,9 +31,17 @@ def export(
     """Write a CSV that Frontier runs without losing requests, or Mooncake's format."""
     if export_format is ExportFormat.MOONCAKE:
         size = FORMATS["mooncake"].block_size if block_size is None else block_size
-        library.export_mooncake(folder, output, sampling_u_max=sampling_u_max, block_size=size)
+        library.export_mooncake(folder, output, sampling_u_max=sampling_u_max, block_size=size, progress=progress)
     elif block_size is not None:
         raise UsageError("--block-size goes with --format mooncake; Frontier gets the bundle's own blocks")
     else:
-        for warning in library.export_frontier(folder, output, sampling_u_max=sampling_u_max):
+        needs = library.write_frontier(folder, output, sampling_u_max=sampling_u_max, progress=progress)
+        for warning in needs.warnings:
             warn(warning)
+        # Not on stdout, which may be the output.
+        print(
+            f"Frontier needs max_tokens of {needs.max_tokens} or more, and at least {needs.blocks} blocks of"
+            f" {needs.block_size} tokens for the longest request; {needs.blocks_without_eviction} blocks hold every"
+            " request at once",
+            file=sys.stderr,
+        )

@@ -1,0 +1,52 @@
+"""Refuses a line that would take gigabytes to parse, while it is still being read. gzip packs one into 264 KB."""
+
+from collections.abc import Iterator
+from typing import IO, Any, cast
+
+from servecheck.reference.errors import InputError
+from servecheck.reference.files import MAX_LINE_BYTES, json_lines
+
+MAX_CONTAINERS = 1 << 18
+MAX_VALUES = 1 << 22
+MAX_BLANK_LINES = 1 << 16
+_PIECE_BYTES = 1 << 16
+
+
+def bounded_json_lines(stream: IO[bytes], name: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    return json_lines(cast(IO[bytes], _BoundedLines(stream, name)), name)
+
+
+class _BoundedLines:
+    def __init__(self, stream: IO[bytes], name: str) -> None:
+        self._stream, self._name = stream, name
+        self._line = self._blank_lines = 0
+
+    def readline(self, _limit: int) -> bytes:
+        self._line += 1
+        line = self._stream.readline(_PIECE_BYTES)
+        if len(line) == _PIECE_BYTES and not line.endswith(b"\n"):
+            line = b"".join(self._pieces(line))
+        self._blank_lines = 0 if b"{" in line else self._blank_lines + 1
+        self._require(self._blank_lines, MAX_BLANK_LINES, "blank lines in a row")
+        return line
+
+    def _pieces(self, piece: bytes) -> Iterator[bytes]:
+        length = containers = commas = in_string = 0
+        escape = b""
+        while piece:
+            yield piece
+            unescaped = (escape + piece).replace(b"\\\\", b"").replace(b'\\"', b"")
+            escape, parts = b"\\" * unescaped.endswith(b"\\"), unescaped.split(b'"')
+            structure = b"".join(parts[in_string::2])
+            in_string ^= len(parts) % 2 == 0
+            containers += structure.count(b"[") + structure.count(b"{")
+            commas += structure.count(b",")
+            length += len(piece)
+            self._require(containers, MAX_CONTAINERS, "lists and objects in a line")
+            self._require(commas, MAX_VALUES, "values in a line")
+            self._require(length, MAX_LINE_BYTES, "bytes in a line")
+            piece = b"" if piece.endswith(b"\n") else self._stream.readline(_PIECE_BYTES)
+
+    def _require(self, count: int, limit: int, what: str) -> None:
+        if count > limit:
+            raise InputError(f"{self._name}, line {self._line}: more than the limit of {limit} {what}")
