@@ -66,6 +66,9 @@ def main(arguments: list[str] | None = None) -> int:
     except OSError as error:
         complain(f"{error.filename}: {error.strerror}" if error.filename else str(error))
         return UsageError.exit_code
+    except MemoryError:
+        complain("out of memory; free some, or give the command a smaller input")
+        return UsageError.exit_code
     except KeyboardInterrupt:
         code = INTERRUPTED
     if code == INTERRUPTED:

@@ -29,9 +29,9 @@ def _candidates(trials: Sequence[Trial], window: int) -> Iterator[tuple[str, Reg
         np.array([getattr(trial.draft.entry, name) for trial in trials])
         for name in ("anchor_pos", "slot", "anchor_token", "n_rows", "n_out")
     )
-    entries, index, age, rolled_back = (
+    entries, order, age, rolled_back = (
         np.array([getattr(trial.place, name) for trial in trials])
-        for name in ("entries", "index", "age", "rolled_back")
+        for name in ("entries", "order", "age", "rolled_back")
     )
     yield "in full windows", rows == window
     yield "in windows that are not full", rows < window
@@ -50,8 +50,8 @@ def _candidates(trials: Sequence[Trial], window: int) -> Iterator[tuple[str, Reg
         yield f"in batches of {size} or more entries", entries >= size
     for size in (2, 3):
         yield f"in batches of {size} entries", entries == size
-    yield "after the first entry of a batch", index > 0
-    yield "in the last entry of a batch", (index == entries - 1) & (entries > 1)
+    yield "after the first entry of a batch", order > 0
+    yield "in the last entry of a batch", (order == entries - 1) & (entries > 1)
     for each in np.unique(slot)[:_MOST_SLOTS]:
         yield f"in slot {each}", slot == each
     yield "in a request's first draft", age == 0

@@ -28,7 +28,8 @@ class Place(NamedTuple):
     where: str
     entries: int
     """In its STEP."""
-    index: int
+    order: int
+    """Its index among them."""
     age: int
     """The entries that its request has had before."""
     rolled_back: bool

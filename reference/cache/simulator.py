@@ -110,8 +110,6 @@ def _run(
     with ThreadPoolExecutor(shares) as pool:  # this thread only waits, so it hears Ctrl-C
         try:
             bad_records = [place for place in pool.map(run_share, range(shares)) if place]
-        except MemoryError:
-            raise UsageError("not enough memory for this replay") from None
         finally:
             stop[0] = 1  # after Ctrl-C the threads are still at work
     if bad_records:

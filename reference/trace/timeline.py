@@ -19,7 +19,7 @@ from servecheck.reference.trace.bundle import Bundle, PublicRow
 from servecheck.spec.trace.layouts import IDENTITY_BYTES
 
 Taken = list[tuple[int, int]]
-"""The blocks that a prompt shares with earlier ones, from its start: a holder's place in time, and how many it gives."""
+"""What a prompt shares with earlier ones, from its start: a holder's place in time, and how many blocks it gives."""
 
 
 class Timed(NamedTuple):

@@ -4,7 +4,7 @@ import signal
 import pytest
 
 from servecheck.cli import main
-from servecheck.reference.trace import PrepareOptions, prepare
+from servecheck.reference.trace import ImportOptions, PrepareOptions, import_trace, prepare, verify
 from tests.trace.samples import TOKENIZER, vector
 
 
@@ -43,3 +43,15 @@ def cli(capsys):
     handler = signal.getsignal(signal.SIGTERM)
     yield run
     signal.signal(signal.SIGTERM, handler)
+
+
+@pytest.fixture
+def imported(write_rows, tmp_path):
+    def run(trace_format, rows, **options):
+        if trace_format == "bailian":
+            rows = [{"chat_id": index, "parent_chat_id": -1} | row for index, row in enumerate(rows)]
+        import_trace(write_rows(*rows), trace_format, tmp_path / "out", ImportOptions(**options))
+        assert verify(tmp_path / "out").problems == []
+        return tmp_path / "out"
+
+    return run

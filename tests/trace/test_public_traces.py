@@ -5,35 +5,9 @@ import json
 import pytest
 
 from servecheck.reference.errors import InputError, UsageError
-from servecheck.reference.trace import ImportOptions, export_frontier, export_mooncake, import_trace, report, verify
+from servecheck.reference.trace import export_frontier, export_mooncake, report
 from servecheck.reference.trace.bundle import Bundle
-
-
-def request(length, hash_ids, timestamp=0, output_length=1, **more):
-    return {
-        "timestamp": timestamp,
-        "input_length": length,
-        "output_length": output_length,
-        "hash_ids": hash_ids,
-        **more,
-    }
-
-
-@pytest.fixture
-def imported(write_rows, tmp_path):
-    def run(trace_format, rows, **options):
-        if trace_format == "bailian":
-            rows = [{"chat_id": index, "parent_chat_id": -1} | row for index, row in enumerate(rows)]
-        import_trace(write_rows(*rows), trace_format, tmp_path / "out", ImportOptions(**options))
-        assert verify(tmp_path / "out").problems == []
-        return tmp_path / "out"
-
-    return run
-
-
-def rows_of(folder, threshold=None):
-    bundle = Bundle(folder)
-    return list(bundle.rows(bundle.threshold(threshold)))
+from tests.trace.samples import request, rows_of
 
 
 def test_ids_that_depend_on_content_alone_are_chained(imported):

@@ -80,7 +80,7 @@ def valid_vectors() -> Iterator[Vector]:
     )
     unknown = *(drop(f"{GATE}/{key}") for key in ("model", "model_sha256", "context")), drop("summary.json/context")
     other_name = put(f"{PROFILE}/streamed_model", "gemma4.gguf"), replace("*.sse", '"gemma4"', '"gemma4.gguf"')
-    for name, catches, *edits in (
+    rows: list[tuple[Any, ...]] = [
         (
             "least",
             "wanting a model, a context or a receipt",
@@ -105,7 +105,8 @@ def valid_vectors() -> Iterator[Vector]:
         ("streamed-model", "wanting the name that was asked for", *other_name),
         ("warm-up", "refusing a hit on a BOS", put(f"{COLD}/{CACHED}", 8)),
         ("constant-ids", "taking a constant for a copy", _same_ids("cmpl-1")),
-    ):
+    ]
+    for name, catches, *edits in rows:
         yield valid(f"open-{name}", "valid", catches, *edits, **OPEN)
     marked = put(f"{COLD}/usage/prompt_tokens", 6002), put(f"{COLD}/{CACHED}", 70)
     yield valid("open-new-prompt", "valid", "wanting new prompts to be alike and unshared", *marked, **NEW_PROMPT)
@@ -125,7 +126,7 @@ def doubtful_vectors() -> Iterator[Vector]:
 def invalid_vectors() -> Iterator[Vector]:
     one_token = put(f"{PREFIX}/usage/completion_tokens", 1), put(f"{PREFIX}/finish_reason", "stop")
     random_id = _same_ids("chatcmpl-x7Qp2LmB9cRt4ZkW8vHs", created=None)
-    for name, rule, catches, *edits in (
+    rows: list[tuple[Any, ...]] = [
         ("reused-beyond-reply", "measurement.prompt-tokens", "a hit on what never was", *_reusing(6005)),
         ("reused-little", "measurement.prompt-tokens", "a miss that passes as a hit", *_reusing(2048)),
         ("extension-no-longer", "measurement.prompt-tokens", "an extension that adds nothing", *_reusing(5984, 15)),
@@ -135,7 +136,8 @@ def invalid_vectors() -> Iterator[Vector]:
         ("history-cut", "request.history", "comparing the prompt's start only", put(HISTORY, PROMPT[:-7])),
         ("copied-random-id", "stream.own-response", "one response for two samples", random_id),
         ("more-events-than-tokens", "stream.token-count", "not counting events", *one_token),
-    ):
+    ]
+    for name, rule, catches, *edits in rows:
         yield invalid(name, rule, catches, *edits)
         yield invalid(f"open-{name}", rule, catches, *edits, **OPEN)
     yield invalid(
@@ -149,7 +151,7 @@ def invalid_vectors() -> Iterator[Vector]:
     times = f"{COLD}/event_seconds"
     alike = {"header_ttfb_seconds": 0.125, VISIBLE: 16, "completion_seconds": 16.5}
     limit = put(f"{GATE}/host_policy", {f"max_{BUSY}": 20})
-    for name, rule, catches, *edits in (
+    rows = [
         ("no-profile", "files.present", "falling back on a default", remove(PROFILE)),
         ("profile-misspelt", "config.fields", "a check that a typing error turns off", put(f"{PROFILE}/logs", {})),
         ("model-without-digest", "config.fields", "a model that nothing pins", drop(f"{GATE}/model_sha256")),
@@ -201,7 +203,8 @@ def invalid_vectors() -> Iterator[Vector]:
         ),
         ("host-above-limit", "host.within-limit", "an unread policy", limit, put(f"{PREFLIGHT}/{BUSY}", 21)),
         ("host-reading-missing", "host.within-limit", "a limit with no reading", limit, drop(f"{PREFLIGHT}/{BUSY}")),
-    ):
+    ]
+    for name, rule, catches, *edits in rows:
         yield invalid(f"open-{name}", rule, catches, *edits, **OPEN)
     at_once = put(f"{COLD}/completion_seconds", 20.2501)
     yield invalid("open-events-at-once", "stream.unbuffered", "a stream from a buffer", at_once, max_tokens=16, **OPEN)
@@ -210,8 +213,7 @@ def invalid_vectors() -> Iterator[Vector]:
         ("warm", "measurement.cached-tokens", "a mark that made nothing cold", put(f"{COLD}/{CACHED}", 5984)),
         ("longer", "measurement.prompt-tokens", "another prompt", put(f"{COLD}/usage/prompt_tokens", 6033)),
     ):
-        edits = (edit, *_reusing(6000, 50))
-        yield invalid(f"open-new-prompt-{name}", rule, catches, *edits, **NEW_PROMPT)
+        yield invalid(f"open-new-prompt-{name}", rule, catches, edit, *_reusing(6000, 50), **NEW_PROMPT)
 
 
 def _timed(function: Any) -> Edit:

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from servecheck.commands.cache import replay, traces
-from servecheck.commands.cache.tables import Scheduler, each_of, list_option, print_table, write_csv
 from servecheck.commands.common import file_option
+from servecheck.commands.tables import Scheduler, each_of, list_option, print_table, write_csv
 from servecheck.reference.cache.options import parse_policy
 from servecheck.reference.errors import UsageError
 from servecheck.reference.files import check_outputs, inherited_descriptor, write_text

@@ -12,8 +12,8 @@ import typer
 
 from servecheck.commands.cache import replay
 from servecheck.commands.cache.replay import NO_KEEP_MAP, open_keep_map, open_trace, warn_of_unranked_picks
-from servecheck.commands.cache.tables import Scheduler, each_of, list_option, print_table, write_csv
 from servecheck.commands.common import file_option
+from servecheck.commands.tables import Scheduler, each_of, list_option, print_table, write_csv
 from servecheck.reference.cache import Options, Policy, Trace
 from servecheck.reference.cache.options import parse_decimal, parse_policy
 from servecheck.reference.cache.result import RESULT_FORMAT

@@ -23,11 +23,14 @@ Trace = Annotated[Path, option("FILE", "JSON Lines, gzipped or not; a pipe will 
 OutputRoot = Annotated[Path, option("DIR", "The bundle's folder. A bundle that is there is replaced.")]
 RuntimeBlockSize = Annotated[int, option("TOKENS", "The server's block size.")]
 Redact = Annotated[bool, typer.Option("--redact", help="Keep the host's name and absolute paths out of the manifest.")]
+ServedModelName = Annotated[str, option("NAME", "The requests' model.")]
+TrustRemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run the tokenizer's code.")]
 
 
 class SourceFormat(StrEnum):
     BAILIAN = "bailian"
     MOONCAKE = "mooncake"
+    PROMPTS = "prompts"
 
 
 def prepare(
@@ -35,13 +38,13 @@ def prepare(
     model: Annotated[str, option("DIR|NAME", "A tokenizer's folder, or its name on a hub.")],
     output_root: OutputRoot,
     sampling_u_max: Annotated[list[float], option("U", "Select the rows with sampling_u <= U. Can be repeated.")],
-    served_model_name: Annotated[str, option("NAME", "The requests' model.")] = PrepareOptions.served_model_name,
+    served_model_name: ServedModelName = PrepareOptions.served_model_name,
     max_model_len: Annotated[int, option("TOKENS", "Drop longer requests.")] = PrepareOptions.max_model_len,
     source_block_size: Annotated[int, option("TOKENS", "That of hash_ids.")] = PrepareOptions.source_block_size,
     runtime_block_size: RuntimeBlockSize = PrepareOptions.runtime_block_size,
     batch_size: Annotated[int, option("ROWS", "How many to tokenise at once.")] = PrepareOptions.batch_size,
     window_seconds: Annotated[float, option("S", "request_rate is per this time.")] = PrepareOptions.window_seconds,
-    trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the tokenizer's code.")] = False,
+    trust_remote_code: TrustRemoteCode = False,
     redact: Redact = False,
 ) -> None:
     """Make a bundle from a trace with prompts: a public CSV, private requests and a manifest."""
@@ -87,8 +90,12 @@ def import_(
         float | None, option("S", "request_rate is per this time.  [default: the arrivals' span]")
     ] = None,
     redact: Redact = False,
+    time_unit: Annotated[str | None, option("s|ms|us|ns", "That of timestamp.  [default: the format's]")] = None,
+    model: Annotated[str | None, option("DIR|NAME", "For prompts: a tokenizer's folder, or its name on a hub.")] = None,
+    served_model_name: ServedModelName = PrepareOptions.served_model_name,
+    trust_remote_code: TrustRemoteCode = False,
 ) -> None:
-    """Make the public half of a bundle from a trace without text."""
+    """Make a bundle from a published trace without text, or from a plain log of prompts."""
     options = library.ImportOptions(
         sampling_u_max=sampling_u_max or [1.0],
         seed=seed,
@@ -97,12 +104,18 @@ def import_(
         runtime_block_size=runtime_block_size,
         window_seconds=window_seconds,
         redact=redact,
+        time_unit=time_unit and time_unit.lower(),
+        model=model,
+        served_model_name=served_model_name,
+        trust_remote_code=trust_remote_code,
     )
     _conclude(trace, library.import_trace(trace, trace_format.value, output_root, options, progress=progress))
 
 
 def _conclude(trace: Path, manifest: dict[str, Any]) -> None:
     source, contract = manifest["source"], manifest["block_contract"]
+    for warning in source.get("warnings", ()):
+        warn(f"{trace}: {warning}")
     if dropped := source["requests"] - source["eligible_requests"]:
         reasons = "{too_long} too long, {no_output} without output".format_map(source["dropped_requests"])
         warn(f"dropped {dropped} of {counted(source['requests'], 'row')}: {reasons}")

@@ -1,4 +1,4 @@
-"""What `sweep` and `plan` share: lists of settings in, and tables out."""
+"""What the commands that try many settings share: lists in, and tables out."""
 
 import csv
 import re
