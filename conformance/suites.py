@@ -51,15 +51,15 @@ _ROWS = (
         (Target("codec_cmd", "Starts an adapter for a DSPK codec."),),
         ("servecheck.reference.dspk.adapter",),
     ),
+    Suite("trace", ("trace",), (Target("trace_cmd", "Runs a trace preparer."),), ("servecheck", "trace", "prepare")),
+    Suite("cache", ("cache",), (Target("cache_cmd", "Runs a cache simulator."),), ("servecheck", "cache", "replay")),
+    Suite("gate", ("gate",), (Target("gate_cmd", "Runs a gate checker."),), ("servecheck", "gate", "check")),
     Suite(
         "client",
         ("dspk", "pp3q"),
         (Target("client_cmd", "Starts an adapter for a DSPK client."),),
         ("servecheck.reference.dspk.client.adapter",),
     ),
-    Suite("trace", ("trace",), (Target("trace_cmd", "Runs a trace preparer."),), ("servecheck", "trace", "prepare")),
-    Suite("cache", ("cache",), (Target("cache_cmd", "Runs a cache simulator."),), ("servecheck", "cache", "replay")),
-    Suite("gate", ("gate",), (Target("gate_cmd", "Runs a gate checker."),), ("servecheck", "gate", "check")),
 )
 BY_NAME = {suite.name: suite for suite in _ROWS}
 

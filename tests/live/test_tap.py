@@ -125,7 +125,7 @@ def test_a_legal_session_passes_and_its_capture_too(tmp_path, scheme, stop):
     transport_rule = "dspk.tcp.framing" if scheme == "tcp" else "dspk.ofl.handshake"
     assert {transport_rule, "dspk.client.resync"} <= rules_with(json.loads(report.read_text()), "passed")
     assert [[*json.loads(line)] for line in capture.read_text().splitlines()] == [
-        ["connection", "request", "reply"]
+        ["connection", "request", "reply", "sent_at", "round_trip_ms"]
     ] * 25
     assert servecheck("audit", capture).returncode == 0
 
