@@ -84,12 +84,26 @@ class Stage:
             self.play(batch)
         return self.rounds[-1]
 
-    def until(self, is_met: Callable[[Round], object], batch: Batch, expected: str, *, rule: str = RECOVERS) -> None:
-        """Play the batch again and again, for as long as a client may take to recover."""
+    def until(
+        self,
+        is_met: Callable[[Round], object],
+        batch: Batch,
+        expected: str,
+        *,
+        rule: str = RECOVERS,
+        idle: bool = False,
+    ) -> None:
+        """Play the batch again and again, for as long as a client may take to recover.
+
+        With `idle` no round is played until the waits are over, so that none counts off a cooldown that is too long.
+        """
         began, pause, late_rounds = time.monotonic(), 0.0, 0
         allowance = RECOVERY_SECONDS + self.policy.backoff_max_ms / 1000
         # To wait out the cooldown would hide a breaker that has opened too soon.
         rounds = RECOVERY_ROUNDS + self.policy.cooldown * (rule == RECOVERS)
+        if idle:
+            self.server.serve(allowance)
+            pause = _LONGEST_PAUSE
         while late_rounds < rounds:
             troubled_at = self.server.troubled_at
             waited = time.monotonic() - max(began, troubled_at)

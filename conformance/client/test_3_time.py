@@ -113,6 +113,19 @@ def test_long_outage(director: Director, mischief: Mischief) -> None:
     director.play(scene, RELAXED._replace(cooldown=1), director.any_setup())
 
 
+@rule(RECOVERS)
+def test_cooldown_ends(director: Director) -> None:
+    def scene(stage: Stage) -> None:
+        stage.warm_up([0])
+        stage.server.plan(itertools.repeat(Cue(MISCHIEFS["entries-internal"])))
+        for _ in range(2 * stage.policy.trip):  # probes fail too, which may not lengthen it
+            stage.until(lambda played: played.steps, alike([0]), "a STEP")
+        stage.server.plan(())
+        stage.until(lambda played: played.drafted, alike([0]), "a draft after the cooldown", idle=True)
+
+    director.play(scene, RELAXED._replace(trip=2, cooldown=5), director.any_setup())
+
+
 @rule(DEADLINE)
 def test_backoff_is_not_slept_in_a_round(director: Director) -> None:
     def scene(stage: Stage) -> None:

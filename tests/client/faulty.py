@@ -233,6 +233,7 @@ LIFE = {
         "recovers", engine("min(2 * self._wait, self._policy.backoff_max)", "2 * self._wait")
     ),
     "cooldown-of-256": variant("recovers", engine("self._pause = self._policy.cooldown", "self._pause = 256")),
+    "cooldown-twice": variant("recovers", engine("= self._policy.cooldown", "= 2 * self._policy.cooldown")),
     "no-draft-when-partial": withholding("d.status"),
     "no-draft-with-certainty": withholding("1 in d.confidence"),
     "no-draft-after-a-long-prefill": withholding("len(r['rows']) > 800"),
