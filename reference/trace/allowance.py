@@ -77,8 +77,8 @@ class Allowance:
         if outcome is None or outcome.flaw:
             return generated
         # Decoding may drop a reply's first space.
-        matched = _common(sequel.lstrip(), self._workload.scratch.get(outcome.text).lstrip())
-        unmatched = sequel.lstrip()[matched:]
+        goes_on, reply = sequel.removeprefix(b" "), self._workload.scratch.get(outcome.text).removeprefix(b" ")
+        unmatched = goes_on[_common(goes_on, reply) :]
         # A special token or half a character leaves no trace in the reply's text.
         unseen = outcome.visible_events < generated and (unmatched[:1] in b"<[" or not unmatched[:1].isascii())
         return generated if unseen else min(generated, len(sequel) - len(unmatched))

@@ -8,6 +8,7 @@ from servecheck.conformance.explain import offending_message
 from servecheck.reference.dspk.client import Client
 from servecheck.reference.dspk.describe import describe
 from servecheck.reference.dspk.judge import client as client_judge
+from servecheck.reference.dspk.judge.client import _fingerprint
 from servecheck.reference.dspk.messages import NEED_DRAFT, NEW_GEN, Missing
 from servecheck.reference.dspk.traffic.audit import Audit, Side
 from servecheck.reference.dspk.traffic.capture import Exchange
@@ -218,3 +219,10 @@ def test_no_bytes_make_a_judge_or_describe_raise(exchanges, damage):
             frame[offset] = value
         assert describe(frame, reply=is_reply, full=True).title[0] == "><"[is_reply]
     assert audited(Exchange(1, *pair) for pair in frames).exchanges == len(frames)
+
+
+@pytest.mark.parametrize("place", [0, 5000, 50_000, 100_002])
+def test_a_step_that_differs_anywhere_is_no_repeat(place):
+    body = bytearray(100_003)
+    before, body[place] = _fingerprint(body), 1
+    assert _fingerprint(memoryview(body)) != before

@@ -8,6 +8,7 @@ from tests.server.faulty import FAULTS
 from tests.server.legal import LEGAL
 from tests.server.stand_in import StandIn
 from tests.support import rules_with
+from tests.trace.samples import TOKENIZER
 
 CACHE_FAULTS = [name for name, fault in FAULTS.items() if fault.rule.endswith("cached-tokens")]
 
@@ -28,6 +29,16 @@ def test_false_hits_are_caught_in_text_too(name, replay, with_text, tokenizer):
     server = StandIn(tokenizer=tokenizer, first_token_seconds=0.01, **FAULTS[name].settings)
     done = replay(with_text, server, "--concurrency", 2 if "overlap" in name else 1)
     assert (done.code, rules_with(done.report, "failed")) == (1, {"trace.replay.cached-tokens"})
+
+
+@pytest.mark.parametrize("excess", [0, 1])
+def test_a_turn_that_leaves_the_reply_out_is_held_to_the_token(excess, replay, tokenizer, tmp_path):
+    server = StandIn(lambda answer: answer.claim(answer.cached and answer.cached + excess), tokenizer, block=1)
+    (first,) = traces.chats(server, 1)
+    length = len(server.encode(prompt := f"{first['prompt']}\nmore"))
+    ids = [*first["hash_ids"][: first["input_length"] // 16], *range(100, 200)][: -(-length // 16)]
+    second = first | {"chat_id": 1, "prompt": prompt, "input_length": length, "hash_ids": ids}
+    assert replay(traces.prepared(tmp_path, [first, second], TOKENIZER), server, "--concurrency", 1).code == excess
 
 
 @pytest.mark.parametrize("name", LEGAL)

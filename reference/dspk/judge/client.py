@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+import numpy as np
+
 from servecheck.reference.dspk import codec
 from servecheck.reference.dspk.describe import describe, name_of
 from servecheck.reference.dspk.judge.reading import Reading, read_exchange
@@ -33,6 +35,7 @@ from servecheck.reference.wire import Buffer, CodecError
 from servecheck.spec.dspk.layouts import EntryFlag, EntryStatus, FrameStatus, Op
 
 REMEMBERED_CONNECTIONS = 256
+_HASHED_BYTES = 4096
 REMEMBERED_STEPS = 4096
 RESYNC = "dspk.client.resync"
 _NEITHER_OLDER_NOR_NEWER = -(1 << 31)
@@ -242,7 +245,7 @@ class ClientJudge:
     def _once(self, session: _Session, header: Header, body: Buffer) -> Iterator[CodecError]:
         if session.slots:
             self.exercised.add("dspk.client.no-repeat")
-        key = session.started_at, hashlib.sha256(body).digest()
+        key = session.started_at, _fingerprint(body)
         if (seq := self._sent.pop(key, None)) is not None:
             yield CodecError("dspk.client.no-repeat", "step_id", "of a new STEP", f"the body of seq {seq} again")
         self._sent[key] = header.seq
@@ -321,3 +324,9 @@ def _reset(session: _Session, body: Buffer, status: int | None) -> None:
         for number, slot in session.slots.items():
             if mask >> number & 1:
                 slot.lo, slot.end, slot.debt, slot.was_reset = 0, 0, None, True
+
+
+def _fingerprint(body: Buffer) -> bytes:
+    """Its ends hold the step_id, the entries and any seeds. Hashing all the rows would be a third of a tap's time."""
+    total = np.frombuffer(body, np.uint64, len(body) // 8).sum()
+    return hashlib.sha256(b"".join([body[:_HASHED_BYTES], body[-_HASHED_BYTES:], total.tobytes()])).digest()
