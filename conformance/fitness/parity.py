@@ -17,6 +17,7 @@ from servecheck.conformance.dspk.drafts.evidence import ODDS
 from servecheck.conformance.fitness.regions import Region, regions_of
 from servecheck.conformance.fitness.rounding import HEADROOM, SCORES, Differences, Floats, Gaps, widest
 from servecheck.reference.findings import Finding, Message
+from servecheck.reference.text import counted
 
 PARITY = "dspk.deployment.parity"
 FEWEST_DRAFTS = 30
@@ -209,5 +210,6 @@ class Parity:
 
     def _example(self, number: int) -> tuple[Message, ...]:
         place, trusted, draft, *_ = self.differences.trials[number]
-        title = f"for example {place.where}, with {len(draft.window)} rows before position {draft.entry.anchor_pos}"
+        rows = counted(len(draft.window), "row")
+        title = f"for example {place.where}, with {rows} before position {draft.entry.anchor_pos}"
         return tuple(map(Message, (title, f"trusted: {shown(trusted)}", f"worker:  {shown(draft)}")))

@@ -10,6 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 from servecheck import runner
 from servecheck.conformance.settings import Settings
 from servecheck.reports.summary import broken
+from tests.dspk.faults.transformer import TRANSFORMER
 from tests.dspk.faulty import FAULTS
 from tests.dspk.lapses import LAPSES
 from tests.dspk.legal import LEGAL
@@ -69,15 +70,16 @@ def complaint(name, seed, whole):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help="workers, or the groups faulty, lapsing and legal")
+    parser.add_argument("names", nargs="*", help="workers, or the groups faulty, rounding, lapsing and legal")
     parser.add_argument("--seeds", type=int, default=1, help="how many seeds to try each worker with")
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--whole", action="store_true", help="run every case, not only those of the broken rule")
     parser.add_argument("--causes", action="store_true", help="measure which rules fail, and which of them first")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="how many workers to try at a time")
     options = parser.parse_args()
-    groups = {"faulty": FAULTS, "lapsing": LAPSES, "legal": LEGAL}
-    outcomes = {"faulty": "caught by their rule", "lapsing": "warned of their SHOULD, and passed", "legal": "passed"}
+    exact = [name for name in FAULTS if name not in TRANSFORMER]
+    groups = {"faulty": exact, "rounding": TRANSFORMER, "lapsing": LAPSES, "legal": LEGAL}
+    outcomes = {"lapsing": "warned of their SHOULD, and passed", "legal": "passed"}
     seeds, wrong, runs = range(options.first_seed, options.first_seed + options.seeds), 0, 0
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
         if options.causes:
@@ -94,7 +96,8 @@ def main():
                     missed.add(name)
                     print(f"WRONG {name}, seed {seed}: {job.result()}", flush=True)
             if names:
-                print(f"{len(names) - len(missed)} of {len(names)} {group} workers {outcomes[group]}", flush=True)
+                outcome = outcomes.get(group, "caught by their rule")
+                print(f"{len(names) - len(missed)} of {len(names)} {group} workers {outcome}", flush=True)
             wrong, runs = wrong + len(missed), runs + len(jobs)
     if not runs:
         parser.error("no worker has such a name")
