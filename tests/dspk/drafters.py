@@ -77,6 +77,24 @@ class Smooth(Noisy):
         return Prediction(logits.astype(np.float32), round(float(mean[0]) * 16) / 16, None)
 
 
+class SaturatedTransformer(TransformerDrafter):
+    """Its confidence is always 1, so a row shows in margins, and seldom in a draft without them."""
+
+    def predict(self, context, drafted):
+        return super().predict(context, drafted)._replace(confidence=1.0)
+
+
+class TiedTransformer(TransformerDrafter):
+    """Two tokens are tied at the last position whatever the window, and the batch decides between them."""
+
+    def predict(self, context, drafted):
+        made = super().predict(context, drafted)
+        if len(drafted) < self._profile.num_spec - 1:
+            return made
+        logits = np.float32([1, 1 + 1e-3 * (self._batch.rows in (2, 3, 5)), *[0] * 30])
+        return made._replace(logits=logits, ids=np.arange(32, dtype=np.int32))
+
+
 class FadingTransformer(TransformerDrafter):
     """Reads every row, but each half as strongly as the next, so that the effect of old ones rounds away."""
 

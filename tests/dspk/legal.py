@@ -105,6 +105,8 @@ LEGAL = {
     "transformer-sharp": legal(drafter="SharpTransformer"),
     "transformer-faint": legal(drafter="FaintTransformer", shape={"window": 32, "max_rows_per_step": 128}),
     "transformer-fading": legal(drafter="FadingTransformer", shape={"window": 48, "max_rows_per_step": 192}),
+    "transformer-saturated": legal(drafter="SaturatedTransformer", shape={"window": 64, "max_rows_per_step": 256}),
+    "transformer-tied": legal(drafter="TiedTransformer"),
     "transformer-deaf-jittery": legal(drafter="DeafJitteryTransformer"),
     "transformer-sampled": legal(drafter="Transformer", **SAMPLED),
     "transformer-jittery-sampled": legal(drafter="JitteryTransformer", **SAMPLED),

@@ -63,6 +63,10 @@ def _symptoms(noise: Noise, place: Place, pair: Pair) -> dict[tuple[Place, Value
     return {(place, value, flip * (value is Value.TOKENS)): size * (value is not Value.TOKENS) for value, size in found}
 
 
+def _rivals(one: Draft, other: Draft) -> frozenset[int]:
+    return next(frozenset(tokens) for tokens in zip(one.tokens, other.tokens, strict=False) if tokens[0] != tokens[1])
+
+
 def require_agreement(session: Session, trial: Trial, like: str, *, rule: str = "") -> None:
     """Rounding has outliers. So a difference in the first window only raises a suspicion, and must then recur."""
     noise, suspects = noise_of(session), dict[tuple[Place, Value, float], float]()
@@ -72,10 +76,15 @@ def require_agreement(session: Session, trial: Trial, like: str, *, rule: str = 
         suspects |= _symptoms(noise, place, pair)
     likeliest, number = sorted(suspects, key=suspects.__getitem__)[-_MOST_SUSPECTS:], 1
     bets = {suspect: Bet(_FLIPS if suspect[1] is Value.TOKENS else _OUTLIERS) for suspect in likeliest}
+    flipped = set[tuple[Place, frozenset[int]]]()
     while bets := {suspect: bet for suspect, bet in bets.items() if bet.is_open}:
         pairs, number = trial(number, {place for place, _, _ in bets}), number + 1
         for (place, value, flip), bet in bets.items():
-            bet.add(place in pairs and (place, value, flip) in _symptoms(noise, place, pairs[place]))
+            recurs = place in pairs and (place, value, flip) in _symptoms(noise, place, pairs[place])
+            if recurs and value is Value.TOKENS:  # two tokens may be tied whatever the window, so they count once
+                recurs = (tie := (place, _rivals(*pairs[place]))) not in flipped
+                flipped.add(tie)
+            bet.add(recurs)
             if bet.won:
                 expected = f"{whereabouts(place, pairs[place][0])} to be the same {like}"
                 differ(noise, pairs[place], value, expected, times=f", which {bet} windows exceeded", rule=rule)

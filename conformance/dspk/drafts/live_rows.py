@@ -6,13 +6,14 @@ in one piece, or the row next to it. Fading has no such cliff.
 """
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import NamedTuple, NoReturn
 
 from servecheck.conformance.cases import fail, undecided
 from servecheck.conformance.dspk.drafts.comparison import LIVE_DATA_RULE
 from servecheck.conformance.dspk.drafts.distance import mask_of, whereabouts
 from servecheck.conformance.dspk.drafts.evidence import Bet
-from servecheck.conformance.dspk.drafts.script import BASE, EVERY_ROW, Change, Place, in_one_piece
+from servecheck.conformance.dspk.drafts.script import BASE, EVERY_ROW, Change, Place, Script, in_one_piece
 from servecheck.conformance.dspk.drafts.twins import SEEN, Twins, learnt_of
 from servecheck.conformance.dspk.session import Draft, Session
 
@@ -107,10 +108,15 @@ def _counts(probe: Probe) -> bool:
     return False
 
 
+def _as_plainly_asked(draft: Draft, s: Script) -> None:
+    """As many rows in one piece. A longer draft, or one with margins, would show an effect that this one cannot."""
+    s.send(len(draft.window), n_out=draft.entry.n_out, margin=bool(draft.margin))
+
+
 def _contrasts(probe: Probe) -> Iterator[tuple[Probe, Probe, str]]:
     """A row without an effect and a like one with, if there is such a pair."""
     rows = len(probe.draft.window)
-    plain = Twins(probe.twins.session, in_one_piece(rows, 0), mask_of(probe.draft))
+    plain = Twins(probe.twins.session, partial(_as_plainly_asked, probe.draft), mask_of(probe.draft))
     if (control := Probe(plain, plain.first.last_place(), probe.age)).shows():
         yield probe, control, "the same row of a window that is sent in one piece from position 0"
         return

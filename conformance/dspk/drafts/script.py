@@ -96,11 +96,12 @@ class Script:
         self.drafts = self.drafts | made if self.watching else made
         return reply
 
-    def send(self, rows: int, first_pos: int = 0, **fields: Any) -> None:
+    def send(self, rows: int, first_pos: int = 0, *, margin: bool = True, **fields: Any) -> None:
         """Any number of rows into one slot, in as few STEPs as the limits allow."""
         most = min(self.window, self.session.step_rows)
         for start in range(0, max(rows, 1), most):
-            self.step(self.entry(min(most, rows - start), first_pos + start, **fields))
+            planned = self.entry(min(most, rows - start), first_pos + start, **fields)
+            self.step(planned, margin=margin and self.session.has_margin)
             fields["new_gen"] = False
 
     def last_place(self) -> Place:

@@ -139,5 +139,10 @@ class _Walker:
             flags=path.choice((0, 0, EntryFlag.RESYNC)),
             n_out=0 if session.sampled else path.choice((0, 0, 0, 0, 1, session.num_spec // 2, session.num_spec - 1)),
             k_window=path.choice((0, 0, 1, 5)),
-            **{"anchor_token": path.randrange(session.terms.vocab_size)} if path.random() < 0.5 else {},
+            **{"anchor_token": self._other_anchor(request.slot)} if path.random() < 0.5 else {},
         )
+
+    def _other_anchor(self, slot: int) -> int:
+        """It differs between windows too, or each would meet the same near-tie."""
+        vocab_size = self.session.terms.vocab_size
+        return (self.s.anchor(slot) + self.path.randrange(vocab_size)) % vocab_size
