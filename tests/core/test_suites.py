@@ -39,7 +39,7 @@ def test_it_runs_against_its_reference_beside_the_others(sixth, tmp_path):
 
 def test_it_has_an_option_that_a_failure_repeats(sixth):
     help_text = sixth("run", "--help", env={"COLUMNS": "200"}).stdout
-    assert all(words in help_text for words in ("--toy-cmd", "Runs a toy.", "gate|toy", "--gate-cmd"))
+    assert all(words in help_text for words in ("--toy-cmd", "Runs a toy.", "client|toy", "--gate-cmd"))
     done = sixth("run", "--toy-cmd", "false", "--profile", "tiny", env=CASES)
     assert done.returncode == 1
     assert "repeat: servecheck run toy --toy-cmd false --profile tiny -k toy:runs_command" in done.stdout

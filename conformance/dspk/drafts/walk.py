@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import dataclass
+from typing import Any
 
 from servecheck.conformance.dspk.drafts.script import Script
 from servecheck.conformance.dspk.entries import Planned
@@ -79,8 +80,8 @@ class _Walker:
             self._load(loads[:together], draft=path.random() < 0.5, new_gen=path.random() < 0.5)
             del loads[:together]
 
-    def _load(self, loads: list[tuple[_Request, int, int]], **fields: int) -> None:
-        each = [
+    def _load(self, loads: list[tuple[_Request, int, int]], **fields: Any) -> None:
+        each: list[tuple[int, int, dict[str, Any]]] = [
             (rows, at, {"slot": r.slot, "generation": r.generation, "mask": r.mask} | fields) for r, rows, at in loads
         ]
         if sum(rows for rows, _, _ in each) <= self.session.step_rows:
