@@ -6,16 +6,15 @@ import json
 import math
 import mmap
 from collections.abc import Iterator
-from dataclasses import dataclass
 from tokenize import TokenError
-from typing import IO, Any, cast
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from servecheck.reference.cache.trace import MAX_DIMENSION, mapped
 from servecheck.reference.errors import InputError
-from servecheck.reference.files import json_lines
+from servecheck.reference.lines import bounded_json_lines
 from servecheck.reference.text import counted, printable
 
 NPY_MAGIC = np.lib.format.MAGIC_PREFIX
@@ -50,33 +49,12 @@ def _parse_npy(data: bytes | mmap.mmap, place: str) -> NDArray[Any]:
     return flat.reshape(shape, order="F" if fortran_order else "C")
 
 
-@dataclass
-class _ModestLines:
-    """Refuses a line before it is parsed if its values would take far more memory than its text."""
-
-    stream: IO[bytes]
-    name: str
-    number: int = 0
-
-    def readline(self, limit: int) -> bytes:
-        line = self.stream.readline(limit)
-        self.number += 1
-        if len(line) > MAX_LINE_CONTAINERS and (
-            line.count(b"[") + line.count(b"{") > MAX_LINE_CONTAINERS or line.count(b",") > MAX_LINE_VALUES
-        ):
-            raise InputError(
-                f"{self.name}, line {self.number}: more than the limit of {MAX_LINE_CONTAINERS} lists and objects, or "
-                f"{MAX_LINE_VALUES} values; put one token on each line"
-            )
-        return line
-
-
 def read_lines(
     stream: IO[bytes], name: str, field: str, layers: int | None, top_k: int | None
 ) -> Iterator[NDArray[Any]]:
     """Arrays of one shape [tokens, layers, picks]. `layers` and `top_k` are for captures that do not hold theirs."""
     shape = None
-    for number, row in json_lines(cast(IO[bytes], _ModestLines(stream, name)), name):
+    for number, row in bounded_json_lines(stream, name, MAX_LINE_CONTAINERS, MAX_LINE_VALUES):
         place = f"{name}, line {number}"
         found = list(_values(row, field)) or (list(_values(row, RESPONSE_FIELD)) if field == TOKEN_FIELD else [])
         if not found:

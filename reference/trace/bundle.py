@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from servecheck.reference.errors import InputError, UsageError
 from servecheck.reference.files import MAX_LINE_BYTES, parse_json, read_text
 from servecheck.reference.findings import Finding
+from servecheck.reference.lines import MAX_VALUES
 from servecheck.reference.schemas import schema_fault
 from servecheck.reference.trace.checks import MEANINGS
-from servecheck.reference.trace.lines import MAX_VALUES
 from servecheck.reference.trace.records import CSV_HEADER, MANIFEST, PRIVATE, PUBLIC, block_count, data_file
 from servecheck.spec.trace.layouts import IDENTITY_BYTES
 

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from servecheck.reference.errors import UsageError
+from servecheck.reference.lines import MAX_VALUES
 from servecheck.reference.progress import Progress, no_progress
 from servecheck.reference.text import counted
 from servecheck.reference.trace.checks import ContractChecks
 from servecheck.reference.trace.clock import TICKS_PER_SECOND, Clock
 from servecheck.reference.trace.identity import TOKEN_BYTES, Chain, block_head
-from servecheck.reference.trace.lines import MAX_VALUES
 from servecheck.reference.trace.preparing import TOKEN_IDENTITY, tokenised, tokenizer_facts
 from servecheck.reference.trace.records import PRIVATE, PUBLIC, block_count, ordered_thresholds
 from servecheck.reference.trace.source import Eligibility, NamedSessions, Row, SourceFile

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import IO, Any, NoReturn, cast
 
 from servecheck.reference.errors import InputError
+from servecheck.reference.lines import bounded_json_lines
 from servecheck.reference.progress import Progress
 from servecheck.reference.text import printable
-from servecheck.reference.trace.lines import bounded_json_lines
 from servecheck.spec.trace.layouts import NO_PARENT
 
 MAX_PROMPT_CHARACTERS = 1 << 24

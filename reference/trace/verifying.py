@@ -12,11 +12,11 @@ from typing import Any
 
 from servecheck.reference.errors import InputError
 from servecheck.reference.findings import Finding
+from servecheck.reference.lines import bounded_json_lines
 from servecheck.reference.progress import Advance, Progress, no_progress
 from servecheck.reference.trace.bundle import Bundle, Fault, PublicRow, require_digest
 from servecheck.reference.trace.leaks import LeakSearch
 from servecheck.reference.trace.ledger import Ledger
-from servecheck.reference.trace.lines import bounded_json_lines
 from servecheck.reference.trace.records import Request, threshold_name
 from servecheck.reference.trace.source import Row
 from servecheck.reference.trace.staging import STAGE

@@ -10,6 +10,7 @@ import typer
 from servecheck.commands.trace.options import Folder, OneThreshold, option
 from servecheck.reference import trace as library
 from servecheck.reference.errors import UsageError
+from servecheck.reference.text import counted
 from servecheck.reference.trace.importing import FORMATS
 from servecheck.terminal import progress, warn
 
@@ -40,7 +41,7 @@ def export(
             warn(warning)
         # Not on stdout, which may be the output.
         print(
-            f"Frontier needs max_tokens of {needs.max_tokens} or more, and at least {needs.blocks} blocks of"
+            f"Frontier needs max_tokens of {needs.max_tokens} or more, and at least {counted(needs.blocks, 'block')} of"
             f" {needs.block_size} tokens for the longest request; {needs.blocks_without_eviction} blocks hold every"
             " request at once",
             file=sys.stderr,

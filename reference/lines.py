@@ -12,13 +12,15 @@ MAX_BLANK_LINES = 1 << 16
 _PIECE_BYTES = 1 << 16
 
 
-def bounded_json_lines(stream: IO[bytes], name: str) -> Iterator[tuple[int, dict[str, Any]]]:
-    return json_lines(cast(IO[bytes], _BoundedLines(stream, name)), name)
+def bounded_json_lines(
+    stream: IO[bytes], name: str, containers: int = MAX_CONTAINERS, values: int = MAX_VALUES
+) -> Iterator[tuple[int, dict[str, Any]]]:
+    return json_lines(cast(IO[bytes], _BoundedLines(stream, name, containers, values)), name)
 
 
 class _BoundedLines:
-    def __init__(self, stream: IO[bytes], name: str) -> None:
-        self._stream, self._name = stream, name
+    def __init__(self, stream: IO[bytes], name: str, containers: int, values: int) -> None:
+        self._stream, self._name, self._containers, self._values = stream, name, containers, values
         self._line = self._blank_lines = 0
 
     def readline(self, _limit: int) -> bytes:
@@ -42,8 +44,8 @@ class _BoundedLines:
             containers += structure.count(b"[") + structure.count(b"{")
             commas += structure.count(b",")
             length += len(piece)
-            self._require(containers, MAX_CONTAINERS, "lists and objects in a line")
-            self._require(commas, MAX_VALUES, "values in a line")
+            self._require(containers, self._containers, "lists and objects in a line")
+            self._require(commas, self._values, "values in a line")
             self._require(length, MAX_LINE_BYTES, "bytes in a line")
             piece = b"" if piece.endswith(b"\n") else self._stream.readline(_PIECE_BYTES)
 
