@@ -13,7 +13,7 @@ from typing import IO, Any
 import numpy as np
 
 from servecheck.reference.errors import InputError, UsageError
-from servecheck.reference.files import MAX_LINE_BYTES, decode_text, parse_json
+from servecheck.reference.files import MAX_LINE_BYTES, blaming_for_space, decode_text, parse_json
 from servecheck.reference.progress import Progress, no_progress
 from servecheck.reference.trace.bundle import Bundle, require_digest
 from servecheck.reference.trace.prefixes import Blocks, PrefixTree
@@ -114,7 +114,7 @@ def open_workload(
     folder: str | Path, sampling_u_max: float | None = None, limit: int | None = None, progress: Progress = no_progress
 ) -> Iterator[Workload]:
     """The first `limit` requests of one threshold. A bad bundle is a UsageError: it says nothing of a server."""
-    with contextlib.ExitStack() as stack:
+    with blaming_for_space(Path(tempfile.gettempdir())), contextlib.ExitStack() as stack:
         try:
             bundle, private = Bundle(folder), None
             bundle.require_pass()

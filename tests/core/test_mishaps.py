@@ -33,6 +33,7 @@ LINES = [
     "trace report <bundle --plot >r.png",
     "cache replay <cache/small.q4rt <cache/keep.txt 20 lru 0 0",
     "cache sweep <cache/small.q4rt --keep <cache/keep.txt --csv >r.csv --json >r.json --plot >r.png",
+    "cache plan <cache/routes.csv --budgets 96MiB --csv >r.csv --json >r.json --plot >r.png",
     "cache import <cache/picks.jsonl >r.q4rt",
     "cache info <cache/small.q4rt",
     f"gate check {GATE} --json >r.json --junit >r.xml",
@@ -41,13 +42,17 @@ LINES = [
     "spec export c -o >r.h",
     "vectors export >new pp3q",
 ]
-# These would serve for ever, or need a model, so they are only tried with a mistake.
+# These would serve for ever, or need a model or a server, so they are only tried with a mistake.
 UNFINISHED = [
     "worker --profile <worker/my-model.json",
     "tap --worker tcp://127.0.0.1:9 --capture >r.jsonl --json >r.json --html >r.html",
+    "bench --worker tcp://127.0.0.1:0 --profile <worker/my-model.json --json >r.json --html >r.html",
+    "parity --worker tcp://127.0.0.1:0 --capture <dspk/capture.jsonl --json >r.json",
+    "trace replay <bundle --url http://127.0.0.1:0 --json >r.json --junit >r.xml --html >r.html",
+    "gate record >new --server-cmd 'false {port}' --prompt <trace/chats.jsonl",
     "cache record no/model <known.txt >r.q4rt",
 ]
-REPORTING = "run-dspk", "gate-check", "gate-compare"
+REPORTING = "run-dspk", "parity", "gate-check", "gate-compare"
 
 INTERRUPTER = """
 import os, sys
