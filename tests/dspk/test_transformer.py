@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import shlex
 import subprocess
 
@@ -87,6 +88,7 @@ WITNESSES = {
     "reads-expired-row": either(lambda x: [[put(x + "abcdefg")], [put("h", 8)]]),
     "reads-rolled-back-row": ROLLED_BACK,
     "q-reads-rolled-back-row": ROLLED_BACK,
+    "idle-slot-loses-rows": ([[put("abcd")]], [[put("abc")], *[[put("e", slot=1)]] * 100, [put("d", 3)]]),
     "short-draft-skips-a-row": ([[put("abcd")]], [[put("abcd", n_out=1)]]),
 }
 """Two histories whose last drafts must differ if the fault's rule is live-data, and otherwise agree."""
@@ -94,7 +96,7 @@ WITNESSES = {
 
 def distance(handle, histories, sampled):
     """How far apart their last drafts begin, over many choices of rows: by q if there is one, else by confidence."""
-    seqs, drafts = iter(range(1, 999)), []
+    seqs, drafts = itertools.count(1), []
     for trial in range(16):
         for side, history in enumerate(histories):
             session = SESSION + side

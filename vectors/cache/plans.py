@@ -126,6 +126,7 @@ def define(build: Builder) -> None:
         ("lfu-repeats", "lfu", "repeats counted as lookups", written("p1 p1 p1 2 2 3 2", 10), 20, lfu, 30),
         ("belady", "belady", "the nearest use evicted", written("1 2 3 1 2", 10), 20, belady, 40),
         ("belady-layers", "belady", "next uses in whole tokens", written("1/1 2/2 1/1", 10, 20), 40, belady, 80),
+        ("belady-sizes", "belady", "distances weighed by size", written("1/1 2/2 2/1 1/1", 10, 20), 50, belady, 70),
         ("figures", "figures", "the prompt in the decode hit rate", written("p1 p2 p3 1 4", 10), 90, lru, 40),
         ("columns", "table-columns", "columns by place, or sizes from a column", shuffled_columns, 80, lru, 80),
         ("gaps", "table-gaps", "a gap read as expert 0", written("p1/ p2/ p3/4 1/0", 10, 20), 200, lru, 70),

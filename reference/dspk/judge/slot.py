@@ -176,7 +176,7 @@ class SlotModel:
         states = self.states if self.states is not None else _could_have_been(entry, result)
         options = [
             outcome._replace(lapse=debt or outcome.lapse)
-            for state, debt in states.items()
+            for state, debt in sorted(states.items(), key=lambda each: bool(each[1]))  # the simpler explanation first
             for outcome in outcomes(state, entry, terms)
         ]
         proper = [outcome for outcome in options if not outcome.lapse] or options
