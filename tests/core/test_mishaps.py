@@ -4,12 +4,14 @@ Each must say so in a line that names the file, without a traceback, and leave e
 """
 
 import json
+import os
 import random
 import resource
 import shlex
 import shutil
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
@@ -158,9 +160,9 @@ def test_an_unwritable_output_is_named(home, line, word, other):
 @pytest.mark.parametrize("line", [line for line in LINES if ">" in line], ids=name)
 def test_a_full_disk_is_named_and_leaves_nothing_half_written(home, line):
     before = state(home)
-    done = attempt(
-        home, [*SERVECHECK, *words(line)], preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (64, 64))
-    )
+    env = os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}  # or Python leaves cut files that later imports choke on
+    limit = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (64, 64))
+    done = attempt(home, [*SERVECHECK, *words(line)], env=env, preexec_fn=limit)
     assert (done.returncode, state(home) == before) == (2, True)
     assert done.stderr.splitlines()[-1].endswith(": File too large")
 
