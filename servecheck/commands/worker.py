@@ -49,7 +49,9 @@ def worker(
     drafter: Annotated[
         str | None,
         typer.Option(
-            metavar="DRAFTER", help="hash (the default), transformer, or MODULE:NAME, which makes one from the profile."
+            "--drafter",
+            metavar="DRAFTER",
+            help="hash (the default), transformer, or MODULE:NAME, which makes one from the profile.",
         ),
     ] = None,
     chaos: Annotated[bool, typer.Option("--chaos", help="Misbehave on a schedule, and judge the client.")] = False,
