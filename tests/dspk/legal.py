@@ -44,7 +44,7 @@ LEGAL = {
             "if header.op == Op.HELLO:",
             "if header.op == Op.STEP: tamper.last_fault_wins(body, self._terms.limits)",
         ),
-        before(worker, "own = self._own", "if hello.shape != self._own.shape: return 3"),
+        before(worker, "own = self._own", "if hello.shape != self._own.shape: return FrameStatus.CONFIG_MISMATCH"),
     ),
     "errors-have-text": legal(on_frame("if status > 3: reply = b'no'")),
     "bad-entry-empties": legal(
