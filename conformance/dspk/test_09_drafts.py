@@ -119,6 +119,7 @@ def test_n_out_above_n(session: Session) -> None:
     if session.sampled:
         not_applicable("a sampled session should refuse such an n_out")
     for n_out in sorted({min(session.num_spec + 1, 255), 255}):
+        session.restart()  # the comparison below leaves newer generations behind
         assert session.step(entry(n_out=n_out)).entries[0].status in APPLIED
         _with_n_out(session, [n_out])
 
