@@ -154,6 +154,15 @@ def blaming_for_space(path: Path) -> Iterator[None]:
         raise
 
 
+@contextlib.contextmanager
+def scratch_file() -> Iterator[IO[bytes]]:
+    """A temporary file. If the block runs out of room, the error names its folder."""
+    import tempfile
+
+    with blaming_for_space(Path(tempfile.gettempdir())), tempfile.TemporaryFile() as file:
+        yield file
+
+
 def read_files(folder: Path) -> dict[str, bytes]:
     """Every file under a folder, by its path within it. A missing folder has none."""
     return {

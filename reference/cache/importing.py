@@ -1,7 +1,6 @@
 """Picks from any file that holds them, and ids-only traces from other tools' captures."""
 
 import os
-import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from io import BufferedReader
@@ -20,7 +19,7 @@ from servecheck.reference.cache.routes import read_routes
 from servecheck.reference.cache.simulator import replay
 from servecheck.reference.cache.trace import MAX_DIMENSION, trace_in, write_trace
 from servecheck.reference.errors import InputError
-from servecheck.reference.files import blaming_for_space
+from servecheck.reference.files import scratch_file
 from servecheck.reference.text import counted, printable
 from servecheck.spec.cache.constants import MAGIC
 
@@ -107,7 +106,7 @@ def import_capture(source: Source, output: Path) -> tuple[tuple[int, ...], list[
 def _spooled(chunks: Iterable[NDArray[Any]], name: str, gaps: bool = False) -> NDArray[np.uint16]:
     """The chunks end to end in a temporary file, so that a long capture takes no memory."""
     tokens, shape = 0, (0, 0)
-    with blaming_for_space(Path(tempfile.gettempdir())), tempfile.TemporaryFile() as spool:
+    with scratch_file() as spool:
         for chunk in filter(len, chunks):
             shape = chunk.shape[1:]
             if max(shape) > MAX_DIMENSION:

@@ -6,14 +6,12 @@ A prompt passes through few holders: on average, their number grows at most with
 """
 
 import os
-import tempfile
 from collections.abc import Callable, Iterator
 from itertools import repeat
 from operator import attrgetter
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from servecheck.reference.files import blaming_for_space
+from servecheck.reference.files import scratch_file
 from servecheck.reference.progress import Progress, no_progress
 from servecheck.reference.trace.bundle import Bundle, PublicRow
 from servecheck.spec.trace.layouts import IDENTITY_BYTES
@@ -41,7 +39,7 @@ def timeline(
 ) -> Iterator[tuple[Timed, Taken]]:
     """`blocks_of` picks the identities that can be shared. Requests at one time keep the order of the file."""
     requests, offset = [], 0
-    with blaming_for_space(Path(tempfile.gettempdir())), tempfile.TemporaryFile() as file:
+    with scratch_file() as file:
         with progress("Reading", entry["selected_requests"]) as advance:
             for row in bundle.rows(entry):
                 blocks, lengths = blocks_of(row), (row.input_length, row.output_length)

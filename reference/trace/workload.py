@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import tempfile
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from typing import IO, Any
 import numpy as np
 
 from servecheck.reference.errors import InputError, UsageError
-from servecheck.reference.files import MAX_LINE_BYTES, blaming_for_space, decode_text, parse_json
+from servecheck.reference.files import MAX_LINE_BYTES, decode_text, parse_json, scratch_file
 from servecheck.reference.progress import Progress, no_progress
 from servecheck.reference.trace.bundle import Bundle, require_digest
 from servecheck.reference.trace.prefixes import Blocks, PrefixTree
@@ -114,7 +113,7 @@ def open_workload(
     folder: str | Path, sampling_u_max: float | None = None, limit: int | None = None, progress: Progress = no_progress
 ) -> Iterator[Workload]:
     """The first `limit` requests of one threshold. A bad bundle is a UsageError: it says nothing of a server."""
-    with blaming_for_space(Path(tempfile.gettempdir())), contextlib.ExitStack() as stack:
+    with scratch_file() as file, contextlib.ExitStack() as stack:
         try:
             bundle, private = Bundle(folder), None
             bundle.require_pass()
@@ -122,7 +121,7 @@ def open_workload(
             if bundle.private and (digest := entry["real_requests_private_sha256"]):
                 require_digest(path := bundle.path(bundle.private, entry), digest)
                 private = stack.enter_context(path.open("rb"))
-            workload = Workload(bundle.block_size, Scratch(stack.enter_context(tempfile.TemporaryFile())), private)
+            workload = Workload(bundle.block_size, Scratch(file), private)
             workload.read(bundle, entry, limit, progress)
         except InputError as error:
             raise UsageError(str(error)) from None
