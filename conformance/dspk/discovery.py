@@ -58,20 +58,11 @@ class Discovery:
                 status, about = self._hello(attempt)
                 if status == FrameStatus.OK:
                     if about is None or not (about.max_slots and about.max_rows_per_step):
-                        fail(
-                            "a whole body with limits above 0",
-                            about or "another length",
-                            rule="dspk.hello.reply",
-                        )
+                        fail("a whole body with limits above 0", about or "another length", rule="dspk.hello.reply")
                     return Facts(self._profile, attempt, about, before_hello)
                 refused = refused if refused and status != FrameStatus.CONFIG_MISMATCH else (attempt, status)
         if refused is None:
-            fail(
-                "a refusal with the whole body",
-                "none",
-                rule="dspk.hello.refusal-body",
-                field="body_len",
-            )
+            fail("a refusal with the whole body", "none", rule="dspk.hello.refusal-body", field="body_len")
         return self._explain(*refused)
 
     def _first_contact(self) -> HelloReply | None:

@@ -21,8 +21,12 @@ def command_line(description: str | None = None) -> typer.Typer:
     )
 
 
+def option(metavar: str, description: str, *flags: str) -> Any:
+    return typer.Option(*flags, metavar=metavar, help=description)
+
+
 def file_option(flag: str, description: str) -> Any:
-    return typer.Option(flag, metavar="FILE", help=description)
+    return option("FILE", description, flag)
 
 
 def chosen_contracts(names: Sequence[str] | None) -> list[str]:

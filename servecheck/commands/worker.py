@@ -15,8 +15,7 @@ import typer
 
 from servecheck.commands.common import command_line, file_option
 from servecheck.commands.reporting import HtmlReport, JsonReport, conclude
-from servecheck.commands.tap import _Recorder
-from servecheck.commands.traffic import Strict, audit_report
+from servecheck.commands.traffic import Recorder, Strict, audit_report
 from servecheck.conformance.results import Report
 from servecheck.reference.dspk.chaos.catalogue import schedule
 from servecheck.reference.dspk.chaos.server import ChaosServer
@@ -95,7 +94,7 @@ def worker(
 def _misbehave(
     fickle: FickleWorker, address: Address, cues: Iterable[Cue], deadline: float, capture: Path | None, *, strict: bool
 ) -> Report:
-    recorder = _Recorder(Audit(Side.CLIENT))
+    recorder = Recorder(Audit(Side.CLIENT))
 
     def observe(exchange: Exchange, mischief: str) -> None:
         if mischief:

@@ -1,33 +1,29 @@
 """`servecheck gate record`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from servecheck.commands.common import file_option
+from servecheck.commands.common import file_option, option
 from servecheck.reference.errors import UsageError
 from servecheck.reference.text import printable
 from servecheck.terminal import progress, warn
 
 
-def _option(metavar: str, description: str, *flags: str) -> Any:
-    return typer.Option(*flags, metavar=metavar, help=description)
-
-
 def record(
     directory: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder for the bundle.")],
     prompt: Annotated[Path, file_option("--prompt", "The text of the cold request.")],
-    server_cmd: Annotated[str | None, _option("CMD", "Starts a server on {port}, afresh for each sample.")] = None,
-    url: Annotated[str | None, _option("URL", "A running server; each cold prompt is made new.", "--url")] = None,
-    model: Annotated[str | None, _option("NAME", "The model to ask for.  [default: the server's only one]")] = None,
+    server_cmd: Annotated[str | None, option("CMD", "Starts a server on {port}, afresh for each sample.")] = None,
+    url: Annotated[str | None, option("URL", "A running server; each cold prompt is made new.", "--url")] = None,
+    model: Annotated[str | None, option("NAME", "The model to ask for.  [default: the server's only one]")] = None,
     model_file: Annotated[Path | None, file_option("--model-file", "The weights, for their digest.")] = None,
-    extension: Annotated[str, _option("TEXT", "The turn that extends the chat.")] = "Now say that in one sentence.",
-    max_tokens: Annotated[int, _option("N", "The token limit of each response.")] = 16,
-    samples: Annotated[int, _option("N", "How many times to send both requests.")] = 3,
-    max_busy: Annotated[float | None, _option("PERCENT", "Stop if this host is busier before a sample.")] = None,
-    timeout: Annotated[float, _option("SECONDS", "How long one whole response may take.")] = 600.0,
-    startup_timeout: Annotated[float, _option("SECONDS", "How long the server may take to start.")] = 600.0,
+    extension: Annotated[str, option("TEXT", "The turn that extends the chat.")] = "Now say that in one sentence.",
+    max_tokens: Annotated[int, option("N", "The token limit of each response.")] = 16,
+    samples: Annotated[int, option("N", "How many times to send both requests.")] = 3,
+    max_busy: Annotated[float | None, option("PERCENT", "Stop if this host is busier before a sample.")] = None,
+    timeout: Annotated[float, option("SECONDS", "How long one whole response may take.")] = 600.0,
+    startup_timeout: Annotated[float, option("SECONDS", "How long the server may take to start.")] = 600.0,
 ) -> None:
     """Measure a cold request and its extension on an OpenAI-style server, and write the evidence as a bundle.
 

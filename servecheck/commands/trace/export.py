@@ -7,7 +7,8 @@ from typing import Annotated
 
 import typer
 
-from servecheck.commands.trace.options import Folder, OneThreshold, option
+from servecheck.commands.common import option
+from servecheck.commands.trace.options import Folder, OneThreshold
 from servecheck.reference import trace as library
 from servecheck.reference.errors import UsageError
 from servecheck.reference.text import counted

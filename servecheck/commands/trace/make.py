@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
-from servecheck.commands.trace.options import option
+from servecheck.commands.common import option
 from servecheck.reference import trace as library
 from servecheck.reference.errors import InputError
 from servecheck.reference.text import counted

@@ -2,16 +2,12 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
+from servecheck.commands.common import option
 from servecheck.reference.trace.records import FILE_NAMES, MANIFEST
-
-
-def option(metavar: str, description: str, *flags: str) -> Any:
-    return typer.Option(*flags, metavar=metavar, help=description)
-
 
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A bundle, or its public half.")]
 OneThreshold = Annotated[float | None, option("U", "Which threshold to read.  [default: the largest]")]

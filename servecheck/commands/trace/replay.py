@@ -7,8 +7,9 @@ from typing import Annotated
 
 import typer
 
+from servecheck.commands.common import option
 from servecheck.commands.reporting import HtmlReport, JsonReport, JunitReport, conclude
-from servecheck.commands.trace.options import Folder, OneThreshold, bundle_files, option
+from servecheck.commands.trace.options import Folder, OneThreshold, bundle_files
 from servecheck.conformance.settings import Settings
 from servecheck.reference.errors import UsageError
 from servecheck.reference.files import check_outputs

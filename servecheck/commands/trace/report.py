@@ -10,8 +10,9 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
+from servecheck.commands.common import option
 from servecheck.commands.tables import each_of, list_option, print_table
-from servecheck.commands.trace.options import Folder, OneThreshold, option
+from servecheck.commands.trace.options import Folder, OneThreshold
 from servecheck.reference import trace as library
 from servecheck.reference.errors import UsageError
 from servecheck.reference.files import check_outputs
