@@ -57,6 +57,7 @@ def test_names_only_the_first_lines(run):
 @pytest.mark.parametrize(
     ("data", "cause"),
     [(gzip.compress(b"\n" * 99)[:-9], "gzip data is cut"), ("{}".encode("utf-16"), "not UTF-8"), (b"", "no rows")],
+    ids=["cut-gzip", "utf-16", "empty"],  # gzip's bytes hold the time, and parallel workers must agree on the ids
 )
 def test_a_wrong_file(run, data, cause):
     code, _, err = run(data)
