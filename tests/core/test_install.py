@@ -24,7 +24,8 @@ def session():
 
 
 def call(*command, cwd=None):
-    env = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "PYTEST"))}
+    ours = "PYTHON", "PYTEST", "PIP_COMPILE"  # a user's pip compiles what it installs, though tox's does not
+    env = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
     done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
     return done.stdout
