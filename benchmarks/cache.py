@@ -16,8 +16,8 @@ import numpy as np
 
 from benchmarks.cost import SERVECHECK, cost_of
 from servecheck.reference.cache import Options, Policy, miss_curve, model, read_trace, replay, write_trace
-from servecheck.reference.cache.arrays import ids_of
-from servecheck.reference.cache.trace import HEADER
+from servecheck.reference.cache.q4rt.arrays import ids_of
+from servecheck.reference.cache.q4rt.trace import HEADER
 from servecheck.spec.cache.constants import DEFAULT_TOP_K, FORMAT_VERSION, MAGIC
 from servecheck.vectors.cache.traces import keep_text, random_tokens, trace_bytes
 

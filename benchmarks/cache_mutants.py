@@ -17,7 +17,7 @@ from servecheck.conformance.cache import judge
 from servecheck.conformance.cache.generated import RECIPES, TRIALS
 from servecheck.conformance.cache.target import Run, Trial
 from servecheck.conformance.cases import Violation
-from servecheck.conformance.command import Completed
+from servecheck.conformance.process.command import Completed
 from servecheck.vectors.store import load
 
 SWAPS = {

@@ -11,9 +11,9 @@ from random import Random
 
 from tokenizers import ByteLevelBPETokenizer
 
-from servecheck.reference.trace.bundle import DenseIds
-from servecheck.reference.trace.identity import TOKEN_BYTES
-from servecheck.reference.trace.tokenising import encoder_for, load_tokenizer
+from servecheck.reference.trace.ingest.tokenising import encoder_for, load_tokenizer
+from servecheck.reference.trace.store.bundle import DenseIds
+from servecheck.reference.trace.store.identity import TOKEN_BYTES
 from servecheck.spec.trace.layouts import DEFAULT_SOURCE_BLOCK_SIZE, NO_PARENT
 
 START, END = "<|im_start|>", "<|im_end|>"

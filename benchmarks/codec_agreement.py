@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.codec_support import baseline_parser
-from servecheck.conformance.codec import generate
+from servecheck.conformance.codec import generated
 from servecheck.conformance.codec.generated import trailer_defects
 from servecheck.reference import dspk, pp3q
 from servecheck.reference.dspk import CodecError
@@ -85,28 +85,28 @@ def outcome(job: Callable[[], Any], *errors: type[Exception]) -> Any:
 
 def dspk_pairs(rng: random.Random, old: ModuleType) -> Iterator[tuple[str, object, object]]:
     """What is compared, the baseline's result, and ours."""
-    data = forms.build("frame", generate.sample(rng, "frame").form)
+    data = forms.build("frame", generated.sample(rng, "frame").form)
     header, body = dspk.decode_frame(data)
     theirs = old.AppHeader.decode(data)
     yield "decode frame", dataclasses.astuple(theirs), tuple(header)
     ours = dspk.encode_frame(header.op, header.seq, header.session, body, status=header.status)
     yield "encode frame", old.reply(theirs, header.status, bytes(body)), ours
 
-    data = forms.build("hello", generate.sample(rng, "hello").form)
+    data = forms.build("hello", generated.sample(rng, "hello").form)
     hello, theirs = dspk.decode_hello(data), old.Hello.decode(data)
     named = hello._asdict() | {"client_name": hello.client_name.rstrip(b"\0").decode()}
     yield "decode HELLO", vars(theirs) | {"reserved": 0}, named
     yield "encode HELLO", theirs.encode(), dspk.encode_hello(hello)
-    about = dspk.decode_hello_reply(forms.build("hello_reply", generate.sample(rng, "hello_reply").form))
+    about = dspk.decode_hello_reply(forms.build("hello_reply", generated.sample(rng, "hello_reply").form))
     theirs = old.hello_reply(*about[:-1], about.worker_name.rstrip(b"\0").decode())
     yield "encode HELLO reply", theirs, dspk.encode_hello_reply(about)
 
     for message in ("step", "sampled_step"):
-        sample = generate.sample(rng, message)
+        sample = generated.sample(rng, message)
         data, limits = forms.build(message, sample.form), dspk.Limits(*(sample.limits or {}).values())
         yield "decode STEP", *step_values(old, data, limits)
         # Every slot is in range here, since the baseline leaves that check to its caller.
-        yield "damaged STEP", *step_values(old, generate.damaged(rng, data), limits._replace(max_slots=256))
+        yield "damaged STEP", *step_values(old, generated.damaged(rng, data), limits._replace(max_slots=256))
         if not (step := dspk.decode_step(data)).metas:
             entries, head = [old.ReqEntry(**entry._asdict()) for entry in step.entries], step.header
             theirs = old.encode_step(head.step_id, entries, bytes(step.rows), head.row_bytes, head.step_flags)
@@ -115,13 +115,13 @@ def dspk_pairs(rng: random.Random, old: ModuleType) -> Iterator[tuple[str, objec
             )
             yield "encode STEP", theirs, dspk.encode_step(made)
 
-    data = forms.build("step_reply", generate.sample(rng, "step_reply").form)
+    data = forms.build("step_reply", generated.sample(rng, "step_reply").form)
     reply = dspk.decode_step_reply(data)
     top = reply.header
     theirs = old.encode_step_reply(top.step_id, top.num_spec, *reply[1:5], top.worker_us, top.recv_to_send_us)
     yield "encode reply", theirs, dspk.encode_step_reply(reply)
     yield "decode reply", *reply_values(old, data)
-    broken = generate.damaged(rng, data)
+    broken = generated.damaged(rng, data)
     if len(broken) < 16 or not broken[12] & old.REPLY_SAMPLED:  # this baseline knows nothing of trailers
         yield "damaged reply", *reply_values(old, broken)
 
@@ -146,14 +146,14 @@ def comparable(*values: Any) -> list[object]:
 
 
 def pp3q_pairs(rng: random.Random, old: ModuleType) -> Iterator[tuple[str, object, object]]:
-    valid = generate.exchange(rng, sampled=True)
+    valid = generated.exchange(rng, sampled=True)
     body, at = valid.body, valid.trailer_offset
     shape = len(valid.reply["entries"]), valid.reply["num_spec"]
     trailer = pp3q.decode_trailer(body, at, *shape)
     yield "decode trailer", comparable(*old.unpack_q(body, at, *shape)), comparable(*trailer)
     yield "encode trailer", old.append_q(body[:at], *trailer), pp3q.append_trailer(body[:at], trailer)
     defective = rng.choice(list(trailer_defects(rng, valid))).applied_to(valid)
-    damaged = valid.sent_as(forms.resealed(body[:at] + generate.damaged(rng, body[at:])))
+    damaged = valid.sent_as(forms.resealed(body[:at] + generated.damaged(rng, body[at:])))
     for name, exchange in ("valid", valid), ("defective", defective), ("damaged", damaged):
         yield f"validate {name} trailer", *trailer_verdicts(old, exchange.body, exchange.trailer_context())
 

@@ -25,7 +25,7 @@ RATE, LAG_PROMPT, MEMORY_PROMPT, CPU_PROMPT, CPU_OUTPUT = 100, 2048, 8192, 256, 
 
 @contextlib.contextmanager
 def serving(*options):
-    command = [sys.executable, ROOT / "tests/server/stand_in.py", *map(str, options)]
+    command = [sys.executable, ROOT / "tests/mutants/replay/stand_in.py", *map(str, options)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             yield server.stdout.readline().split()[-1]

@@ -9,8 +9,8 @@ from servecheck.conformance.cache import judge
 from servecheck.conformance.cache.generated import TRIALS, Recipe
 from servecheck.conformance.cache.target import Planner, Run, Simulator, Trial
 from servecheck.conformance.cases import not_applicable
-from servecheck.conformance.command import side_by_side
-from servecheck.conformance.forked import suite_command
+from servecheck.conformance.process.command import side_by_side
+from servecheck.conformance.process.forked import suite_command
 from servecheck.conformance.settings import Settings
 from servecheck.vectors.store import Vector, load
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from servecheck.conformance.cache.target import Run
 from servecheck.conformance.cases import Case, fail, require
-from servecheck.conformance.command import Completed
+from servecheck.conformance.process.command import Completed
 from servecheck.reference.findings import Finding, Message
 from servecheck.reference.text import printable
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from servecheck.conformance.command import MAX_OUTPUT, Command, Completed
+from servecheck.conformance.process.command import MAX_OUTPUT, Command, Completed
 from servecheck.vectors.cache.traces import expanded
 from servecheck.vectors.store import Vector, golden_folder
 

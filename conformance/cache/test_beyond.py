@@ -5,7 +5,7 @@ import json
 from servecheck.conformance.cache import judge
 from servecheck.conformance.cache.target import Run
 from servecheck.conformance.cases import Case, each_vector, fail, not_applicable, require
-from servecheck.conformance.command import Completed
+from servecheck.conformance.process.command import Completed
 from servecheck.reference.cache.result import RESULT_FORMAT
 from servecheck.reference.findings import Finding
 from servecheck.reference.text import printable

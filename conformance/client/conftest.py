@@ -5,7 +5,7 @@ import pytest
 from servecheck.conformance.cases import Case
 from servecheck.conformance.client.director import Director, Theatre
 from servecheck.conformance.client.target import ClientAdapter
-from servecheck.conformance.command import Command
+from servecheck.conformance.process.command import Command
 from servecheck.conformance.settings import Settings
 
 

@@ -9,12 +9,12 @@ import numpy as np
 
 from servecheck.conformance.client.generated import Ask, Engine
 from servecheck.conformance.client.target import shown
+from servecheck.conformance.dspk.judge.client import ClientJudge
+from servecheck.conformance.dspk.judge.reading import Reading
 from servecheck.reference.dspk import codec
+from servecheck.reference.dspk.capture import Exchange
 from servecheck.reference.dspk.describe import describe
-from servecheck.reference.dspk.judge.client import ClientJudge
-from servecheck.reference.dspk.judge.reading import Reading
 from servecheck.reference.dspk.messages import APPLIED, NEED_DRAFT, Entry, Missing, SampleMeta, Step, Terms
-from servecheck.reference.dspk.traffic.capture import Exchange
 from servecheck.reference.dspk.worker.slot import Slot
 from servecheck.reference.findings import Finding
 from servecheck.reference.wire import CodecError

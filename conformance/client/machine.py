@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
 from servecheck.conformance.client.director import HURRIED, Casting, Director
+from servecheck.conformance.client.faulty_worker import catalogue
+from servecheck.conformance.client.faulty_worker.turn import Cue, Mischief, Occasion
 from servecheck.conformance.client.generated import SHAPES, Batch, Kind, Move, alike
 from servecheck.conformance.client.stage import Broken, Stage
-from servecheck.reference.dspk.chaos import catalogue
-from servecheck.reference.dspk.chaos.turn import Cue, Mischief, Occasion
 from servecheck.reference.dspk.profile import Profile
 from servecheck.reference.findings import Finding
 

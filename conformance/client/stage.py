@@ -8,16 +8,16 @@ from dataclasses import replace
 from typing import NoReturn
 
 from servecheck.conformance.cases import Violation
+from servecheck.conformance.client.faulty_worker.catalogue import provoked
+from servecheck.conformance.client.faulty_worker.server import ChaosServer, Link
+from servecheck.conformance.client.faulty_worker.turn import Cue, Occasion
 from servecheck.conformance.client.generated import Batch, Engine, Kind, alike
 from servecheck.conformance.client.judge import Judge, Round, draft_findings
 from servecheck.conformance.client.target import DEADLINE, ClientAdapter, Policy, Setup
 from servecheck.conformance.client.transcript import side_by_side
 from servecheck.conformance.client.worker import StockWorker
-from servecheck.reference.dspk.chaos.catalogue import provoked
-from servecheck.reference.dspk.chaos.server import ChaosServer, Link
-from servecheck.reference.dspk.chaos.turn import Cue, Occasion
+from servecheck.reference.dspk.capture import Exchange
 from servecheck.reference.dspk.profile import Profile
-from servecheck.reference.dspk.traffic.capture import Exchange
 from servecheck.reference.dspk.transport import Address
 from servecheck.reference.findings import Finding, Message
 from servecheck.reference.text import counted

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from servecheck.conformance.cases import CannotRun, fail
+from servecheck.conformance.client.faulty_worker.server import ChaosServer
 from servecheck.conformance.client.generated import Ask
 from servecheck.conformance.codec.target import Adapter
-from servecheck.conformance.command import Command
-from servecheck.reference.dspk.chaos.server import ChaosServer
+from servecheck.conformance.process.command import Command
 from servecheck.reference.dspk.profile import Profile
 from servecheck.reference.dspk.transport import SCHEMES
 from servecheck.reference.text import printable

@@ -4,14 +4,14 @@ import itertools
 
 from servecheck.conformance.cases import rule
 from servecheck.conformance.client.director import Director
+from servecheck.conformance.client.faulty_worker.catalogue import HARMLESS
+from servecheck.conformance.client.faulty_worker.turn import Cue, Mischief
 from servecheck.conformance.client.generated import ODD_SHAPES, Kind, Move, alike, mixed
 from servecheck.conformance.client.judge import SEED, TRUE_DRAFT, WINDOW
 from servecheck.conformance.client.stage import RECOVERS, Stage
 from servecheck.conformance.client.target import Policy
-from servecheck.conformance.dspk.variants import each
-from servecheck.reference.dspk.chaos.catalogue import HARMLESS
-from servecheck.reference.dspk.chaos.turn import Cue, Mischief
-from servecheck.reference.dspk.judge.request import RESERVED_ZERO, WELL_FORMED
+from servecheck.conformance.dspk.judge.request import RESERVED_ZERO, WELL_FORMED
+from servecheck.conformance.dspk.scenarios.variants import each
 from servecheck.reference.dspk.profile import Profile
 
 KINDS = {kind.name.lower(): kind for kind in Kind}

@@ -5,16 +5,16 @@ from functools import partial
 
 from servecheck.conformance.cases import not_applicable, rule
 from servecheck.conformance.client.director import HURRIED, RELAXED, Director
+from servecheck.conformance.client.faulty_worker import catalogue
+from servecheck.conformance.client.faulty_worker.catalogue import MISCHIEFS, named
+from servecheck.conformance.client.faulty_worker.turn import Cue, Mischief
 from servecheck.conformance.client.generated import Batch, Kind, Move, alike, deck, mixed
 from servecheck.conformance.client.judge import INVALID_REPLY, TRUE_DRAFT, WINDOW
 from servecheck.conformance.client.stage import HANG_UP, RECOVERS, Stage
 from servecheck.conformance.client.target import DEADLINE, SURVIVES
-from servecheck.conformance.dspk.variants import each
-from servecheck.reference.dspk.chaos import catalogue
-from servecheck.reference.dspk.chaos.catalogue import MISCHIEFS, named
-from servecheck.reference.dspk.chaos.turn import Cue, Mischief
-from servecheck.reference.dspk.judge.client import RESYNC
-from servecheck.reference.dspk.judge.request import HANDSHAKE, RESERVED_ZERO, WELL_FORMED
+from servecheck.conformance.dspk.judge.client import RESYNC
+from servecheck.conformance.dspk.judge.request import HANDSHAKE, RESERVED_ZERO, WELL_FORMED
+from servecheck.conformance.dspk.scenarios.variants import each
 
 FOR_ANY_MISCHIEF = Move(Kind.SHORT, draw=False), Move(Kind.SHORT), Move(draft=False), Move(Kind.HEIR)
 """A batch that has whatever a mischief may need: a greedy draft, a draw, no draft, and an anchor below W."""

@@ -5,13 +5,13 @@ import time
 
 from servecheck.conformance.cases import rule
 from servecheck.conformance.client.director import HURRIED, RELAXED, Director
+from servecheck.conformance.client.faulty_worker.catalogue import FATALITIES, MISCHIEFS, SLUGGISH, named, provoked
+from servecheck.conformance.client.faulty_worker.turn import Cue, Mischief
 from servecheck.conformance.client.generated import DEPLOYED_SHAPE, Kind, Move, alike, mixed
 from servecheck.conformance.client.judge import Round
 from servecheck.conformance.client.stage import RECOVERS, Stage
 from servecheck.conformance.client.target import DEADLINE, Policy
-from servecheck.conformance.dspk.variants import each
-from servecheck.reference.dspk.chaos.catalogue import FATALITIES, MISCHIEFS, SLUGGISH, named, provoked
-from servecheck.reference.dspk.chaos.turn import Cue, Mischief
+from servecheck.conformance.dspk.scenarios.variants import each
 from servecheck.reference.dspk.messages import NEED_DRAFT
 from servecheck.reference.findings import Finding
 from servecheck.reference.text import counted

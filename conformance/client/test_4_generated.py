@@ -14,7 +14,7 @@ from servecheck.conformance.client.director import Director
 from servecheck.conformance.client.judge import TRUE_DRAFT, WINDOW
 from servecheck.conformance.client.machine import Conversation, Search
 from servecheck.conformance.client.stage import RECOVERS, Broken
-from servecheck.reference.dspk.judge.client import RESYNC
+from servecheck.conformance.dspk.judge.client import RESYNC
 
 CONVERSATIONS, ACTIONS = 8, 25
 

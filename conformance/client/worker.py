@@ -5,8 +5,8 @@ from functools import cache
 
 import numpy as np
 
+from servecheck.conformance.client.faulty_worker.turn import FickleWorker
 from servecheck.reference.dspk import codec
-from servecheck.reference.dspk.chaos.turn import FickleWorker
 from servecheck.reference.dspk.messages import APPLIED, EntryResult, Step
 from servecheck.reference.dspk.profile import Profile
 from servecheck.reference.dspk.worker.drafts import DraftTable

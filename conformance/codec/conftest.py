@@ -5,7 +5,7 @@ import pytest
 from servecheck.conformance.cases import Case
 from servecheck.conformance.codec.judge import Examiner
 from servecheck.conformance.codec.target import Adapter
-from servecheck.conformance.command import Command
+from servecheck.conformance.process.command import Command
 from servecheck.conformance.settings import Settings
 
 _ROUNDS = 25

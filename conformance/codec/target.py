@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import IO, Any, Protocol, cast
 
 from servecheck.conformance.cases import CannotRun
-from servecheck.conformance.command import Command, stop
+from servecheck.conformance.process.command import Command, stop
 from servecheck.reference.errors import InputError
 from servecheck.reference.files import decode_text, parse_json
 from servecheck.reference.text import printable

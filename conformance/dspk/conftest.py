@@ -8,14 +8,14 @@ from pathlib import Path
 import pytest
 
 from servecheck.conformance.cases import CannotRun, Case, Violation, not_applicable
-from servecheck.conformance.command import Command
-from servecheck.conformance.dspk.controls import find_the_cause
-from servecheck.conformance.dspk.discovery import Discovery, Facts, stranger
-from servecheck.conformance.dspk.link import Link, with_log
+from servecheck.conformance.dspk.driver.discovery import Discovery, Facts, stranger
+from servecheck.conformance.dspk.driver.link import Link, with_log
+from servecheck.conformance.dspk.driver.target import WorkerTarget
+from servecheck.conformance.dspk.root_cause import find_the_cause
 from servecheck.conformance.dspk.session import Session
-from servecheck.conformance.dspk.target import WorkerTarget
+from servecheck.conformance.process.command import Command
+from servecheck.conformance.process.service import Startup, progress_on_stderr
 from servecheck.conformance.recorder import CASE
-from servecheck.conformance.service import Startup, progress_on_stderr
 from servecheck.conformance.settings import STARTUP_SECONDS, Settings
 from servecheck.reference.dspk.profile import load_profile
 from servecheck.reference.dspk.server import serving

@@ -14,7 +14,7 @@ from servecheck.conformance.cases import Violation
 from servecheck.conformance.dspk.drafts.comparison import ANY_ROUTE_RULE, differ, is_certain
 from servecheck.conformance.dspk.drafts.noise import Noise, noise_of
 from servecheck.conformance.dspk.entries import U32_MAX, Planned, entry
-from servecheck.conformance.dspk.events import EVENTS
+from servecheck.conformance.dspk.scenarios.events import EVENTS
 from servecheck.conformance.dspk.session import Session
 from servecheck.reference.dspk.messages import APPLIED
 from servecheck.reference.findings import Finding

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from servecheck.conformance.cases import Case, Violation, not_applicable, require, undecided
-from servecheck.conformance.dspk.discovery import Facts
+from servecheck.conformance.dspk.driver.discovery import Facts
+from servecheck.conformance.dspk.driver.link import Link, Reply, is_must, with_log
+from servecheck.conformance.dspk.driver.target import WorkerTarget
 from servecheck.conformance.dspk.entries import GENERATION, HELD, ROW_IDS, U32_MAX, Planned, Row, entry, rows_data
-from servecheck.conformance.dspk.link import Link, Reply, is_must, with_log
-from servecheck.conformance.dspk.target import WorkerTarget
 from servecheck.reference.dspk import codec
 from servecheck.reference.dspk.messages import APPLIED, Entry, SampleMeta, Step, StepReply
 from servecheck.reference.findings import Finding

@@ -2,10 +2,10 @@ from collections.abc import Callable
 from typing import Any
 
 from servecheck.conformance.cases import not_applicable, require, rule
-from servecheck.conformance.dspk.controls import require_state_kept
 from servecheck.conformance.dspk.entries import U32_MAX, entry
+from servecheck.conformance.dspk.root_cause import require_state_kept
+from servecheck.conformance.dspk.scenarios.variants import each
 from servecheck.conformance.dspk.session import Session
-from servecheck.conformance.dspk.variants import each
 from servecheck.reference.dspk.codec import HELLO, HELLO_REPLY, decode_hello_reply
 from servecheck.reference.dspk.validation import payload_capability
 from servecheck.spec.dspk.layouts import MAX_TAPS, FrameStatus, Op, PayloadKind

@@ -1,7 +1,7 @@
 from servecheck.conformance.cases import rule
 from servecheck.conformance.dspk.entries import HELD, I64_MAX, I64_MIN, entry
+from servecheck.conformance.dspk.scenarios.variants import each
 from servecheck.conformance.dspk.session import Session
-from servecheck.conformance.dspk.variants import each
 from servecheck.spec.dspk.layouts import EntryStatus
 
 OK, PARTIAL_WINDOW, _, BAD_ENTRY, _ = EntryStatus

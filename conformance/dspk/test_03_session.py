@@ -2,12 +2,12 @@ from collections.abc import Callable
 from typing import Any
 
 from servecheck.conformance.cases import require, rule
-from servecheck.conformance.dspk.controls import require_state_kept
+from servecheck.conformance.dspk.driver.link import Reply
 from servecheck.conformance.dspk.entries import GENERATION, HELD, U32_MAX, U64_MAX, entry, wrecker
-from servecheck.conformance.dspk.link import Reply
+from servecheck.conformance.dspk.judge.reply import read_reply
+from servecheck.conformance.dspk.root_cause import require_state_kept
+from servecheck.conformance.dspk.scenarios.variants import each
 from servecheck.conformance.dspk.session import Session
-from servecheck.conformance.dspk.variants import each
-from servecheck.reference.dspk.judge.reply import read_reply
 from servecheck.spec.dspk.layouts import EntryStatus, FrameStatus, Op
 
 Sender = Callable[..., Reply]

@@ -3,8 +3,8 @@ from typing import Any
 
 from servecheck.conformance.cases import not_applicable, rule
 from servecheck.conformance.dspk.entries import GENERATION, HELD, I64_MAX, I64_MIN, U32_MAX, Planned, entry
+from servecheck.conformance.dspk.scenarios.variants import each, each_with_rule
 from servecheck.conformance.dspk.session import Session
-from servecheck.conformance.dspk.variants import each, each_with_rule
 from servecheck.reference.dspk.messages import APPLIED
 from servecheck.spec.dspk.layouts import EntryFlag, EntryStatus
 

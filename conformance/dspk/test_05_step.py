@@ -2,10 +2,10 @@ from typing import Any
 
 from servecheck.conformance.cases import Violation, not_applicable, rule
 from servecheck.conformance.dspk.entries import HELD, U32_MAX, entry
-from servecheck.conformance.dspk.malformed import MALFORMED_STEPS, Breaker, over_capacity, with_metas
-from servecheck.conformance.dspk.offsets import require_rows_read_at_the_offset
+from servecheck.conformance.dspk.scenarios.malformed import MALFORMED_STEPS, Breaker, over_capacity, with_metas
+from servecheck.conformance.dspk.scenarios.offsets import require_rows_read_at_the_offset
+from servecheck.conformance.dspk.scenarios.variants import each, each_with_rule
 from servecheck.conformance.dspk.session import Session
-from servecheck.conformance.dspk.variants import each, each_with_rule
 from servecheck.spec.dspk.layouts import ROWS_ALIGNMENT, EntryStatus, FrameStatus, Op
 
 

@@ -2,10 +2,10 @@ import contextlib
 from collections.abc import Callable
 
 from servecheck.conformance.cases import rule
+from servecheck.conformance.dspk.driver.link import ECHOED_BYTES
 from servecheck.conformance.dspk.entries import HELD, U32_MAX, U64_MAX, entry, wrecker
-from servecheck.conformance.dspk.link import ECHOED_BYTES
+from servecheck.conformance.dspk.scenarios.variants import each
 from servecheck.conformance.dspk.session import Session
-from servecheck.conformance.dspk.variants import each
 from servecheck.reference.dspk.codec import HEADER, encode_reset, encode_step
 from servecheck.reference.findings import Finding
 from servecheck.spec.dspk.layouts import MAGIC, EntryStatus, FrameStatus, Op

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable
 from typing import Any, cast
 
 from servecheck.conformance.cases import Violation, require, rule
+from servecheck.conformance.dspk.driver.target import GRACE_SECONDS
 from servecheck.conformance.dspk.entries import HELD, U64_MAX, entry
-from servecheck.conformance.dspk.session import Session
-from servecheck.conformance.dspk.stream_checks import (
+from servecheck.conformance.dspk.scenarios.stream_checks import (
     CUTS,
     SPLITS,
     Cutter,
@@ -15,8 +15,8 @@ from servecheck.conformance.dspk.stream_checks import (
     check_split_step,
     write_in_pieces,
 )
-from servecheck.conformance.dspk.target import GRACE_SECONDS
-from servecheck.conformance.dspk.variants import each
+from servecheck.conformance.dspk.scenarios.variants import each
+from servecheck.conformance.dspk.session import Session
 from servecheck.reference.dspk.codec import HEADER
 from servecheck.reference.dspk.transport import (
     OFL_HEADER,

@@ -4,10 +4,9 @@ from collections.abc import Callable
 from typing import cast
 
 from servecheck.conformance.cases import require, rule
+from servecheck.conformance.dspk.driver.link import Reply
 from servecheck.conformance.dspk.entries import HELD, U32_MAX, entry
-from servecheck.conformance.dspk.link import Reply
-from servecheck.conformance.dspk.session import Session
-from servecheck.conformance.dspk.stream_checks import (
+from servecheck.conformance.dspk.scenarios.stream_checks import (
     CUTS,
     SPLITS,
     Cutter,
@@ -16,7 +15,8 @@ from servecheck.conformance.dspk.stream_checks import (
     check_split_step,
     write_in_pieces,
 )
-from servecheck.conformance.dspk.variants import each
+from servecheck.conformance.dspk.scenarios.variants import each
+from servecheck.conformance.dspk.session import Session
 from servecheck.reference.dspk.transport import (
     TCP_PREFIX,
     Connection,

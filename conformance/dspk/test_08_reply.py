@@ -4,9 +4,9 @@ from typing import Any
 
 from servecheck.conformance.cases import rule
 from servecheck.conformance.dspk.entries import GENERATION, HELD, I64_MIN, U32_MAX, U64_MAX, entry
-from servecheck.conformance.dspk.mixed import send_mixed_batches
+from servecheck.conformance.dspk.scenarios.mixed import send_mixed_batches
+from servecheck.conformance.dspk.scenarios.variants import each
 from servecheck.conformance.dspk.session import Session
-from servecheck.conformance.dspk.variants import each
 from servecheck.conformance.settings import Settings
 from servecheck.spec.dspk.layouts import Capability
 

@@ -36,8 +36,8 @@ from servecheck.conformance.dspk.drafts.script import (
 from servecheck.conformance.dspk.drafts.twins import Twins
 from servecheck.conformance.dspk.drafts.walk import Walk
 from servecheck.conformance.dspk.entries import Row, entry, row_data
+from servecheck.conformance.dspk.scenarios.variants import each
 from servecheck.conformance.dspk.session import Session
-from servecheck.conformance.dspk.variants import each
 from servecheck.conformance.settings import Settings
 from servecheck.reference.dspk.messages import APPLIED
 

@@ -19,14 +19,14 @@ from servecheck.conformance.dspk.entries import (
     entry,
     wrecker,
 )
-from servecheck.conformance.dspk.malformed import with_metas
-from servecheck.conformance.dspk.mixed import send_mixed_batches
-from servecheck.conformance.dspk.sampling import draw
+from servecheck.conformance.dspk.judge.draws import ENOUGH_BITS, FOLLOWS_Q, INDEPENDENT
+from servecheck.conformance.dspk.scenarios.malformed import with_metas
+from servecheck.conformance.dspk.scenarios.mixed import send_mixed_batches
+from servecheck.conformance.dspk.scenarios.sampling import draw
+from servecheck.conformance.dspk.scenarios.variants import each
 from servecheck.conformance.dspk.session import Session
-from servecheck.conformance.dspk.variants import each
 from servecheck.conformance.settings import Settings
 from servecheck.reference.dspk.codec import encode_step
-from servecheck.reference.dspk.judge.draws import ENOUGH_BITS, FOLLOWS_Q, INDEPENDENT
 from servecheck.reference.dspk.messages import Step, StepReply
 from servecheck.reference.pp3q import draw_key, draw_ticket
 from servecheck.spec.dspk.layouts import ROWS_ALIGNMENT, Capability, FrameStatus, Op

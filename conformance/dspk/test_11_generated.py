@@ -14,10 +14,10 @@ from hypothesis.stateful import run_state_machine_as_test
 
 from servecheck.conformance.cases import Violation, rule
 from servecheck.conformance.dspk.entries import GENERATION, HELD, Planned, entry, wrecker
-from servecheck.conformance.dspk.events import EVENTS, Event
 from servecheck.conformance.dspk.machine import Conversation, Search
+from servecheck.conformance.dspk.scenarios.events import EVENTS, Event
+from servecheck.conformance.dspk.scenarios.variants import each
 from servecheck.conformance.dspk.session import Session
-from servecheck.conformance.dspk.variants import each
 from servecheck.conformance.settings import Settings
 from servecheck.spec.dspk.layouts import EntryFlag
 

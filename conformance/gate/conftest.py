@@ -2,10 +2,10 @@ from collections.abc import Iterator
 
 import pytest
 
-from servecheck.conformance.command import side_by_side
-from servecheck.conformance.forked import suite_command
 from servecheck.conformance.gate.judge import Outcomes
 from servecheck.conformance.gate.target import Checker
+from servecheck.conformance.process.command import side_by_side
+from servecheck.conformance.process.forked import suite_command
 from servecheck.conformance.settings import Settings
 
 

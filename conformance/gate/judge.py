@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from servecheck.conformance.cases import Case, fail, require
-from servecheck.conformance.command import Completed
+from servecheck.conformance.process.command import Completed
 from servecheck.reference.gate.values import MISSING, member, same, shown
 from servecheck.vectors.store import Vector
 

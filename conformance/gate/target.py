@@ -4,7 +4,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from servecheck.conformance.command import Command, Completed
+from servecheck.conformance.process.command import Command, Completed
 from servecheck.vectors.gate.unpack import unpack_vector
 from servecheck.vectors.store import Vector
 

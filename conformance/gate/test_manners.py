@@ -4,8 +4,8 @@ from collections.abc import Callable
 from itertools import islice
 
 from servecheck.conformance.cases import Case, fail, rule, undecided
-from servecheck.conformance.command import Completed
 from servecheck.conformance.gate.judge import Outcomes, crash, printed, refused
+from servecheck.conformance.process.command import Completed
 from servecheck.reference.gate.values import member
 from servecheck.vectors.store import load
 

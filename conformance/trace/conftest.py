@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from servecheck.conformance.cases import Case
-from servecheck.conformance.command import Command, side_by_side
+from servecheck.conformance.process.command import Command, side_by_side
 from servecheck.conformance.recorder import CASE, RECORDER
 from servecheck.conformance.settings import Settings
 from servecheck.conformance.trace.target import TIMEOUT_FACTOR, Bench, Run, Trial

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from servecheck.conformance.trace.target import Run
-from servecheck.reference.trace.records import CSV_HEADER, MANIFEST, PRIVATE, PUBLIC, data_file
-from servecheck.reference.trace.writing import PREPARED_SCHEMA
+from servecheck.reference.trace.ingest.writing import PREPARED_SCHEMA
+from servecheck.reference.trace.store.records import CSV_HEADER, MANIFEST, PRIVATE, PUBLIC, data_file
 from servecheck.spec.trace.layouts import DEFAULT_WINDOW_SECONDS
 from servecheck.vectors.store import Vector
 

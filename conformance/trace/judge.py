@@ -19,8 +19,8 @@ from servecheck.reference.errors import InputError
 from servecheck.reference.files import parse_json
 from servecheck.reference.schemas import schema_fault
 from servecheck.reference.text import printable
-from servecheck.reference.trace.checks import LENGTHS
-from servecheck.reference.trace.records import MANIFEST
+from servecheck.reference.trace.store.checks import LENGTHS
+from servecheck.reference.trace.store.records import MANIFEST
 from servecheck.spec.trace.layouts import DEFAULT_WINDOW_SECONDS
 from servecheck.vectors.trace.invalid import CHECK_RULES
 

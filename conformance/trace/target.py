@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from servecheck.conformance.command import Command, Completed
+from servecheck.conformance.process.command import Command, Completed
 from servecheck.conformance.settings import Settings
 from servecheck.vectors.store import Vector, golden_folder
 

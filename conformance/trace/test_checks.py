@@ -7,7 +7,7 @@ from servecheck.conformance.trace import judge, trials
 from servecheck.conformance.trace.judge import dig, shown
 from servecheck.conformance.trace.target import Run
 from servecheck.conformance.trace.trials import each_trial, each_trial_by_its_rules
-from servecheck.reference.trace.checks import COLLISIONS
+from servecheck.reference.trace.store.checks import COLLISIONS
 from servecheck.vectors.trace.drafting import MARKED_LINE
 from servecheck.vectors.trace.invalid import CHECK_RULES
 

@@ -4,7 +4,7 @@ from servecheck.conformance.cases import require, rule
 from servecheck.conformance.trace import judge, trials
 from servecheck.conformance.trace.target import Run
 from servecheck.conformance.trace.trials import each_trial, each_trial_by_its_rules
-from servecheck.reference.trace.records import MANIFEST
+from servecheck.reference.trace.store.records import MANIFEST
 
 
 @rule("trace.input.saved-forms")

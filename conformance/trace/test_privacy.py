@@ -10,7 +10,7 @@ from servecheck.conformance.trace.expected import data_files
 from servecheck.conformance.trace.judge import dig, shown
 from servecheck.conformance.trace.target import Run
 from servecheck.conformance.trace.trials import each_trial
-from servecheck.reference.trace.records import PRIVATE
+from servecheck.reference.trace.store.records import PRIVATE
 
 _WITH_PROMPTS = [*trials.VALID[:2], trials.CONVERSATIONS, *trials.FAILING]
 

@@ -7,7 +7,7 @@ from servecheck.conformance.trace import judge, trials
 from servecheck.conformance.trace.expected import DIGESTS, data_files
 from servecheck.conformance.trace.target import Run
 from servecheck.conformance.trace.trials import each_trial
-from servecheck.reference.trace.records import MANIFEST
+from servecheck.reference.trace.store.records import MANIFEST
 
 
 @rule("trace.replace.whole")

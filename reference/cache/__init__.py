@@ -6,9 +6,9 @@ from plain Python that follows the spec line by line.
 
 from servecheck.reference.cache.keep import KeepMap, read_keep_map
 from servecheck.reference.cache.options import Options
+from servecheck.reference.cache.q4rt.trace import Record, Trace, parse_trace, read_trace, write_trace
 from servecheck.reference.cache.result import LayerCounts, Result
 from servecheck.reference.cache.simulator import miss_curve, replay
-from servecheck.reference.cache.trace import Record, Trace, parse_trace, read_trace, write_trace
 from servecheck.spec.cache.constants import Policy
 
 __all__ = [

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from servecheck.reference.cache.arrays import ids_of, in_chunks
 from servecheck.reference.cache.options import Options
+from servecheck.reference.cache.q4rt.arrays import ids_of, in_chunks
+from servecheck.reference.cache.q4rt.trace import Trace
 from servecheck.reference.cache.simulator import replay
-from servecheck.reference.cache.trace import Trace
 from servecheck.reference.errors import InputError
 
 INFO_FORMAT = 1

@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TypeAlias
 
-from servecheck.reference.cache.trace import Trace
+from servecheck.reference.cache.q4rt.trace import Trace
 from servecheck.reference.errors import InputError
 from servecheck.reference.files import read_text
 from servecheck.reference.text import counted, printable

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 
 from servecheck.reference.cache.keep import KeepMap, kept_experts
 from servecheck.reference.cache.options import Options, f32
+from servecheck.reference.cache.q4rt.trace import Record, Trace
 from servecheck.reference.cache.result import LayerCounts, Result
-from servecheck.reference.cache.trace import Record, Trace
 from servecheck.spec.cache.constants import MIN_SPREAD, NEAR_CREDIT, RESCALE_ABOVE, Policy
 
 

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from struct import Struct
 
 from servecheck.reference.cache.keep import KeepMap, check_keep_map
-from servecheck.reference.cache.trace import Trace
+from servecheck.reference.cache.q4rt.trace import Trace
 from servecheck.reference.errors import InputError, UsageError
 from servecheck.reference.text import counted, printable
 from servecheck.spec.cache.constants import (

@@ -9,8 +9,8 @@ from itertools import accumulate
 from servecheck.native import cache as core
 from servecheck.reference.cache.keep import KeepMap, kept_experts
 from servecheck.reference.cache.options import Options
+from servecheck.reference.cache.q4rt.trace import Trace
 from servecheck.reference.cache.result import LayerCounts, Result
-from servecheck.reference.cache.trace import Trace
 from servecheck.reference.cores import cores
 from servecheck.reference.errors import InputError, UsageError
 from servecheck.spec.cache.constants import MIN_SPREAD, NEAR_CREDIT, RESCALE_ABOVE

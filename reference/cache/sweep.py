@@ -9,9 +9,9 @@ from pathlib import Path
 from servecheck.reference.cache import cluster
 from servecheck.reference.cache.keep import KeepMap
 from servecheck.reference.cache.options import Options
+from servecheck.reference.cache.q4rt.trace import Trace, read_trace
 from servecheck.reference.cache.result import Result
 from servecheck.reference.cache.simulator import miss_curve, replay
-from servecheck.reference.cache.trace import Trace, read_trace
 from servecheck.reference.progress import Advance, unheard
 from servecheck.spec.cache.constants import Policy
 

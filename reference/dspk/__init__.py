@@ -1,8 +1,5 @@
-"""DSPK: codecs, reply validation, a worker, a client, and the judges of live traffic."""
+"""DSPK: codecs, reply validation, a worker and a client."""
 
-from typing import TYPE_CHECKING
-
-from servecheck.moves import old_attributes
 from servecheck.reference.dspk.codec import (
     decode_frame,
     decode_hello,
@@ -75,6 +72,3 @@ __all__ = [
     "step_parts",
     "validate_step_reply",
 ]
-
-if not TYPE_CHECKING:  # or every misspelt name would have a type
-    __getattr__ = old_attributes(__name__)

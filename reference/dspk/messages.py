@@ -7,9 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from servecheck.reference import records
 from servecheck.reference.pp3q.trailer import Trailer
-from servecheck.reference.wire import Buffer
+from servecheck.reference.wire import Buffer, records
 from servecheck.spec.dspk.layouts import EntryFlag, EntryStatus, FrameStatus, SampleMode
 
 # Plain ints: an operation on an IntFlag costs a microsecond.

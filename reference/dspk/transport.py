@@ -13,12 +13,11 @@ from collections.abc import Iterator
 from typing import NamedTuple, Self
 from urllib.parse import urlsplit
 
-from servecheck.reference import records
 from servecheck.reference.dspk.codec import HEADER
 from servecheck.reference.errors import UsageError
 from servecheck.reference.findings import Finding
 from servecheck.reference.text import printable
-from servecheck.reference.wire import Buffer, CodecError, Packer
+from servecheck.reference.wire import Buffer, CodecError, Packer, records
 from servecheck.spec.dspk import layouts
 from servecheck.spec.dspk.layouts import MAX_FRAME, OFL_MAX_RESPONSE, OflKind, Op
 

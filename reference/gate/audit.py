@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 from servecheck.reference.errors import UsageError
 from servecheck.reference.gate.bundle import Bundle, Run, is_open
-from servecheck.reference.gate.config import check_configs
-from servecheck.reference.gate.digests import prompt_text, verify_binary, verify_input
+from servecheck.reference.gate.checks.config import check_configs
+from servecheck.reference.gate.checks.digests import prompt_text, verify_binary, verify_input
+from servecheck.reference.gate.checks.samples import check_sample, check_together
 from servecheck.reference.gate.faults import Fault, Faults, Field
 from servecheck.reference.gate.profile import DEFAULT_PROFILE, load_profile, own_profile, sample_numbers
 from servecheck.reference.gate.result import result_of, workload_of
-from servecheck.reference.gate.samples import check_sample, check_together
 from servecheck.reference.progress import Progress, no_progress
 
 

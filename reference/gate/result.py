@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from servecheck.reference.gate.bundle import Run
+from servecheck.reference.gate.checks.host import BUSY, LOAD
+from servecheck.reference.gate.checks.samples import Sample
 from servecheck.reference.gate.faults import Field
 from servecheck.reference.gate.figures import latency_figures, plain
-from servecheck.reference.gate.host import BUSY, LOAD
-from servecheck.reference.gate.samples import Sample
 
 WORKLOAD = (
     "model_sha256",

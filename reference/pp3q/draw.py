@@ -5,8 +5,8 @@ import hashlib
 import numpy as np
 from numpy.typing import ArrayLike
 
-from servecheck.reference.records import KeyInput
 from servecheck.reference.wire import Packer
+from servecheck.reference.wire.records import KeyInput
 from servecheck.spec.pp3q.layouts import COUNTER_TAG, DRAW_KEY, KEY_BYTES, KEY_PERSON, MASS
 
 _KEY = Packer(DRAW_KEY, KeyInput)

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from servecheck.reference.records import TrailerHeader
 from servecheck.reference.wire import Buffer, CodecError, Packer, array_bytes, pinned
+from servecheck.reference.wire.records import TrailerHeader
 from servecheck.spec.pp3q.layouts import DEPTHS, MASS, SEMANTIC, SUPPORT, TRAILER_HEADER, TRAILER_MAGIC
 
 I32, U32, F32 = np.dtype("<i4"), np.dtype("<u4"), np.dtype("<f4")

@@ -1,11 +1,11 @@
 """Exact prefix traces: prepare, import, verify, export and report on bundles."""
 
-from servecheck.reference.trace.exporting import export_frontier, export_mooncake, write_frontier
-from servecheck.reference.trace.identity import block_identities
-from servecheck.reference.trace.importing import ImportOptions, import_trace
-from servecheck.reference.trace.preparing import PrepareOptions, prepare
-from servecheck.reference.trace.reporting import TraceReport, report
-from servecheck.reference.trace.verifying import Verification, verify
+from servecheck.reference.trace.analysis.export import export_frontier, export_mooncake, write_frontier
+from servecheck.reference.trace.analysis.summary import TraceReport, report
+from servecheck.reference.trace.ingest.importing import ImportOptions, import_trace
+from servecheck.reference.trace.ingest.preparing import PrepareOptions, prepare
+from servecheck.reference.trace.store.identity import block_identities
+from servecheck.reference.trace.verification.verifying import Verification, verify
 
 __all__ = [
     "ImportOptions",

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from servecheck.commands.figures import GREY, RED, legend_above, table_of
+from servecheck.conformance.dspk.deployment.parity import Parity
+from servecheck.conformance.dspk.deployment.regions import Region
+from servecheck.conformance.dspk.deployment.rounding import SCORES, Differences, Floats, first_mismatch, widest
+from servecheck.conformance.dspk.deployment.trials import SHORT
 from servecheck.conformance.dspk.drafts.distance import Value, mask_of
-from servecheck.conformance.fitness.parity import Parity
-from servecheck.conformance.fitness.regions import Region
-from servecheck.conformance.fitness.rounding import SCORES, Differences, Floats, first_mismatch, widest
-from servecheck.conformance.fitness.trials import SHORT
 from servecheck.conformance.results import Plot, Report
 from servecheck.reference.text import counted
 

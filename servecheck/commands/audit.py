@@ -10,9 +10,9 @@ from servecheck.commands.common import command_line
 from servecheck.commands.reporting import HtmlReport, JsonReport, conclude
 from servecheck.commands.statistics import add_statistics
 from servecheck.commands.traffic import Judge, Strict, audit_report
-from servecheck.reference.dspk.traffic.audit import Audit, Side
-from servecheck.reference.dspk.traffic.capture import read_capture
-from servecheck.reference.dspk.traffic.statistics import Statistics
+from servecheck.conformance.dspk.live.audit import Audit, Side
+from servecheck.conformance.dspk.live.statistics import Statistics
+from servecheck.reference.dspk.capture import read_capture
 from servecheck.reference.files import check_outputs
 from servecheck.terminal import progress
 

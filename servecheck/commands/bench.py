@@ -17,12 +17,12 @@ from servecheck.commands.common import command_line
 from servecheck.commands.figures import GREY, over_time, print_table, table_of, time_axis, time_plots
 from servecheck.commands.fitness import ProfileName, Seed, Timeout, WorkerUrl, judging, new_report
 from servecheck.commands.reporting import HtmlReport, JsonReport, conclude
-from servecheck.conformance.fitness.bench import Bench, Measured, Shape
-from servecheck.conformance.fitness.line import Line
+from servecheck.conformance.dspk.deployment.bench import Bench, Measured, Shape
+from servecheck.conformance.dspk.deployment.timed_connection import Line
+from servecheck.conformance.dspk.live.timings import Timings
 from servecheck.conformance.results import Plot, Report
 from servecheck.conformance.settings import Settings
 from servecheck.reference.dspk.profile import load_profile
-from servecheck.reference.dspk.traffic.timings import Timings
 from servecheck.reference.dspk.transport import Address
 from servecheck.reference.errors import UsageError
 from servecheck.reference.files import check_outputs

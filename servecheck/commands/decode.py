@@ -11,10 +11,10 @@ from typing import Annotated
 import typer
 
 from servecheck.commands.common import command_line
+from servecheck.conformance.dspk.live.dump import is_capture, read_dump
 from servecheck.conformance.explain import MAX_VALUE, message_lines
+from servecheck.reference.dspk.capture import read_capture
 from servecheck.reference.dspk.describe import describe, describe_ofl
-from servecheck.reference.dspk.traffic.capture import read_capture
-from servecheck.reference.dspk.traffic.dump import is_capture, read_dump
 from servecheck.reference.errors import InputError
 from servecheck.reference.findings import Message
 from servecheck.reference.text import printable

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from servecheck.conformance.dspk.live.timings import Timeline, Timings
 from servecheck.conformance.results import Plot, Table
-from servecheck.reference.dspk.traffic.timings import Timeline, Timings
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -8,7 +8,7 @@ import typer
 
 from servecheck.commands.traffic import audit_report
 from servecheck.conformance.cases import CannotRun
-from servecheck.conformance.fitness.line import Line
+from servecheck.conformance.dspk.deployment.timed_connection import Line
 from servecheck.conformance.results import Report, Status
 from servecheck.conformance.settings import Settings
 from servecheck.reference.errors import UsageError

@@ -15,12 +15,12 @@ from servecheck.commands.figures import print_table
 from servecheck.commands.fitness import ProfileName, Seed, Timeout, WorkerUrl, judging, new_report
 from servecheck.commands.reporting import HtmlReport, JsonReport, conclude
 from servecheck.conformance.cases import CannotRun
-from servecheck.conformance.dspk.link import is_must
-from servecheck.conformance.fitness.line import Line
-from servecheck.conformance.fitness.parity import FEWEST_DRAFTS, PARITY, Parity
-from servecheck.conformance.fitness.replay import MOST_DRAFTS, Replay
-from servecheck.conformance.fitness.rounding import Differences
-from servecheck.conformance.fitness.trials import Trial, Trials
+from servecheck.conformance.dspk.deployment.parity import FEWEST_DRAFTS, PARITY, Parity
+from servecheck.conformance.dspk.deployment.replay import MOST_DRAFTS, Replay
+from servecheck.conformance.dspk.deployment.rounding import Differences
+from servecheck.conformance.dspk.deployment.timed_connection import Line
+from servecheck.conformance.dspk.deployment.trials import Trial, Trials
+from servecheck.conformance.dspk.driver.link import is_must
 from servecheck.conformance.results import CaseResult, Report, Status
 from servecheck.conformance.settings import Settings
 from servecheck.reference.dspk.messages import Hello

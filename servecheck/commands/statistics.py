@@ -5,8 +5,8 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from servecheck.commands.figures import table_of, time_plots
+from servecheck.conformance.dspk.live.statistics import Statistics
 from servecheck.conformance.results import Plot, Report
-from servecheck.reference.dspk.traffic.statistics import Statistics
 from servecheck.reference.text import counted
 
 if TYPE_CHECKING:

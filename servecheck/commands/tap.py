@@ -12,8 +12,8 @@ from servecheck.commands.common import command_line, file_option
 from servecheck.commands.reporting import HtmlReport, JsonReport, conclude
 from servecheck.commands.statistics import add_statistics
 from servecheck.commands.traffic import Judge, Recorder, Strict, audit_report, warn_if_heard
-from servecheck.reference.dspk.traffic.audit import Audit, Side
-from servecheck.reference.dspk.traffic.relay import Tap
+from servecheck.conformance.dspk.live.audit import Audit, Side
+from servecheck.conformance.dspk.live.relay import Tap
 from servecheck.reference.dspk.transport import Address
 from servecheck.reference.files import check_outputs
 

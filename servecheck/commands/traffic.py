@@ -8,11 +8,11 @@ from typing import Annotated
 
 import typer
 
+from servecheck.conformance.dspk.live.audit import ONE_REPLY, OVER_RDMA, Audit, Side
+from servecheck.conformance.dspk.live.statistics import Statistics
 from servecheck.conformance.results import CaseResult, Report, Status
 from servecheck.conformance.settings import Settings
-from servecheck.reference.dspk.traffic.audit import ONE_REPLY, OVER_RDMA, Audit, Side
-from servecheck.reference.dspk.traffic.capture import Exchange, append_exchange
-from servecheck.reference.dspk.traffic.statistics import Statistics
+from servecheck.reference.dspk.capture import Exchange, append_exchange
 from servecheck.reference.text import counted, printable
 from servecheck.spec.rules import Level, find_rule
 from servecheck.terminal import warn

@@ -16,15 +16,15 @@ import typer
 from servecheck.commands.common import command_line, file_option
 from servecheck.commands.reporting import HtmlReport, JsonReport, conclude
 from servecheck.commands.traffic import Recorder, Strict, audit_report
+from servecheck.conformance.client.faulty_worker.catalogue import schedule
+from servecheck.conformance.client.faulty_worker.server import ChaosServer
+from servecheck.conformance.client.faulty_worker.turn import Cue, FickleWorker
+from servecheck.conformance.dspk.live.audit import Audit, Side
 from servecheck.conformance.results import Report
-from servecheck.reference.dspk.chaos.catalogue import schedule
-from servecheck.reference.dspk.chaos.server import ChaosServer
-from servecheck.reference.dspk.chaos.turn import Cue, FickleWorker
+from servecheck.reference.dspk.capture import Exchange
 from servecheck.reference.dspk.drafter import Drafter, HashDrafter
 from servecheck.reference.dspk.profile import DEFAULT_PROFILE, Profile, load_profile
 from servecheck.reference.dspk.server import Server
-from servecheck.reference.dspk.traffic.audit import Audit, Side
-from servecheck.reference.dspk.traffic.capture import Exchange
 from servecheck.reference.dspk.transport import Address
 from servecheck.reference.dspk.worker import Worker
 from servecheck.reference.dspk.worker.transformer import TransformerDrafter

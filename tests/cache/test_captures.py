@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 from servecheck.reference.cache import Options, read_trace, replay
-from servecheck.reference.cache.arrays import ids_of
 from servecheck.reference.cache.importing import Source, import_capture, import_picks
-from servecheck.reference.cache.recording import as_logits
+from servecheck.reference.cache.importing.recording import as_logits
+from servecheck.reference.cache.q4rt.arrays import ids_of
 from servecheck.reference.errors import InputError
 from tests.support import servecheck
 

@@ -5,8 +5,8 @@ import pytest
 
 from servecheck.conformance.cache.target import Trial
 from servecheck.reference.cache import Options, model, parse_trace, read_trace, replay, write_trace
-from servecheck.reference.cache import trace as reader
 from servecheck.reference.cache.keep import parse_keep_map
+from servecheck.reference.cache.q4rt import trace as reader
 from servecheck.reference.errors import InputError, UsageError
 from servecheck.spec.cache import layouts
 from servecheck.spec.layout import fields, struct_of

@@ -6,11 +6,11 @@ import sys
 import pytest
 
 from servecheck import runner
-from servecheck.conformance.command import MAX_HANGS
+from servecheck.conformance.process.command import MAX_HANGS
 from servecheck.conformance.results import Status
 from servecheck.conformance.settings import Settings
 from servecheck.spec.rules import Level, find_rule
-from tests.cache import faulty
+from tests.mutants.cache import faulty
 from tests.support import ROOT, SERVECHECK
 
 

@@ -9,12 +9,12 @@ import time
 
 import pytest
 
-from servecheck.reference.dspk.chaos.catalogue import MISCHIEFS, schedule
+from servecheck.conformance.client.faulty_worker.catalogue import MISCHIEFS, schedule
 from servecheck.reference.dspk.client import Update
 from servecheck.reference.dspk.client.engine import EngineClient, Policy
 from tests.live.engine import workload
-from tests.live.faulty import NeverResyncs
 from tests.live.support import TINY, bare_listener
+from tests.mutants.live.faulty import NeverResyncs
 from tests.support import SERVECHECK, rules_with, servecheck
 
 QUICK = Policy(deadline=0.03, backoff=0, backoff_max=0, cooldown=1)

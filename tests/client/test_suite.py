@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.client import faulty, legal, score, variant
+from tests.mutants.client import faulty, legal, score, variant
 from tests.support import ROOT, rules_with, run_suite, servecheck
 
 EVERYONE = faulty.FAULTS | faulty.LAPSES | legal.LEGAL

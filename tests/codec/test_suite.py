@@ -11,7 +11,7 @@ from servecheck.conformance.results import Status
 from servecheck.conformance.settings import Settings
 from servecheck.runner import run
 from servecheck.spec.rules import rules_of
-from tests.codec.faulty import CLEAN_ERROR, DECODE, FAULTS, LEGAL, Variant, answering, command, declaring
+from tests.mutants.codec.faulty import CLEAN_ERROR, DECODE, FAULTS, LEGAL, Variant, answering, command, declaring
 from tests.support import run_suite, servecheck
 
 QUICK_FAULTS = "signed-generation", "dirty-padding", "wrong-error-type", "confidence-below-one"

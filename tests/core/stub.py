@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from servecheck.reference import records
+from servecheck.reference.wire import records
 
 STUB = Path(records.__file__).with_suffix(".pyi")
 _TYPES = {int: "int", float: "float", bytes: "bytes"}

@@ -16,7 +16,7 @@ MODULES = [
     "conformance.cases",
     "conformance.results",
     "conformance.settings",
-    *(f"conformance.dspk.{name}" for name in ("entries", "link", "session")),
+    *(f"conformance.dspk.{name}" for name in ("entries", "session")),
     *(f"reference.{name}" for name in ("errors", "findings", "dspk", "pp3q", "trace", "cache", "gate")),
     *(f"reference.dspk.{name}" for name in ("client", "drafter", "server", "worker")),
     "reference.cache.model",

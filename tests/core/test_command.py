@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from servecheck.conformance.cases import CannotRun
-from servecheck.conformance.command import Command
+from servecheck.conformance.process.command import Command
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,9 @@ def cases():
 
 @pytest.fixture(scope="module")
 def faulty_rules():
-    modules = (import_module(f"tests.{path.parent.name}.faulty") for path in ROOT.glob("tests/*/faulty.py"))
+    modules = (
+        import_module(f"tests.mutants.{path.parent.name}.faulty") for path in ROOT.glob("tests/mutants/*/faulty.py")
+    )
     return {fault.rule for module in modules for fault in module.FAULTS.values()}
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from servecheck.conformance.command import Command
+from servecheck.conformance.process.command import Command
 from tests.support import ROOT
 
 PAGES = {str(path.relative_to(ROOT)): path for path in sorted([ROOT / "README.md", *ROOT.glob("docs/**/*.md")])}

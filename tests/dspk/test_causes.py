@@ -14,9 +14,9 @@ from servecheck.conformance.settings import Settings
 from servecheck.reports.console import print_report
 from servecheck.reports.document import report_json
 from servecheck.reports.html import report_html
-from tests.dspk.faulty import FAULTS
-from tests.dspk.score import QUICK_CASES, failures
-from tests.dspk.variant import slot
+from tests.mutants.dspk.faulty import FAULTS
+from tests.mutants.dspk.score import QUICK_CASES, failures
+from tests.mutants.dspk.variant import slot
 from tests.support import ROOT
 
 STORED = Path(__file__).parent / "stored"

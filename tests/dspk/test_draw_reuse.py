@@ -6,8 +6,8 @@ import random
 import numpy as np
 import pytest
 
+from servecheck.conformance.dspk.judge.draws import INDEPENDENT, DrawJudge
 from servecheck.reference import dspk, pp3q
-from servecheck.reference.dspk.judge.draws import INDEPENDENT, DrawJudge
 from tests.dspk.frames import rows_at
 
 SOURCE = random.Random(0)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.dspk.variant import command
+from tests.mutants.dspk.variant import command
 
 TRIPWIRE = "open({mark!r}, 'a').write(__file__ + '\\n')\n"
 FILES = {

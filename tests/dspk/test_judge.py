@@ -5,9 +5,9 @@ import random
 import numpy as np
 import pytest
 
+from servecheck.conformance.dspk.judge.draws import FOLLOWS_Q, INDEPENDENT, DrawJudge
+from servecheck.conformance.dspk.judge.worker import WorkerJudge
 from servecheck.reference import dspk, pp3q
-from servecheck.reference.dspk.judge.draws import FOLLOWS_Q, INDEPENDENT, DrawJudge
-from servecheck.reference.dspk.judge.worker import WorkerJudge
 from servecheck.reference.dspk.worker import Worker
 from servecheck.spec.dspk.layouts import Op
 from tests.dspk.frames import SESSION, TINY, hello_frame, rows_at, step_frame

@@ -6,10 +6,10 @@ import random
 import pytest
 
 from servecheck import runner
-from servecheck.conformance.dspk.drafts.evidence import Bet
+from servecheck.conformance.evidence.sequential import Bet
 from servecheck.conformance.settings import Settings
 from servecheck.reports.document import report_document
-from tests.dspk.variant import command
+from tests.mutants.dspk.variant import command
 from tests.support import ROOT
 
 SHORT_APPENDS = "route_does_not_matter[row-by-row]"

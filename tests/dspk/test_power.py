@@ -6,14 +6,14 @@ import pytest
 from servecheck import runner
 from servecheck.conformance.settings import Settings
 from servecheck.reports.summary import evidence
-from tests.dspk.faulty import FAULTS
-from tests.dspk.variant import command
+from tests.mutants.dspk.faulty import FAULTS
+from tests.mutants.dspk.variant import command
 from tests.support import ROOT
 
 
 @pytest.mark.slow
 def test_broken_should_fails_no_case_of_the_whole_suite():
-    command = [sys.executable, "-m", "tests.dspk.score", "--whole", "--first-seed", "1", "lapsing"]
+    command = [sys.executable, "-m", "tests.mutants.dspk.score", "--whole", "--first-seed", "1", "lapsing"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
 

@@ -8,10 +8,10 @@ import threading
 
 import pytest
 
-from tests.dspk import variant
-from tests.dspk.faulty import FAULTS
-from tests.dspk.lapses import LAPSES
-from tests.dspk.legal import LEGAL
+from tests.mutants.dspk import variant
+from tests.mutants.dspk.faulty import FAULTS
+from tests.mutants.dspk.legal import LEGAL
+from tests.mutants.dspk.should_violations import LAPSES
 from tests.support import SERVECHECK, rules_with, run_suite, servecheck
 
 TINY_WORKER = shlex.join([*SERVECHECK, "worker", "--profile", "tiny"])

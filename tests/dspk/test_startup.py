@@ -14,13 +14,13 @@ import time
 import pytest
 
 from servecheck import runner
-from servecheck.conformance import service
 from servecheck.conformance.cases import CannotRun
-from servecheck.conformance.command import Command
-from servecheck.conformance.dspk.discovery import stranger
-from servecheck.conformance.dspk.startup import Leads
-from servecheck.conformance.dspk.target import WorkerTarget
-from servecheck.conformance.service import Line, Service, Startup
+from servecheck.conformance.dspk.driver.discovery import stranger
+from servecheck.conformance.dspk.driver.startup import Leads
+from servecheck.conformance.dspk.driver.target import WorkerTarget
+from servecheck.conformance.process import service
+from servecheck.conformance.process.command import Command
+from servecheck.conformance.process.service import Line, Service, Startup
 from servecheck.conformance.settings import Settings
 from servecheck.reference.dspk import load_profile
 from servecheck.reference.dspk.server import serving

@@ -15,10 +15,10 @@ from servecheck.reference.dspk.transport import Address, connect
 from servecheck.reference.dspk.worker import Worker
 from servecheck.reference.dspk.worker.transformer import TransformerDrafter, bf16
 from servecheck.spec.dspk.layouts import Op
-from tests.dspk import drafters
-from tests.dspk.faults.transformer import LIVE, TRANSFORMER
 from tests.dspk.frames import SESSION, TINY, hello_frame, rows_at
-from tests.dspk.variant import command
+from tests.mutants.dspk import drafters
+from tests.mutants.dspk.faults.transformer import LIVE, TRANSFORMER
+from tests.mutants.dspk.variant import command
 
 
 def row(seed, size=TINY.row_bytes):

@@ -11,9 +11,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from servecheck.conformance.dspk.judge.worker import WorkerJudge
 from servecheck.reference import dspk
 from servecheck.reference.dspk.drafter import HashDrafter, Prediction
-from servecheck.reference.dspk.judge.worker import WorkerJudge
 from servecheck.reference.dspk.server import OFL_CONNECTIONS, serving
 from servecheck.reference.dspk.transport import Address, OflHello, connect
 from servecheck.reference.dspk.worker import Worker

@@ -9,11 +9,12 @@ import pytest
 
 from benchmarks import bench as benchmark
 from servecheck.commands import bench as bench_command
-from servecheck.conformance.fitness import bench, line
-from servecheck.conformance.fitness.bench import DEADLINE, Bench
+from servecheck.conformance.dspk.deployment import bench
+from servecheck.conformance.dspk.deployment import timed_connection as line
+from servecheck.conformance.dspk.deployment.bench import DEADLINE, Bench
+from servecheck.conformance.dspk.live.audit import Audit
 from servecheck.reference.dspk import codec
 from servecheck.reference.dspk.messages import NEW_GEN
-from servecheck.reference.dspk.traffic.audit import Audit
 from servecheck.reference.dspk.transport import Address
 from servecheck.reference.dspk.worker import Worker
 from servecheck.spec.dspk.layouts import FrameStatus, Op

@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 
-from servecheck.conformance.fitness.parity import PARITY
+from servecheck.conformance.dspk.deployment.parity import PARITY
 from servecheck.reference.dspk import codec
 from servecheck.reference.dspk.worker import Worker
 from servecheck.spec.dspk.layouts import Op

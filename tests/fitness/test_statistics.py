@@ -9,12 +9,12 @@ import time
 import pytest
 
 from servecheck.conformance.dspk.entries import entry
+from servecheck.conformance.dspk.live.pairing import Wiretap
+from servecheck.conformance.dspk.live.statistics import Statistics
+from servecheck.conformance.dspk.live.timings import MOST_SPANS, Timeline, Timings
 from servecheck.reference.dspk import codec
+from servecheck.reference.dspk.capture import Exchange, read_capture
 from servecheck.reference.dspk.client import Client, Update
-from servecheck.reference.dspk.traffic.capture import Exchange, read_capture
-from servecheck.reference.dspk.traffic.pairing import Wiretap
-from servecheck.reference.dspk.traffic.statistics import Statistics
-from servecheck.reference.dspk.traffic.timings import MOST_SPANS, Timeline, Timings
 from servecheck.reference.dspk.worker import Worker
 from servecheck.spec.dspk.layouts import EntryFlag, Op
 from tests.fitness.support import TINY

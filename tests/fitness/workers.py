@@ -4,8 +4,8 @@ import json
 import threading
 
 from servecheck.reference.dspk import codec
+from servecheck.reference.dspk.capture import Exchange
 from servecheck.reference.dspk.server import Server
-from servecheck.reference.dspk.traffic.capture import Exchange
 from servecheck.reference.dspk.transport import Address
 from servecheck.reference.dspk.worker import Worker
 from servecheck.spec.dspk.layouts import Capability, Op

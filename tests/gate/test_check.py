@@ -6,7 +6,8 @@ import json
 
 import pytest
 
-from servecheck.reference.gate import check_bundle, digests
+from servecheck.reference.gate import check_bundle
+from servecheck.reference.gate.checks import digests
 from servecheck.reference.gate.faults import MAX_FAULTS_PER_FILE
 from servecheck.vectors.gate.draft import PROGRAM, PROMPT, RECEIPT, sha256
 from servecheck.vectors.gate.edits import copy, drop, insert, put, remove, replace, retext, special, write

@@ -7,10 +7,10 @@ import sys
 import pytest
 
 from servecheck import runner
-from servecheck.conformance.command import MAX_HANGS
+from servecheck.conformance.process.command import MAX_HANGS
 from servecheck.conformance.results import Status
 from servecheck.conformance.settings import Settings
-from tests.gate import faulty
+from tests.mutants.gate import faulty
 from tests.support import ROOT, rules_with, run_suite
 
 QUICK = ("skips-log.order", "skips-doubt.short-length", "population-cv", "quotes-the-prompt", "splits-at-lf")

@@ -14,7 +14,7 @@ from servecheck.spec.rules import Level, rules_of
 from tests.gate import support
 from tests.gate.support import VECTORS, audit_of
 
-SOURCES = sorted(Path(gate.__file__).parent.glob("*.py"))
+SOURCES = sorted(Path(gate.__file__).parent.rglob("*.py"))
 # Their one edit shows in two places.
 TWO_RULES = ("finish-unknown", "finish-null", "extra-sample", "sample-faster", "secret-as-inputs", "secret-behind-link")
 

@@ -7,10 +7,10 @@ import socket
 import subprocess
 import threading
 
+from servecheck.conformance.dspk.live.audit import Audit, Side
+from servecheck.conformance.dspk.live.relay import Tap
+from servecheck.reference.dspk.capture import Exchange
 from servecheck.reference.dspk.profile import load_profile
-from servecheck.reference.dspk.traffic.audit import Audit, Side
-from servecheck.reference.dspk.traffic.capture import Exchange
-from servecheck.reference.dspk.traffic.relay import Tap
 from servecheck.reference.dspk.transport import Address
 from servecheck.spec.rules import rules_of
 from tests.support import SERVECHECK

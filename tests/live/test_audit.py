@@ -4,11 +4,11 @@ import json
 import pytest
 
 from servecheck.commands.traffic import audit_report
+from servecheck.conformance.dspk.live.audit import Side
 from servecheck.conformance.results import Status
 from servecheck.reference.dspk import codec
+from servecheck.reference.dspk.capture import Exchange, append_exchange, read_capture
 from servecheck.reference.dspk.messages import Missing
-from servecheck.reference.dspk.traffic.audit import Side
-from servecheck.reference.dspk.traffic.capture import Exchange, append_exchange, read_capture
 from servecheck.reference.errors import InputError
 from servecheck.reference.findings import Finding
 from servecheck.spec.dspk.layouts import FrameStatus, Op

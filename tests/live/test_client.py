@@ -9,8 +9,8 @@ from servecheck.reference.dspk.server import serving
 from servecheck.reference.dspk.worker import Worker
 from servecheck.spec.dspk.layouts import EntryStatus, Op
 from tests.live.engine import drive, lossy, workload
-from tests.live.faulty import now_and_then_stale
 from tests.live.support import TINY, Loopback, broken
+from tests.mutants.live.faulty import now_and_then_stale
 
 ROW = bytes(TINY.row_bytes)
 

@@ -4,19 +4,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from servecheck.conformance.dspk.judge import client as client_judge
+from servecheck.conformance.dspk.judge.client import _fingerprint
+from servecheck.conformance.dspk.live.audit import Audit, Side
 from servecheck.conformance.explain import offending_message
+from servecheck.reference.dspk.capture import Exchange
 from servecheck.reference.dspk.client import Client
 from servecheck.reference.dspk.describe import describe
-from servecheck.reference.dspk.judge import client as client_judge
-from servecheck.reference.dspk.judge.client import _fingerprint
 from servecheck.reference.dspk.messages import NEED_DRAFT, NEW_GEN, Missing
-from servecheck.reference.dspk.traffic.audit import Audit, Side
-from servecheck.reference.dspk.traffic.capture import Exchange
 from servecheck.spec.dspk.layouts import EntryStatus, FrameStatus, Op
 from servecheck.vectors.dspk import conversations
 from servecheck.vectors.dspk.script import Script, rollback, rows
-from tests.live import faulty
 from tests.live.support import WIRE_RULES, audited, broken
+from tests.mutants.live import faulty
 
 RESTART = NEW_GEN | NEED_DRAFT
 RESYNC = {"dspk.client.resync"}

@@ -1,9 +1,9 @@
 import pytest
 
+from servecheck.conformance.dspk.live.audit import Side
 from servecheck.reference.dspk import codec
+from servecheck.reference.dspk.capture import Exchange
 from servecheck.reference.dspk.profile import load_profile
-from servecheck.reference.dspk.traffic.audit import Side
-from servecheck.reference.dspk.traffic.capture import Exchange
 from servecheck.reference.dspk.worker import Worker
 from servecheck.spec.dspk.layouts import EntryStatus, FrameStatus, Op
 from servecheck.vectors import store

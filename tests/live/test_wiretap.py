@@ -2,12 +2,12 @@ import json
 
 import pytest
 
+from servecheck.conformance.dspk.live import pairing
+from servecheck.conformance.dspk.live.audit import Side
+from servecheck.conformance.dspk.live.pairing import Wiretap
 from servecheck.reference.dspk import codec
+from servecheck.reference.dspk.capture import Exchange
 from servecheck.reference.dspk.messages import Missing
-from servecheck.reference.dspk.traffic import pairing
-from servecheck.reference.dspk.traffic.audit import Side
-from servecheck.reference.dspk.traffic.capture import Exchange
-from servecheck.reference.dspk.traffic.pairing import Wiretap
 from servecheck.reference.dspk.transport import OFL_HEADER, OFL_HELLO, OflHeader, OflHello
 from servecheck.reference.dspk.worker import Worker
 from servecheck.spec.dspk.layouts import OflKind, Op

@@ -1,4 +1,4 @@
-from servecheck.reference.trace.bundle import Bundle
+from servecheck.reference.trace.store.bundle import Bundle
 from servecheck.vectors.store import golden_folder, load
 
 TOKENIZER = golden_folder("trace") / "assets" / "tokenizer"

@@ -7,13 +7,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from servecheck.reference.schemas import schema_fault
-from servecheck.reference.trace import block_identities, identity
-from servecheck.reference.trace.checks import COLLISIONS, ContractChecks
-from servecheck.reference.trace.identity import Chain, pack_tokens
-from servecheck.reference.trace.records import Request
+from servecheck.reference.trace import block_identities
+from servecheck.reference.trace.store import identity
+from servecheck.reference.trace.store.checks import COLLISIONS, ContractChecks
+from servecheck.reference.trace.store.identity import Chain, pack_tokens
+from servecheck.reference.trace.store.records import Request
 from servecheck.spec.prose import prose_path
 from servecheck.vectors.store import load
-from tests.trace import plain_preparer
+from tests.mutants.trace import plain_preparer
 from tests.trace.samples import vector
 
 

@@ -8,7 +8,8 @@ import sys
 import pytest
 
 from servecheck.reference.errors import InputError, UsageError
-from servecheck.reference.trace import PrepareOptions, prepare, preparing, verify
+from servecheck.reference.trace import PrepareOptions, prepare, verify
+from servecheck.reference.trace.ingest import preparing
 from servecheck.vectors.store import load
 from tests.support import servecheck
 from tests.trace.samples import TOKENIZER, files_of, vector

@@ -6,7 +6,7 @@ import pytest
 
 from servecheck.reference.errors import InputError, UsageError
 from servecheck.reference.trace import export_frontier, export_mooncake, report
-from servecheck.reference.trace.bundle import Bundle
+from servecheck.reference.trace.store.bundle import Bundle
 from tests.trace.samples import request, rows_of
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from servecheck.reference import trace as library
 from servecheck.reference.errors import InputError
-from servecheck.reference.trace import ledger
+from servecheck.reference.trace.store import ledger
 from tests.trace.samples import TOKENIZER, request, rows_of, vector
 
 

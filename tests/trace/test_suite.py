@@ -8,8 +8,8 @@ from servecheck import runner
 from servecheck.conformance.settings import Settings
 from servecheck.reports.document import report_json
 from servecheck.spec.rules import Level, find_rule
+from tests.mutants.trace.faulty import FAULTS, command
 from tests.support import rules_with, run_suite
-from tests.trace.faulty import FAULTS, command
 
 
 def test_a_legal_preparer_passes_every_rule(tmp_path):

@@ -12,9 +12,10 @@ from tokenizers import normalizers as norm
 from tokenizers import pre_tokenizers as pre
 from transformers import PreTrainedTokenizerFast
 
-from servecheck.reference.trace import cutting, tokenising
-from servecheck.reference.trace.identity import pack_tokens
-from servecheck.reference.trace.tokenising import encoder_for, load_tokenizer
+from servecheck.reference.trace.ingest import split_points
+from servecheck.reference.trace.ingest import tokenising
+from servecheck.reference.trace.ingest.tokenising import encoder_for, load_tokenizer
+from servecheck.reference.trace.store.identity import pack_tokens
 
 PARTS = [
     *("a", "b", "A", "s", "ab", "1", "12", "'", "'s", ".", "_", "(", "|", ">", "<", "\u00e9", "e", "\u0301", "\u0338"),
@@ -22,7 +23,7 @@ PARTS = [
     *("<a>", "<b>", "<a>b", "a<", "<|x.y|>", "<A>", "\u2581"),
 ]
 TEXTS = st.lists(st.lists(st.sampled_from(PARTS), max_size=14).map("".join), min_size=1, max_size=12)
-QWEN, LLAMA3 = sorted(cutting._WORD_PATTERNS, key=len)
+QWEN, LLAMA3 = sorted(split_points._WORD_PATTERNS, key=len)
 
 
 def byte_level(**options):
@@ -113,8 +114,8 @@ def test_every_ascii_character_after_a_word(pipeline):
 
 def test_the_shortcut_is_taken():
     backend = build("qwen", "plain").backend_tokenizer
-    assert cutting.before_added_tokens(backend)("x<a>y\n<b>") == ["x", "<a>y\n", "<b>"]
-    assert cutting.before_words(backend)("a\n\nb  c, <|x.y|> 1(") == ["a", "\n\nb", "  c", ",", " <|x.y|>", " 1("]
+    assert split_points.before_added_tokens(backend)("x<a>y\n<b>") == ["x", "<a>y\n", "<b>"]
+    assert split_points.before_words(backend)("a\n\nb  c, <|x.y|> 1(") == ["a", "\n\nb", "  c", ",", " <|x.y|>", " 1("]
 
 
 def test_a_small_memo_only_forgets(monkeypatch):

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from servecheck.reference.trace import export_frontier, verify
-from servecheck.reference.trace.verifying import RULES
+from servecheck.reference.trace.verification.verifying import RULES
 from tests.support import rules_with
 from tests.trace.samples import vector
 

@@ -4,7 +4,7 @@ from random import Random
 from typing import Any
 
 from servecheck.reference.cache import Record
-from servecheck.reference.cache.trace import HEADER
+from servecheck.reference.cache.q4rt.trace import HEADER
 from servecheck.spec.cache.constants import DEFAULT_WARMUP
 from servecheck.vectors.cache.builder import Builder
 from servecheck.vectors.cache.traces import keep_text, random_tokens, trace_bytes

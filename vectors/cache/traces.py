@@ -5,7 +5,7 @@ from random import Random
 from typing import Any, TypeAlias
 
 from servecheck.reference.cache import Record
-from servecheck.reference.cache.trace import HEADER, record_struct
+from servecheck.reference.cache.q4rt.trace import HEADER, record_struct
 from servecheck.spec.cache.constants import BASIC_LAYERS, DEFAULT_TOP_K, FORMAT_VERSION, MAGIC, MIN_SPREAD
 
 Tokens: TypeAlias = list[list[Record]]

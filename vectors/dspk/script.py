@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from servecheck.reference.dspk import codec
+from servecheck.reference.dspk.capture import Exchange
 from servecheck.reference.dspk.messages import NEED_DRAFT, Entry, Header, SampleMeta
 from servecheck.reference.dspk.profile import load_profile
-from servecheck.reference.dspk.traffic.capture import Exchange
 from servecheck.reference.dspk.worker import Worker
 from servecheck.spec.dspk.layouts import EntryStatus, FrameStatus, Op
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from servecheck.reference.trace.identity import block_identities
+from servecheck.reference.trace.store.identity import block_identities
 from servecheck.vectors.store import Vector
 from servecheck.vectors.trace import invalid, replays, tokenizer, valid
 

@@ -6,10 +6,10 @@ import string
 from collections.abc import Sequence
 from typing import Any
 
-from servecheck.reference.trace.checks import MEANINGS
-from servecheck.reference.trace.identity import block_identities
-from servecheck.reference.trace.records import CSV_HEADER, Request, threshold_name
-from servecheck.reference.trace.source import Eligibility, Row, Sessions
+from servecheck.reference.trace.ingest.source import Eligibility, Row, Sessions
+from servecheck.reference.trace.store.checks import MEANINGS
+from servecheck.reference.trace.store.identity import block_identities
+from servecheck.reference.trace.store.records import CSV_HEADER, Request, threshold_name
 from servecheck.spec.trace import layouts
 from servecheck.vectors.store import Vector
 from servecheck.vectors.trace.tokenizer import tokens_of

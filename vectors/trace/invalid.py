@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from servecheck.reference.trace.checks import HASH_COUNTS, LENGTHS, RUNTIME_TO_SOURCE, SOURCE_TO_RUNTIME
+from servecheck.reference.trace.store.checks import HASH_COUNTS, LENGTHS, RUNTIME_TO_SOURCE, SOURCE_TO_RUNTIME
 from servecheck.vectors.store import Vector
 from servecheck.vectors.trace.drafting import Draft, words
 

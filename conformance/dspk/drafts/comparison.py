@@ -6,7 +6,6 @@ from typing import NoReturn
 
 from servecheck.conformance.cases import Violation, fail
 from servecheck.conformance.dspk.drafts.distance import Value, in_words, shown, whereabouts, widest
-from servecheck.conformance.dspk.drafts.evidence import Bet
 from servecheck.conformance.dspk.drafts.noise import Noise, Pair, noise_of
 from servecheck.conformance.dspk.drafts.script import (
     EVERY_ROW,
@@ -19,6 +18,7 @@ from servecheck.conformance.dspk.drafts.script import (
     play,
 )
 from servecheck.conformance.dspk.session import Draft, Session
+from servecheck.conformance.evidence.sequential import Bet
 
 DEAD_DATA_RULE, LIVE_DATA_RULE, ANY_ROUTE_RULE = "dspk.draft.dead-data", "dspk.draft.live-data", "dspk.draft.any-route"
 RUNS = 1, 23

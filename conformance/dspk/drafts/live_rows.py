@@ -12,10 +12,10 @@ from typing import NamedTuple, NoReturn
 from servecheck.conformance.cases import fail, undecided
 from servecheck.conformance.dspk.drafts.comparison import LIVE_DATA_RULE
 from servecheck.conformance.dspk.drafts.distance import mask_of, whereabouts
-from servecheck.conformance.dspk.drafts.evidence import Bet
 from servecheck.conformance.dspk.drafts.script import BASE, EVERY_ROW, Change, Place, Script, in_one_piece
 from servecheck.conformance.dspk.drafts.twins import SEEN, Twins, learnt_of
 from servecheck.conformance.dspk.session import Draft, Session
+from servecheck.conformance.evidence.sequential import Bet
 
 _CONTEST = range(100, 340)
 """Windows that no quick look has used."""

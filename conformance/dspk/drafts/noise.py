@@ -24,9 +24,9 @@ from servecheck.conformance.dspk.drafts.script import (
     other_row,
     play,
 )
+from servecheck.conformance.dspk.driver.target import WorkerTarget
 from servecheck.conformance.dspk.entries import Row, with_bits_flipped
 from servecheck.conformance.dspk.session import Draft, Session
-from servecheck.conformance.dspk.target import WorkerTarget
 from servecheck.reference.dspk.profile import Profile
 
 WINDOWS, FEW_WINDOWS = 12, 4

@@ -7,7 +7,7 @@ from typing import Any
 from servecheck.conformance.dspk.drafts.dead_data import DEAD_DATA
 from servecheck.conformance.dspk.drafts.noise import noise_of
 from servecheck.conformance.dspk.drafts.script import BASE, History, Script
-from servecheck.conformance.dspk.events import EVENTS
+from servecheck.conformance.dspk.scenarios.events import EVENTS
 from servecheck.spec.dspk.layouts import ROWS_ALIGNMENT, EntryFlag
 
 MOST_APPENDS = 72

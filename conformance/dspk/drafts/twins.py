@@ -12,10 +12,10 @@ from weakref import WeakKeyDictionary
 from servecheck.conformance.cases import fail
 from servecheck.conformance.dspk.drafts.comparison import DEAD_DATA_RULE, require_agreement
 from servecheck.conformance.dspk.drafts.distance import in_words, shown, whereabouts, widest
-from servecheck.conformance.dspk.drafts.evidence import ODDS, Bet
 from servecheck.conformance.dspk.drafts.noise import Noise, Pair, noise_of
 from servecheck.conformance.dspk.drafts.script import UNCHANGED, Change, History, Place, Script, other_row, play
 from servecheck.conformance.dspk.session import Draft, Session
+from servecheck.conformance.evidence.sequential import ODDS, Bet
 
 _SUSPICIOUS = 2.5
 """A distance that repeats reach about once in ten, as a multiple of their typical one."""

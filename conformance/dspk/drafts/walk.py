@@ -6,7 +6,7 @@ from typing import Any
 
 from servecheck.conformance.dspk.drafts.script import Script
 from servecheck.conformance.dspk.entries import Planned
-from servecheck.conformance.dspk.events import EVENTS
+from servecheck.conformance.dspk.scenarios.events import EVENTS
 from servecheck.reference.dspk.messages import APPLIED
 from servecheck.spec.dspk.layouts import ROWS_ALIGNMENT, EntryFlag
 

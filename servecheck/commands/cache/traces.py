@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from servecheck.commands.cache.replay import TracePath, open_trace
-from servecheck.reference.cache.trace import MAX_DIMENSION
+from servecheck.reference.cache.q4rt.trace import MAX_DIMENSION
 from servecheck.reference.errors import InputError
 from servecheck.reference.files import check_outputs, inherited_descriptor, read_text
 from servecheck.reference.text import counted, printable
@@ -36,7 +36,7 @@ def record(
         raise InputError(f"{text}: holds no text")
     from transformers.utils import logging
 
-    from servecheck.reference.cache.recording import Recorder
+    from servecheck.reference.cache.importing.recording import Recorder
 
     if not sys.stderr.isatty():
         logging.disable_progress_bar()  # type: ignore[no-untyped-call, unused-ignore]

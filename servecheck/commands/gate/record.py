@@ -31,7 +31,7 @@ def record(
     """
     # `gate check` can spare the HTTP client.
     from servecheck.commands.gate.server import ServerCommand
-    from servecheck.reference.gate import recording
+    from servecheck.reference.gate.record import recording
 
     if (server_cmd is None) == (url is None):
         raise UsageError("give either --server-cmd or --url")

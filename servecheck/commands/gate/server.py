@@ -11,8 +11,8 @@ from functools import partial
 from http import HTTPStatus
 from pathlib import Path
 
-from servecheck.conformance.command import Command
-from servecheck.conformance.service import QUIET_SECONDS, Service, Startup
+from servecheck.conformance.process.command import Command
+from servecheck.conformance.process.service import QUIET_SECONDS, Service, Startup
 from servecheck.reference.errors import InputError, ServecheckError, UsageError
 from servecheck.reference.openai.client import LOOKUP_SECONDS, MODELS, Unreachable, connect, run
 from servecheck.reference.openai.quoting import without_key

@@ -12,7 +12,7 @@ from servecheck.commands.trace.options import Folder, OneThreshold
 from servecheck.reference import trace as library
 from servecheck.reference.errors import UsageError
 from servecheck.reference.text import counted
-from servecheck.reference.trace.importing import FORMATS
+from servecheck.reference.trace.ingest.importing import FORMATS
 from servecheck.terminal import progress, warn
 
 

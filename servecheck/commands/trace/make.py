@@ -16,7 +16,7 @@ from servecheck.reference import trace as library
 from servecheck.reference.errors import InputError
 from servecheck.reference.text import counted
 from servecheck.reference.trace import PrepareOptions
-from servecheck.reference.trace.checks import MEANINGS
+from servecheck.reference.trace.store.checks import MEANINGS
 from servecheck.terminal import complain, progress, warn
 
 Trace = Annotated[Path, option("FILE", "JSON Lines, gzipped or not; a pipe will do.")]

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from servecheck.commands.common import option
-from servecheck.reference.trace.records import FILE_NAMES, MANIFEST
+from servecheck.reference.trace.store.records import FILE_NAMES, MANIFEST
 
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A bundle, or its public half.")]
 OneThreshold = Annotated[float | None, option("U", "Which threshold to read.  [default: the largest]")]

@@ -39,8 +39,8 @@ def replay(
     """
     # The other subcommands can spare the HTTP client and numpy.
     from servecheck.commands.trace.replay_report import replay_report
-    from servecheck.reference.trace.sending import ReplayOptions, send
-    from servecheck.reference.trace.workload import open_workload
+    from servecheck.reference.trace.replay.sending import ReplayOptions, send
+    from servecheck.reference.trace.replay.workload import open_workload
 
     if limit is not None and limit < 1:
         raise UsageError(f"--limit must be at least 1, not {limit}")

@@ -18,7 +18,7 @@ from servecheck.reference.errors import UsageError
 from servecheck.reference.files import check_outputs
 from servecheck.reference.plots import check_plottable
 from servecheck.reference.text import printable
-from servecheck.reference.trace import plotting
+from servecheck.reference.trace.analysis import plotting
 from servecheck.terminal import progress
 
 _CAPACITIES, _ROUND_SIZES = "--capacities", "auto"

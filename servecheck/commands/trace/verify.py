@@ -7,7 +7,7 @@ from servecheck.conformance.settings import Settings
 from servecheck.reference import trace as library
 from servecheck.reference.files import check_outputs
 from servecheck.reference.text import counted
-from servecheck.reference.trace.verifying import RULES
+from servecheck.reference.trace.verification.verifying import RULES
 from servecheck.terminal import progress, warn
 
 

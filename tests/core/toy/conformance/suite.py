@@ -6,7 +6,7 @@ import warnings
 import pytest
 
 from servecheck.conformance.cases import CannotRun, Violation, not_applicable, require, rule, undecided
-from servecheck.conformance.command import Command
+from servecheck.conformance.process.command import Command
 from servecheck.reference.findings import Finding, Message
 
 HOSTILE = "<script>alert(1)</script>]]>&\x1b[31m\x9b\x00\x07\r\n\u202e\ud800[bold]{{ 7 * 7 }}"

@@ -1,0 +1,1 @@
+"""Reaching the worker under test: starting it, connecting to it and learning its limits."""

@@ -1,0 +1,120 @@
+"""Finding a worker that is starting: which URL in its log is its own, and when it answers there."""
+
+import contextlib
+import ipaddress
+import re
+import select
+import socket
+import time
+from collections.abc import Iterable
+
+from servecheck.conformance.process.service import Line
+from servecheck.reference.dspk.transport import Address, Connection, connect
+from servecheck.reference.errors import UsageError
+from servecheck.reference.text import printable
+from servecheck.reference.wire import CodecError
+from servecheck.spec.dspk.layouts import MAGIC
+
+URL = re.compile(
+    r"(?<![a-z0-9+])(?P<scheme>tcp|ofl|o1tcp|o1rdma)://"
+    r"(?P<host>\[[\w:.%]+\]|::(?=:\d)|\*|(?:[\w.-]*\w)?)(?P<port>:\d+)?(?P<query>\?\S*)?",
+    re.IGNORECASE,
+)
+_OF_ANOTHER = re.compile(
+    r"(init.method|rendezvous|rdzv|dist.url|upstream|connect(ing|ed) to)(?!.*(listen|serving|ready))", re.IGNORECASE
+)
+"""What a log says ahead of a URL that is not the worker's."""
+_LOOPBACK = {"": "127.0.0.1", "*": "127.0.0.1", "0.0.0.0": "127.0.0.1", "[::]": "[::1]", "::": "[::1]"}
+KNOCK_SECONDS = 5.0
+
+
+class Leads:
+    """The addresses in a log that may be the worker's, in the order of the log."""
+
+    def __init__(self) -> None:
+        self.addresses: list[Address] = []
+        self.certain = False
+        """Whether there is one address, and nothing else can be meant."""
+        self.passed_over: dict[str, str] = {}
+        """Why each other URL is left alone."""
+        self._read: set[Line] = set()
+
+    def read(self, lines: Iterable[Line]) -> None:
+        for line in lines:
+            if line not in self._read and not self.certain:
+                self._read.add(line)
+                start = 0
+                for url in URL.finditer(line.text):
+                    alone = (line.stream, line.number) == ("stdout", 0) and url[0] == line.text.strip().rstrip("/")
+                    self._consider(url, line.text[start : url.start()], alone=alone)
+                    start = url.end()
+
+    def _consider(self, url: re.Match[str], before: str, *, alone: bool) -> None:
+        shown = printable(url[0], 200)
+        scheme = url["scheme"].lower().replace("o1rdma", "o1tcp")  # the same listener takes both
+        try:
+            address = Address.parse(f"{scheme}://{_LOOPBACK.get(url['host'], url['host'])}{url['port'] or ''}")
+        except UsageError as error:
+            self.passed_over[shown] = str(error)
+            return
+        if not address.port:
+            self.passed_over[shown] = f"{shown} does not say which port it got"
+        elif alone:
+            self.addresses, self.certain = [address], True
+        elif _OF_ANOTHER.search(before):
+            self.passed_over[shown] = f"{shown} seems to be another service's"
+        elif not _is_this_machine(address.host):
+            self.passed_over[shown] = f"{shown} is not on this machine"
+        elif address not in self.addresses:
+            self.addresses.append(address)
+
+
+def _is_this_machine(host: str) -> bool:
+    """Without a look-up or a packet: only an address of our own can be bound."""
+    if host in ("localhost", socket.gethostname().lower()):
+        return True
+    try:
+        number = ipaddress.ip_address(host)
+        with socket.socket(socket.AF_INET6 if number.version == 6 else socket.AF_INET) as probe:
+            probe.bind((host, 0))
+    except (ValueError, OSError):
+        return False
+    return not number.is_multicast
+
+
+class Knock:
+    """One request to an address, left waiting there until it is answered. It is sent again if the line drops."""
+
+    def __init__(self, address: Address, frame: bytes) -> None:
+        self.address, self._frame = address, frame
+        self.answered = self.is_dspk = False
+        self._connection: Connection | None = None
+        self._began, self._next_try = time.monotonic(), 0.0
+
+    def poll(self, seconds_left: float) -> None:
+        if self.answered or time.monotonic() < self._next_try:
+            return
+        try:
+            if self._connection is None:
+                self._connection = connect(self.address, min(seconds_left, KNOCK_SECONDS))
+                self._connection.send(self._frame)
+            if select.select([self._connection.stream.socket], [], [], 0.02)[0]:
+                self._listen(self._connection)
+        except CodecError:  # a faulty ofl handshake, which the cases will judge
+            self.answered = self.is_dspk = True
+        except OSError:
+            self.close()
+            self._next_try = time.monotonic() + min((time.monotonic() - self._began) / 10, 2.0)
+
+    def _listen(self, connection: Connection) -> None:
+        if not (heard := connection.stream.socket.recv(1 << 12, socket.MSG_PEEK)):
+            raise ConnectionResetError
+        with contextlib.suppress(CodecError, OSError):
+            heard += connection.receive()
+        self.answered, self.is_dspk = True, self.address.scheme != "tcp" or MAGIC.to_bytes(4, "little") in heard
+        self.close()
+
+    def close(self) -> None:
+        if self._connection:
+            self._connection.close()
+            self._connection = None

@@ -1,0 +1,51 @@
+"""What a client that keeps the rules makes of one reply."""
+
+from typing import NamedTuple
+
+from servecheck.conformance.dspk.judge.reply import read_reply
+from servecheck.reference.dspk import codec
+from servecheck.reference.dspk.messages import Header, Step, StepReply, Terms
+from servecheck.reference.dspk.validation import header_faults, hello_reply_faults, validate_step_reply
+from servecheck.reference.wire import Buffer, CodecError
+from servecheck.spec.dspk.layouts import FrameStatus, Op
+
+_BINDING = "num_spec", "window", "drafter_identity", "markov_identity"
+"""The fields of an OK to a HELLO that a client has to compare with its own."""
+
+
+class Reading(NamedTuple):
+    """A request, and as much of its reply as may be used."""
+
+    header: Header
+    step: Step | None = None
+    status: int | None = None
+    """None if no client could tell what became of the request."""
+    flaw: CodecError | None = None
+    """Why the reply is invalid."""
+    terms: Terms | None = None
+    """The session's; for a HELLO, those that it settles."""
+    reply: StepReply | None = None
+
+
+def read_exchange(
+    header: Header, body: Buffer, step: Step | None, reply: Buffer | None, terms: Terms | None
+) -> Reading:
+    if reply is None:
+        return Reading(header, step, terms=terms)
+    try:
+        answer, content = read_reply(reply)
+        for fault in header_faults(header, answer):
+            raise fault
+        reading = Reading(header, step, answer.status, terms=terms)
+        if answer.status != FrameStatus.OK:
+            return reading
+        if header.op == Op.HELLO and len(body) == codec.HELLO.size:
+            hello, about = codec.decode_hello(body), codec.decode_hello_reply(content)
+            flaw = next((fault for fault in hello_reply_faults(hello, about) if fault.field in _BINDING), None)
+            return reading._replace(flaw=flaw, terms=Terms.agreed(hello, about))
+        if step and terms:
+            validate_step_reply(step, drafts := codec.decode_step_reply(content), terms)
+            return reading._replace(reply=drafts)
+    except CodecError as error:
+        return Reading(header, step, flaw=error, terms=terms)
+    return reading

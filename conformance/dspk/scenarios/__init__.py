@@ -1,0 +1,1 @@
+"""The requests and request sequences that the test cases send."""

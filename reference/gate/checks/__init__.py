@@ -1,0 +1,1 @@
+"""The checks on a gate bundle, with one file for each group of rules."""

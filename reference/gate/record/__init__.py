@@ -1,0 +1,1 @@
+"""Recording a gate bundle from a running server."""

@@ -1,0 +1,46 @@
+"""What this host can tell of its load, power and heat. A reading that it has no sensor for is left out."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Iterator
+
+import psutil
+
+from servecheck.reference.gate.checks.host import BUSY, COOL, LOAD, POWER
+
+BUSY_SECONDS, MONITOR_SECONDS = 1.0, 5.0
+Reading = dict[str, float | bool]
+
+
+def preflight() -> Reading:
+    return {BUSY: psutil.cpu_percent(BUSY_SECONDS), **reading()}
+
+
+def reading() -> Reading:
+    found: Reading = {LOAD: psutil.getloadavg()[0] / (os.cpu_count() or 1)}
+    with contextlib.suppress(AttributeError, OSError):  # psutil has each kind of sensor on some systems only
+        if (battery := psutil.sensors_battery()) and battery.power_plugged is not None:
+            found[POWER] = battery.power_plugged
+    with contextlib.suppress(AttributeError, OSError):
+        if sensors := [each for chip in psutil.sensors_temperatures().values() for each in chip if each.high]:
+            found[COOL] = all(each.current < each.high for each in sensors)
+    return found
+
+
+@contextlib.contextmanager
+def monitoring() -> Iterator[list[Reading]]:
+    """Readings at intervals, and one at the end. For use in a running event loop."""
+    rows: list[Reading] = []
+
+    async def watch() -> None:
+        while True:
+            await asyncio.sleep(MONITOR_SECONDS)
+            rows.append(await asyncio.to_thread(reading))  # a slow sensor must not delay an event's time
+
+    task = asyncio.create_task(watch())
+    try:
+        yield rows
+    finally:
+        task.cancel()
+    rows.append(reading())

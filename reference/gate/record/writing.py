@@ -1,0 +1,70 @@
+"""The files of a recorded bundle, in gate schema 5."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from servecheck.reference.gate.bundle import OPEN_SCHEMA, PROFILE
+from servecheck.reference.gate.figures import LATENCIES, mean
+from servecheck.reference.gate.record.sampling import Exchange, Taken
+from servecheck.reference.openai.client import Model
+
+GATE = "gate-config.json"
+REUSED, APPENDED = "reused_prompt_tokens", "appended_prompt_tokens"
+
+
+def encoded(document: Any) -> bytes:
+    return f"{json.dumps(document, indent=1)}\n".encode()
+
+
+def documents(samples: Sequence[Taken], settings: dict[str, Any]) -> dict[str, Any]:
+    """The JSON files by name. `settings` are the gate's fields that the samples do not give."""
+    model, first = samples[0].model, samples[0].cold
+    engine = owner if isinstance(owner := model.listed.get("owned_by"), str) and owner else "unknown"
+    common = {"engine": engine, "repetitions": len(samples)}
+    profile = {"format": 1, **common, "served_model": model.name}
+    if first.reply.model not in ("", model.name):
+        profile["streamed_model"] = first.reply.model
+    sizes = {"prompt_tokens": first.usage.prompt_tokens, **_context(model)}
+    files: dict[str, Any] = {PROFILE: profile, GATE: {"schema_version": OPEN_SCHEMA, **common, **sizes, **settings}}
+
+    cold, prefix = [_measurement(s.cold, engine) for s in samples], [_measurement(s.prefix, engine) for s in samples]
+    for number, (sample, before, after) in enumerate(zip(samples, cold, prefix, strict=True), 1):
+        after[REUSED] = sample.prefix.usage.cached_tokens
+        after[APPENDED] = sample.prefix.usage.prompt_tokens - after[REUSED]
+        files |= {f"request-{number}.json": sample.cold.request, f"prefix-request-{number}.json": sample.prefix.request}
+        files |= {f"measurement-{number}.json": before, f"prefix-measurement-{number}.json": after}
+    extension = {key: sorted({each[key] for each in prefix}) for key in (REUSED, APPENDED)} | _summary(prefix)
+    summary = {**sizes, **_summary(cold), "prefix_extension": extension}
+    return files | {"summary.json": summary, "prefix-summary.json": extension}
+
+
+def _context(model: Model) -> dict[str, int]:
+    """vLLM and SGLang list it in one place, and llama.cpp in another."""
+    meta = model.listed.get("meta")
+    size = model.listed.get("max_model_len") or (meta.get("n_ctx") if isinstance(meta, dict) else None)
+    return {"context": size} if type(size) is int and size > 0 else {}
+
+
+def _measurement(exchange: Exchange, engine: str) -> dict[str, Any]:
+    request, reply, _ = exchange
+    return {
+        "schema_version": 1,
+        "engine": engine,
+        "model": request["model"],
+        "requested_max_tokens": request["max_tokens"],
+        "http_code": reply.status,
+        "header_ttfb_seconds": reply.headers_at - reply.sent,
+        "first_visible_event_seconds": (reply.first_token or reply.ended) - reply.sent,
+        "completion_seconds": reply.ended - reply.sent,
+        "visible_event_count": reply.visible_events,
+        "finish_reason": reply.finish_reason,
+        "usage": reply.raw_usage,
+        "response": {"id": reply.id, "created": reply.created},
+        "event_seconds": [moment - reply.sent for moment in reply.event_times],
+    }
+
+
+def _summary(samples: list[dict[str, Any]]) -> dict[str, Any]:
+    means = {f"mean_{key}": mean([each[key] for each in samples]) for key in LATENCIES}
+    return {"repetitions": len(samples), **means, "samples": samples}

@@ -1,0 +1,1 @@
+"""Making a bundle from a request log: reading, tokenising and writing."""

@@ -1,0 +1,48 @@
+"""Counts an imported trace's own ids, and finds those that stand for blocks of two sizes."""
+
+from itertools import repeat
+
+from servecheck.reference.text import counted, printable
+from servecheck.reference.trace.store.ledger import Ledger
+from servecheck.spec.trace.layouts import IDENTITY_BYTES
+
+MAX_NAMED_IDS = 5
+_MASK = (1 << 8 * IDENTITY_BYTES) - 1
+
+
+class SourceIds:
+    """Only a prompt's last block can be short, so one pass notes the short ones and a second looks for them."""
+
+    def __init__(self, block_size: int) -> None:
+        self._size, self._ledger = block_size, Ledger()
+        self._short: dict[int, tuple[int, int]] = {}
+        self._two_sizes: dict[int, tuple[int, int]] = {}
+
+    def note_last(self, line: int, input_length: int, hash_ids: list[int]) -> None:
+        if (rest := input_length % self._size) and self._short.setdefault(hash_ids[-1], (line, rest))[1] != rest:
+            self._two_sizes.setdefault(hash_ids[-1], (line, rest))
+
+    def add(self, line: int, input_length: int, hash_ids: list[int]) -> None:
+        """Call it once `note_last` has seen every row."""
+        for source_id in self._short.keys() & hash_ids[: input_length // self._size]:
+            self._two_sizes.setdefault(source_id, (line, self._size))
+        self._ledger.identities += b"".join([(each & _MASK).to_bytes(IDENTITY_BYTES) for each in hash_ids])
+        self._ledger.witnesses.extend(repeat(0, len(hash_ids)))
+        self._ledger.close_line(line)
+
+    def unique(self) -> int:
+        return self._ledger.audit().unique
+
+    def warnings(self) -> list[str]:
+        if not self._two_sizes:
+            return []
+        first = sorted((sorted([self._short[each], other]), each) for each, other in self._two_sizes.items())
+        named = "; ".join(
+            f"id {printable(str(each), 40)} has "
+            + " and ".join(f"{counted(size, 'token')} in line {line}" for line, size in places)
+            for places, each in first[:MAX_NAMED_IDS]
+        )
+        return [
+            f"hash_ids has {counted(len(first), 'id')} at two sizes ({named}). The shorter block is taken as the start"
+            " of the longer, so the bundle can have hits that an export in Mooncake's format does not"
+        ]

@@ -1,0 +1,1 @@
+"""A trace bundle on disk: its files, its rows and its block ids."""

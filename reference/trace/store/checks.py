@@ -1,0 +1,57 @@
+"""The five contract checks: does the trace agree with its own prompts?"""
+
+from itertools import chain, repeat
+from typing import Any
+
+from servecheck.reference.trace.store.identity import Span
+from servecheck.reference.trace.store.ledger import Audit
+
+LENGTHS = "input_length_mismatches"
+HASH_COUNTS = "source_hash_count_mismatches"
+COLLISIONS = "runtime_identity_collisions"
+SOURCE_TO_RUNTIME = "source_to_runtime_relation_conflicts"
+RUNTIME_TO_SOURCE = "runtime_to_source_relation_conflicts"
+MEANINGS = {
+    LENGTHS: "input_length is not the prompt's number of tokens",
+    HASH_COUNTS: "hash_ids does not have one id for each source block",
+    COLLISIONS: "two different blocks have the same identity",
+    SOURCE_TO_RUNTIME: "an id in hash_ids stood for another prefix before",
+    RUNTIME_TO_SOURCE: "a prefix had another id in hash_ids before",
+}
+MAX_NAMED_LINES = 10
+
+
+class ContractChecks:
+    def __init__(self) -> None:
+        self._counts = dict.fromkeys(MEANINGS, 0)
+        self._lines: dict[str, list[int]] = {}
+        self._prefix_of_id: dict[int, bytes] = {}
+        self._id_of_prefix: dict[bytes, int] = {}
+
+    def _fail(self, check: str, line: int) -> None:
+        self._counts[check] += 1
+        lines = self._lines.setdefault(check, [])
+        if len(lines) < MAX_NAMED_LINES and line not in lines:
+            lines.append(line)
+
+    def check(self, line: int, input_length: int, hash_ids: list[int], tokens: int, spans: list[Span]) -> None:
+        if input_length != tokens:
+            self._fail(LENGTHS, line)
+        if len(hash_ids) != len(spans):
+            self._fail(HASH_COUNTS, line)
+        for source_id, (prefix, _) in zip(hash_ids, chain(spans, repeat(Span(b"", ""))), strict=False):
+            if self._prefix_of_id.setdefault(source_id, prefix) != prefix:
+                self._fail(SOURCE_TO_RUNTIME, line)
+            if self._id_of_prefix.setdefault(prefix, source_id) != source_id:
+                self._fail(RUNTIME_TO_SOURCE, line)
+
+    def conclude(self, audit: Audit) -> dict[str, Any]:
+        """This part of the manifest's `block_contract`."""
+        for line in audit.clash_lines:
+            self._fail(COLLISIONS, line)
+        return {
+            "unique_runtime_identities": audit.unique,
+            "unique_source_relations": len(self._prefix_of_id),
+            "failures": self._counts,
+            "failure_lines": self._lines,
+        }

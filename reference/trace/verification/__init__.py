@@ -1,0 +1,1 @@
+"""Checking a bundle against its manifest, and for leaked prompt text."""

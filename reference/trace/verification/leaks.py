@@ -1,0 +1,98 @@
+"""Searches everything under `public/` for prompt text."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from servecheck.reference.trace.store.bundle import Fault
+
+RULE = "privacy.no-public-text"
+WINDOW = 32
+SHORTEST = 16
+MAX_CHARACTERS = 2 << 20
+_NUMBERS = re.compile(rb"[0-9|,.\[\]\"\s-]{256,}")
+_JSON_ESCAPES = re.compile(r'(?:\\(?:u[0-9a-fA-F]{4}|["\\/bfnrt]))+')
+_PHRASE_ENDS = re.compile(r'[\n"]')
+_PROMPT_FIELD = re.compile(r'"prompt"\s*:\s*"')
+_DESCRIPTIVE_KEYS = {
+    *("schema", "identity", "selection_contract", "privacy", "host", "tokenizer", "format"),
+    *("trace", "model", "frontier_csv", "real_requests_private"),
+}
+
+
+class LeakSearch:
+    """Finds any excerpt of 2 * WINDOW - 1 characters, and any whole prompt of SHORTEST or more.
+
+    A shorter prompt, such as "continue", is in any text, so it counts only as a whole line or a whole quoted string.
+    """
+
+    def __init__(self) -> None:
+        self.found: dict[Path, Fault] = {}
+        self._texts: list[tuple[Path, str]] = []
+        self._windows: dict[str, Path] = {}
+        self._phrases: dict[str, Path] = {}
+        self._characters = 0
+
+    def add_manifest(self, path: Path, manifest: Any) -> None:
+        if _PROMPT_FIELD.search(json.dumps(manifest)):
+            self.found[path] = Fault(RULE, path, "no prompt text", "a prompt field")
+        for key, text in _strings("", manifest):
+            # A prompt that is just a word of a path, a name or a description is no leak.
+            self._add(path, text, whole_prompts=key not in _DESCRIPTIVE_KEYS)
+
+    def add_file(self, path: Path) -> None:
+        """A file that is no part of the bundle. Long runs of numbers, as in an export, are passed over."""
+        if path.is_dir():
+            raise Fault(RULE, path, "files that can be searched for prompts", "a link to a folder; move it away")
+        data = b""
+        if path.is_file():
+            with path.open("rb") as stream:
+                while len(data) <= MAX_CHARACTERS and (chunk := stream.read(16 << 20)):
+                    data += _NUMBERS.sub(b" ", chunk)
+        text = data.decode(errors="replace")
+        if _PROMPT_FIELD.search(text):
+            self.found[path] = Fault(RULE, path, "no prompt text", "a prompt field")
+            data, text = b"", ""  # its name is still to be searched
+        self._phrases.update(dict.fromkeys(filter(None, map(str.strip, _PHRASE_ENDS.split(text))), path))
+        for variant in {path.name, text, _JSON_ESCAPES.sub(_unescape, text), text.replace('""', '"')}:
+            self._add(path, variant, whole_prompts=True)
+        self._characters += len(data)
+        if self._characters > MAX_CHARACTERS:
+            raise Fault(RULE, path, f"at most {MAX_CHARACTERS >> 20} MiB of other files", "more; move them away")
+
+    def _add(self, path: Path, text: str, whole_prompts: bool) -> None:
+        if whole_prompts:
+            self._texts.append((path, text))
+        for start in range(min(len(text), 2 * MAX_CHARACTERS) - WINDOW + 1):
+            self._windows[text[start : start + WINDOW]] = path
+
+    def search(self, prompt: str, place: str) -> None:
+        windows = (prompt[start : start + WINDOW] for start in range(0, len(prompt) - WINDOW + 1, WINDOW))
+        # A ruler or a run of spaces is in any text.
+        paths = [self._windows[each] for each in self._windows.keys() & windows if len(set(each)) > 2]
+        if SHORTEST <= len(prompt) < 2 * WINDOW:
+            paths += [path for path, text in self._texts if prompt in text]
+        elif len(prompt) < SHORTEST and prompt.strip() in self._phrases:
+            paths.append(self._phrases[prompt.strip()])
+        for path in paths:
+            in_name = any(path.name[at : at + SHORTEST] in prompt for at in range(len(path.name) - SHORTEST + 1))
+            if in_name or path not in self.found:
+                where = f"{path.parent}, a file's name" if in_name else path
+                self.found[path] = Fault(RULE, where, "no prompt text", f"text of the prompt in {place}")
+
+
+def _unescape(escapes: re.Match[str]) -> str:
+    return str(json.loads(f'"{escapes[0]}"'))
+
+
+def _strings(key: str, value: Any) -> Iterator[tuple[str, str]]:
+    if isinstance(value, str):
+        yield key, value
+    elif isinstance(value, dict):
+        for name, member in value.items():
+            yield from _strings(name, member)
+    elif isinstance(value, list):
+        for member in value:
+            yield from _strings(key, member)
