@@ -12,8 +12,7 @@ from tokenizers import normalizers as norm
 from tokenizers import pre_tokenizers as pre
 from transformers import PreTrainedTokenizerFast
 
-from servecheck.reference.trace.ingest import split_points
-from servecheck.reference.trace.ingest import tokenising
+from servecheck.reference.trace.ingest import split_points, tokenising
 from servecheck.reference.trace.ingest.tokenising import encoder_for, load_tokenizer
 from servecheck.reference.trace.store.identity import pack_tokens
 

@@ -110,8 +110,7 @@ def command(name):
 
 
 def serve(name):
-    from tests.mutants.dspk import faulty, legal
-    from tests.mutants.dspk import should_violations
+    from tests.mutants.dspk import faulty, legal, should_violations
 
     chosen = (faulty.FAULTS | should_violations.LAPSES | legal.LEGAL)[name]
     import_patched(sources(chosen.edits))
