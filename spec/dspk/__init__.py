@@ -1,3 +1,3 @@
 """DSPK: the wire protocol of a remote speculative drafter."""
 
-VERSION = 2
+VERSION = 3
