@@ -114,7 +114,7 @@ class Client:
 
     def _denial(self, status: int, said: str) -> UsageError:
         advice = f"it refuses the key in {KEY_VARIABLE}" if api_key() else f"put its key in {KEY_VARIABLE}"
-        return UsageError(f'{self.url} answers HTTP {status} "{said}"; {advice}')
+        return UsageError(f'{self.url} answers HTTP {status} "{said}"; {advice} (OPENAI_API_KEY is never sent)')
 
     async def stream(self, path: str, body: bytes, reply: Reply) -> None:
         """Send one request and fill `reply` in. What the server does wrong becomes its flaw, and is not raised."""

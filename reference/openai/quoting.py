@@ -7,7 +7,8 @@ from itertools import groupby
 from servecheck.reference.errors import UsageError
 from servecheck.reference.text import printable
 
-KEY_VARIABLE = "OPENAI_API_KEY"
+KEY_VARIABLE = "SERVECHECK_API_KEY"
+"""The only key that is sent. OPENAI_API_KEY is usually a billing key, which a server under test must not get."""
 WITHHELD = "[withheld]"
 MAX_QUOTED, MIN_KEY_LENGTH = 300, 6
 ECHO_LENGTH = 12

@@ -20,7 +20,7 @@ class Done(NamedTuple):
 
 @pytest.fixture(autouse=True)
 def no_key(monkeypatch):
-    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    monkeypatch.delenv("SERVECHECK_API_KEY", raising=False)
 
 
 @pytest.fixture(scope="session")

@@ -124,9 +124,9 @@ def test_a_sample_that_came_at_once_is_taken_again_and_a_buffering_proxy_refused
 
 
 def test_the_key_is_written_nowhere(record, tmp_path, monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", key := "sk-0123456789")
-    assert key not in record(None, "--server-cmd", "sh -c 'echo {port} $OPENAI_API_KEY; exit 1'").err
-    command = shlex.join(["sh", "-c", f"echo key $OPENAI_API_KEY; exec {STAND_IN}"])
+    monkeypatch.setenv("SERVECHECK_API_KEY", key := "sk-0123456789")
+    assert key not in record(None, "--server-cmd", "sh -c 'echo {port} $SERVECHECK_API_KEY; exit 1'").err
+    command = shlex.join(["sh", "-c", f"echo key $SERVECHECK_API_KEY; exec {STAND_IN}"])
     assert record(None, "--server-cmd", command, "--samples", 2).code == 0
     assert "key [withheld]" in (tmp_path / "run/server-1.log").read_text()
     assert not any(key in path.read_text() for path in (tmp_path / "run").iterdir())
@@ -141,7 +141,7 @@ def test_a_prompt_saved_on_windows_is_the_same_prompt(record, prompt):
 @pytest.mark.parametrize(
     ("settings", "arguments", "words"),
     [
-        ({"key": "secret"}, (), "HTTP 401 .*put its key in OPENAI_API_KEY"),
+        ({"key": "secret"}, (), "HTTP 401 .*put its key in SERVECHECK_API_KEY"),
         ({}, ("--model", "other"), "does not list the model 'other'"),
         ({"models": ()}, (), "lists no model; name it with --model"),
         ({"quirk": lambda answer: answer.refuse(400, "too long")}, (), 'HTTP 400 "too long"'),

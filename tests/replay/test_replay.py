@@ -101,7 +101,7 @@ def test_a_bos_fails_only_a_strict_run(replay, without_text):
 def test_reports_hold_neither_prompt_nor_key_even_if_the_server_echoes_them(
     replay, with_text, tokenizer, tmp_path, monkeypatch
 ):
-    monkeypatch.setenv("OPENAI_API_KEY", key := "sk-0123456789abcdef")
+    monkeypatch.setenv("SERVECHECK_API_KEY", key := "sk-0123456789abcdef")
 
     def echo(answer):
         said = f"<b>\x1b[2J {key} cannot read {answer.request['prompt']}"
@@ -130,7 +130,7 @@ def test_nothing_listens(replay_at, without_text):
 @pytest.mark.parametrize(
     ("settings", "arguments", "words"),
     [
-        ({"key": "secret"}, (), "HTTP 401 .*put its key in OPENAI_API_KEY"),
+        ({"key": "secret"}, (), "HTTP 401 .*put its key in SERVECHECK_API_KEY"),
         ({}, ("--model", "other"), "does not list the model 'other' .it lists stand-in"),
         ({"models": ("a", "b")}, (), "choose one with --model: a, b"),
         ({}, ("--speed", 2, "--concurrency", 2), "not both"),

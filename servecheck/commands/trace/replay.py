@@ -19,7 +19,7 @@ from servecheck.terminal import progress, warn
 
 def replay(
     folder: Folder,
-    url: Annotated[str, option("URL", "The server: http://HOST:PORT. Its key comes from OPENAI_API_KEY.", "--url")],
+    url: Annotated[str, option("URL", "The server: http://HOST:PORT. Its key comes from SERVECHECK_API_KEY.", "--url")],
     model: Annotated[str | None, option("NAME", "The model to ask for.  [default: the server's only one]")] = None,
     sampling_u_max: OneThreshold = None,
     speed: Annotated[float | None, option("X", "Send X times as fast as the trace.  [default: 1]")] = None,
