@@ -1,16 +1,22 @@
 """Captures of DSPK traffic: JSON Lines, one exchange on each line, in the order of the requests."""
 
 import contextlib
+import errno
+import fcntl
 import json
+import os
+import re
+import stat
 from binascii import hexlify
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from io import FileIO
+from pathlib import Path
 from typing import IO, Any
 
 from servecheck.reference.dspk.messages import Missing
-from servecheck.reference.errors import InputError
-from servecheck.reference.files import json_lines
+from servecheck.reference.errors import InputError, UsageError
+from servecheck.reference.files import MAX_LINE_BYTES, decode_text, json_lines, parse_json
 from servecheck.reference.findings import Finding
 from servecheck.reference.text import printable
 from servecheck.reference.wire import Buffer
@@ -22,6 +28,10 @@ _PART_BYTES = 1 << 20
 _FAULT_KEYS = "rule", "expected", "actual"
 _TIME_KEYS = "sent_at", "round_trip_ms"
 _LARGEST_TIME = 1e12
+_PRIVATE = 0o600
+"""A capture holds hidden states and token ids, from which prompts can be recovered."""
+_LINE_START = b'{"connection": '
+_CONNECTION = re.compile(rb'"connection"\s*:\s*(-?\d{1,18})')
 
 
 @dataclass(frozen=True)
@@ -45,18 +55,15 @@ class Exchange:
     """From the request's first byte to the reply's last."""
     abandoned: bool = field(default=False, compare=False)
     """The client had hung up before the reply came."""
+    restart: bool = False
+    """The recorder was restarted just before this exchange, so any amount of traffic may be missing there."""
 
     def to_json(self) -> dict[str, Any]:
         row: dict[str, Any] = {"connection": self.connection}
         if self.request is not None:
             row |= {"request": self.request.hex(), "reply": None if self.reply is None else self.reply.hex()}
         row |= {key: getattr(self, key) for key in _TIME_KEYS if getattr(self, key) is not None}
-        if self.pipelined:
-            row["pipelined"] = True
-        if self.abandoned:
-            row["abandoned"] = True
-        if self.rdma:
-            row["rdma"] = True
+        row |= {flag: True for flag in ("pipelined", "abandoned", "rdma", "restart") if getattr(self, flag)}
         if self.missing is not Missing.LOST:
             row["missing"] = self.missing.value
         if self.faults:
@@ -76,22 +83,104 @@ class Exchange:
         if row.get("missing", Missing.LOST) not in list(Missing):
             raise _wrong(place, "missing", " or ".join(Missing), row)
         faults, missing = _faults(row, place), Missing(row.get("missing", Missing.LOST))
+        exchange = cls(int(row["connection"]), None, missing=missing, faults=faults, restart=row.get("restart") is True)
         if (faults or row.get("rdma")) and "request" not in row:
-            return cls(int(row["connection"]), None, missing=missing, faults=faults, rdma=row.get("rdma", False))
+            return replace(exchange, rdma=row.get("rdma", False))
         request = _frame(row, "request", place)
         reply = None if row.get("reply", "") is None else _frame(row, "reply", place)
         # A recorder may long have used these names in its own way, so what is no time is ignored as other keys are.
         times = {
             key: row[key] for key in _TIME_KEYS if type(row.get(key)) in (int, float) and 0 <= row[key] < _LARGEST_TIME
         }
-        seen = int(row["connection"]), request, reply, row.get("pipelined", False), missing, faults
-        return cls(*seen, abandoned=row.get("abandoned") is True, **times)
+        flags = {flag: row.get(flag) is True for flag in ("pipelined", "abandoned")}
+        return replace(exchange, request=request, reply=reply, **(times | flags))
 
 
 def read_capture(stream: IO[bytes], name: str) -> Iterator[tuple[int, Exchange]]:
     """Each exchange with its line number, one at a time."""
     for number, row in json_lines(stream, name):
         yield number, Exchange.from_json(row, f"{name}, line {number}")
+
+
+class CaptureWriter:
+    """Appends to a capture, or creates one. The file becomes private to its owner, and is locked until `close`.
+
+    Raises UsageError if another process is recording to the file, or if it holds anything other than a capture.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.lines = self.last_connection = 0
+        """How many lines the file already had, and the highest connection number in them."""
+        self.dropped_bytes = 0
+        """The length of the cut-off last line that was removed, if there was one."""
+        self._file: FileIO | None = None
+        self._has_appended = False
+        try:
+            self._open(os.O_NONBLOCK)
+        except OSError as error:
+            # A named pipe that has no reader yet is opened by the first `append`, which may wait for one.
+            if error.errno != errno.ENXIO or not path.is_fifo():
+                raise
+
+    def append(self, exchange: Exchange) -> None:
+        """Blocks for as long as the disk or the pipe's reader does."""
+        is_restart = self.lines > 0 and not self._has_appended
+        append_exchange(self._file or self._open(), replace(exchange, restart=is_restart))
+        self._has_appended = True
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+
+    def _open(self, extra_flags: int = 0) -> FileIO:
+        with contextlib.ExitStack() as on_failure:
+            file = FileIO(str(self.path), "a", opener=lambda name, flags: os.open(name, flags | extra_flags, _PRIVATE))
+            on_failure.enter_context(file)
+            os.set_blocking(file.fileno(), True)
+            mode = os.fstat(file.fileno()).st_mode
+            try:
+                if not stat.S_ISCHR(mode):  # any number of writers may share a device such as /dev/null
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if stat.S_ISREG(mode):
+                    self._resume(file)
+                    os.fchmod(file.fileno(), mode & _PRIVATE)
+            except BlockingIOError:
+                raise UsageError(f"{self.path}: another process is recording to it; name another file") from None
+            except InputError as error:
+                raise UsageError(f"cannot append to a file that is not a capture ({error})") from None
+            on_failure.pop_all()
+        self._file = file
+        return file
+
+    def _resume(self, file: FileIO) -> None:
+        """Check the lines that the file already has, and make sure that it ends with a whole one."""
+        line = b"\n"
+        with self.path.open("rb", buffering=_PART_BYTES) as earlier:
+            for line in iter(lambda: earlier.readline(MAX_LINE_BYTES), b""):
+                if not line.endswith(b"\n") and not earlier.peek() and self._is_cut_off(line):
+                    self.dropped_bytes = len(line)
+                    file.seek(file.truncate(earlier.tell() - len(line)))
+                    return
+                self.lines += 1
+                if not line.isspace():
+                    self.last_connection = max(self.last_connection, self._connection_in(line))
+        if not line.endswith(b"\n"):
+            file.write(b"\n")
+
+    def _is_cut_off(self, last_line: bytes) -> bool:
+        """Whether a recorder was killed while it wrote this line, which has no line ending."""
+        starts_right = _LINE_START.startswith(last_line[: len(_LINE_START)])
+        is_open = last_line.count(b"{") > last_line.count(b"}")
+        return is_open and (starts_right or self.last_connection > 0)
+
+    def _connection_in(self, line: bytes) -> int:
+        """Parsing all of a large capture would take minutes, so whole lines after the first are only searched."""
+        if self.last_connection and line.endswith((b"}\n", b"}\r\n")) and (found := _CONNECTION.search(line)):
+            return int(found[1])
+        place = f"{self.path}, line {self.lines}"
+        row = parse_json(decode_text(line, place), place)
+        return Exchange.from_json(row if isinstance(row, dict) else {}, place).connection
 
 
 def append_exchange(file: FileIO, exchange: Exchange) -> None:

@@ -108,9 +108,8 @@ def _with_worker(comparison: _Comparison, trusted: Line, drafts: int, seed: int)
     trusted.discover(comparison.profile)
     worker.discover(comparison.profile, trusted.name)
     _warn_of_identities(worker, trusted.session.facts.hello)
-    if worker.peer == trusted.peer:
-        warn("both URLs lead to one worker, so this shows only that it agrees with itself")
-        trusted = worker
+    if worker.reaches_same_worker(trusted):
+        raise CannotRun(f"{worker.address} and {trusted.address} lead to one worker, which always agrees with itself")
     gathering = Trials(worker, trusted, seed)
     comparison.trials = gathering.trials
     try:

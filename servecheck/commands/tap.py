@@ -1,8 +1,6 @@
 """`servecheck tap`."""
 
 import contextlib
-import signal
-from io import FileIO
 from pathlib import Path
 from typing import Annotated
 
@@ -11,23 +9,13 @@ import typer
 from servecheck.commands.common import command_line, file_option
 from servecheck.commands.reporting import HtmlReport, JsonReport, conclude
 from servecheck.commands.statistics import add_statistics
-from servecheck.commands.traffic import Judge, Recorder, Strict, audit_report, warn_if_heard
-from servecheck.conformance.dspk.live.audit import Audit, Side
+from servecheck.commands.traffic import Judge, Strict, audit_report, start_recorder, stop_on_signals
+from servecheck.conformance.dspk.live.audit import Side
 from servecheck.conformance.dspk.live.relay import Tap
 from servecheck.reference.dspk.transport import Address
 from servecheck.reference.files import check_outputs
 
 app = command_line()
-_STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
-
-
-def _stop_on_signal(relay: Tap) -> None:
-    def stop(number: int, frame: object) -> None:
-        relay.stop()
-        signal.signal(number, signal.default_int_handler)  # a second one does not wait
-
-    for number in _STOP_SIGNALS:
-        signal.signal(number, stop)
 
 
 @app.command()
@@ -36,7 +24,7 @@ def tap(
     listen: Annotated[
         str | None, typer.Option(metavar="URL", help="Where clients connect. Default: a free port on loopback.")
     ] = None,
-    capture: Annotated[Path | None, file_option("--capture", "Record the traffic, for `audit`.")] = None,
+    capture: Annotated[Path | None, file_option("--capture", "Append the traffic to this file, for `audit`.")] = None,
     judge: Judge = Side.BOTH,
     strict: Strict = False,
     json: JsonReport = None,
@@ -44,19 +32,19 @@ def tap(
 ) -> None:
     """Pass the traffic between a DSPK client and its worker on unchanged, and judge both.
 
-    The tap's URL is the first line of output. Ctrl-C or SIGTERM ends it with a summary. Exit code: 0 nothing failed,
-    1 a rule is broken, 2 bad usage or nothing to judge.
+    The tap's URL is the first line of output. Ctrl-C, SIGTERM or SIGHUP ends it with a summary. Exit code: 0 nothing
+    failed, 1 a rule is broken, 2 bad usage or nothing to judge.
     """
-    target, recorder = Address.parse(worker), Recorder(Audit(judge))
+    target = Address.parse(worker)
     address = Address.parse(f"{target.scheme}://:0" if listen is None else listen)
     check_outputs([capture, json, html])
-    with contextlib.ExitStack() as stack:
-        relay = stack.enter_context(contextlib.closing(Tap(address, target, recorder, warn_if_heard)))
-        if capture:
-            recorder.capture = stack.enter_context(FileIO(str(capture), "w"))
-        _stop_on_signal(relay)
+    with (
+        contextlib.closing(Tap(address, target)) as relay,
+        contextlib.closing(start_recorder(judge, capture)) as recorder,
+    ):
+        stop_on_signals(relay.stop)
         print(relay.address, flush=True)
-        relay.serve()
+        relay.serve(recorder.add, recorder.warn)
     report = audit_report(recorder.audit, f"traffic to {target}", strict=strict, exercised=relay.wiretap.exercised)
     report.errors += filter(None, [*recorder.errors, relay.failure])
     add_statistics(report, recorder.statistics)

@@ -1,24 +1,26 @@
 """What the commands that judge traffic share: their options, the judging as it passes, and its result as a report."""
 
 import contextlib
-from collections.abc import Iterable
+import signal
+import sys
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from io import FileIO
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from servecheck.conformance.dspk.live.audit import ONE_REPLY, OVER_RDMA, Audit, Side
-from servecheck.conformance.dspk.live.statistics import Statistics
+from servecheck.conformance.dspk.live.audit import ONE_REPLY, Audit, Side
+from servecheck.conformance.dspk.live.recorder import Recorder
 from servecheck.conformance.results import CaseResult, Report, Status
 from servecheck.conformance.settings import Settings
-from servecheck.reference.dspk.capture import Exchange, append_exchange
-from servecheck.reference.text import counted, printable
-from servecheck.spec.rules import Level, find_rule
+from servecheck.reference.text import counted
 from servecheck.terminal import warn
 
 Judge = Annotated[Side, typer.Option("--judge", case_sensitive=False, help="Whose rules to judge.")]
 Strict = Annotated[bool, typer.Option("--strict", help="A broken SHOULD fails too.")]
+_SWITCH_SECONDS = 0.0002
+"""How long the recorder's threads may keep the interpreter from the traffic. Python's default is 5 ms."""
 
 
 def audit_report(audit: Audit, source: str, *, strict: bool, exercised: Iterable[str] = ()) -> Report:
@@ -42,37 +44,25 @@ def audit_report(audit: Audit, source: str, *, strict: bool, exercised: Iterable
     return report
 
 
-class Recorder:
-    """Writes each exchange down, judges it, and announces a rule's 1st, 10th, 100th... breach."""
-
-    def __init__(self, audit: Audit) -> None:
-        self.audit, self.statistics = audit, Statistics()
-        self.capture: FileIO | None = None
-        self.errors: list[str] = []
-        self._lines = 0
-
-    def __call__(self, exchange: Exchange) -> None:
-        self._lines += 1
-        if self.capture:
-            try:
-                append_exchange(self.capture, exchange)
-            except OSError as error:
-                self.errors.append(f"{self.capture.name}: {error.strerror}; it stops before line {self._lines}")
-                self.capture = None
-                warn_if_heard(self.errors[-1])
-        self.statistics.add(exchange)
-        if exchange.rdma and not self.audit.rdma_connections:
-            warn_if_heard(f"connection {exchange.connection} uses RDMA. {OVER_RDMA}")
-        counts = self.audit.counts.copy()
-        for finding in self.audit.add(exchange, self._lines if self.capture else None):
-            counts[finding.rule] += 1
-            if str(count := counts[finding.rule]).rstrip("0") == "1":
-                label = "FAILED" if find_rule(finding.rule).level is Level.MUST else "WARNED"
-                again = f", {count} times now" * (count > 1)
-                with contextlib.suppress(OSError):  # whoever read the URL may have gone
-                    print(f"{label}  {finding.rule}{again}: {printable(str(finding), 300)}", flush=True)
+def start_recorder(side: Side, capture: Path | None) -> Recorder:
+    """A recorder that prints findings to stdout and warnings to stderr."""
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    return Recorder(Audit(side), capture, _show, warn)
 
 
-def warn_if_heard(message: str) -> None:
-    with contextlib.suppress(OSError):
-        warn(message)
+def _show(line: str) -> None:
+    with contextlib.suppress(OSError):  # the caller may have closed stdout after reading the URL
+        print(line, flush=True)
+
+
+def stop_on_signals(stop: Callable[[], None]) -> None:
+    """Call `stop` at SIGINT, SIGTERM or SIGHUP. A second SIGINT or SIGTERM interrupts without a report."""
+
+    def handle(number: int, frame: object) -> None:
+        stop()
+        if number != signal.SIGHUP:  # closing a terminal sends it twice
+            signal.signal(number, signal.default_int_handler)
+
+    for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
+        if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # nohup ignores it
+            signal.signal(number, handle)

@@ -3,11 +3,9 @@
 import contextlib
 import logging
 import pkgutil
-import signal
 import sys
 import time
 from collections.abc import Callable, Iterable
-from io import FileIO
 from pathlib import Path
 from typing import Annotated
 
@@ -15,13 +13,12 @@ import typer
 
 from servecheck.commands.common import command_line, file_option
 from servecheck.commands.reporting import HtmlReport, JsonReport, conclude
-from servecheck.commands.traffic import Recorder, Strict, audit_report
-from servecheck.conformance.client.faulty_worker.catalogue import schedule
+from servecheck.commands.traffic import Strict, audit_report, start_recorder, stop_on_signals
+from servecheck.conformance.client.faulty_worker.catalogue import MISCHIEFS, schedule
 from servecheck.conformance.client.faulty_worker.server import ChaosServer
 from servecheck.conformance.client.faulty_worker.turn import Cue, FickleWorker
-from servecheck.conformance.dspk.live.audit import Audit, Side
+from servecheck.conformance.dspk.live.audit import Side
 from servecheck.conformance.results import Report
-from servecheck.reference.dspk.capture import Exchange
 from servecheck.reference.dspk.drafter import Drafter, HashDrafter
 from servecheck.reference.dspk.profile import DEFAULT_PROFILE, Profile, load_profile
 from servecheck.reference.dspk.server import Server
@@ -63,15 +60,16 @@ def worker(
         typer.Option(metavar="MS", min=1, max=600_000, help=f"The client's deadline. Default: {DEADLINE_MS}."),
     ] = None,
     fatal: Annotated[bool, typer.Option("--fatal", help="End each pass with a fault that may stop a client.")] = False,
-    capture: Annotated[Path | None, file_option("--capture", "Record the traffic, for `audit --judge client`.")] = None,
+    capture: Annotated[Path | None, file_option("--capture", "Append the traffic to this file, for `audit`.")] = None,
     strict: Strict = False,
     json: JsonReport = None,
     html: HtmlReport = None,
 ) -> None:
     """Serve the reference DSPK worker until Ctrl-C. Its URL is the first line of output.
 
-    It says on stderr why it refuses a HELLO or an ofl handshake. The options after --chaos need it. With it, Ctrl-C or
-    SIGTERM ends with a summary. Exit code: 0 nothing failed, 1 a rule is broken, 2 bad usage or nothing to judge.
+    It says on stderr why it refuses a HELLO or an ofl handshake. The options after --chaos need it. With it, Ctrl-C,
+    SIGTERM or SIGHUP ends with a summary. Exit code: 0 nothing failed, 1 a rule is broken, 2 bad usage or the worker
+    never misbehaved.
     """
     address, shape = Address.parse(listen), load_profile(profile)
     plugged = _make_drafter(drafter, shape) if drafter else None
@@ -94,28 +92,17 @@ def worker(
 def _misbehave(
     fickle: FickleWorker, address: Address, cues: Iterable[Cue], deadline: float, capture: Path | None, *, strict: bool
 ) -> Report:
-    recorder = Recorder(Audit(Side.CLIENT))
-
-    def observe(exchange: Exchange, mischief: str) -> None:
-        if mischief:
-            _log.info("connection %d: %s", exchange.connection, mischief)
-        if exchange.request is not None or exchange.faults:
-            recorder(exchange)
-        else:  # a capture has no line for it
-            recorder.audit.add(exchange)
-
-    server = ChaosServer(fickle, address, observe, deadline=deadline)
+    server = ChaosServer(fickle, address, lambda exchange, fault: recorder.add(exchange, fault), deadline=deadline)
     server.plan(cues)
-    with contextlib.ExitStack() as stack:
-        if capture:
-            recorder.capture = stack.enter_context(FileIO(str(capture), "w"))
-        stack.callback(server.close)  # it reports what is still open, so it goes before the capture
-        for number in signal.SIGINT, signal.SIGTERM:
-            signal.signal(number, lambda *_: server.stop())
+    # The server reports its open exchanges when it closes, so it closes before the recorder.
+    with contextlib.closing(start_recorder(Side.CLIENT, capture)) as recorder, contextlib.closing(server):
+        stop_on_signals(server.stop)
         print(server.address, flush=True)
         server.serve()
     report = audit_report(recorder.audit, f"traffic to {server.address}", strict=strict, exercised=server.exercised)
     report.errors += recorder.errors
+    if all(MISCHIEFS[name].harmless for name in server.done):
+        report.errors.append("the worker never misbehaved, so nothing was tested; send more STEPs, or lower --every")
     summary = f"The worker misbehaved {counted(server.done.total(), 'time')}, in {counted(len(server.done), 'way')}."
     report.figures["chaos"] = {"summary": summary, **server.done}
     return report

@@ -9,11 +9,13 @@ import pytest
 
 from servecheck.conformance.dspk.deployment.parity import PARITY
 from servecheck.reference.dspk import codec
+from servecheck.reference.dspk.transport import Address
 from servecheck.reference.dspk.worker import Worker
 from servecheck.spec.dspk.layouts import Op
 from tests.fitness.drafters import FAULTY, FAULTY_WHEN_SAMPLED, HONEST, Trusted, predicting, unsure
 from tests.fitness.support import SMALL, TINY, findings
 from tests.fitness.workers import Dying, Recording, WithoutMargins
+from tests.live.support import tapped
 from tests.support import ROOT, rules_with
 
 slow = pytest.mark.slow
@@ -109,11 +111,14 @@ def test_a_hash_does_not_excuse_itself_as_noise(serve, command):
     assert command(*words, serve(Swapped(TINY)))[0] == 1
 
 
-def test_one_worker_under_two_names(serve, command):
-    url = serve()
-    words = "--trusted", url.replace("127.0.0.1", "localhost"), "--profile", "tiny", "--drafts", 40
-    code, report = command("parity", "--worker", url, *words)
-    assert (code, "both URLs lead to one worker" in report["err"]) == (0, True)
+@pytest.mark.parametrize("way", ["same URL", "host name", "proxy", "other transport"])
+def test_a_worker_is_not_compared_with_itself(serve, command, way):
+    url = serve(worker := Worker(TINY))
+    with tapped(Address.parse(url)) as proxy:
+        others = url, url.replace("127.0.0.1", "localhost"), proxy.address, serve(worker, "ofl")
+        other = others[["same URL", "host name", "proxy", "other transport"].index(way)]
+        code, report = command("parity", "--worker", url, "--trusted", other, "--profile", "tiny", "--drafts", 40)
+    assert (code, "lead to one worker" in report["err"], PARITY in rules_with(report, "passed")) == (2, True, False)
 
 
 @pytest.mark.parametrize(

@@ -71,9 +71,9 @@ class Loopback:
 def tapped(worker, on_exchange=None):
     """A tap in a thread. Its `exchanges` are complete when the block has ended."""
     exchanges, troubles = [], []
-    tap = Tap(worker._replace(port=0), worker, on_exchange or exchanges.append, troubles.append)
+    tap = Tap(worker._replace(port=0), worker)
     tap.exchanges, tap.troubles = exchanges, troubles
-    thread = threading.Thread(target=tap.serve, daemon=True)
+    thread = threading.Thread(target=tap.serve, args=(on_exchange or exchanges.append, troubles.append), daemon=True)
     thread.start()
     try:
         yield tap

@@ -107,7 +107,7 @@ def test_an_unreachable_worker_closes_the_client_and_is_reported_once():
     assert tap.troubles == [f"cannot reach the worker at {tap.worker}: Connection refused"]
 
 
-@pytest.mark.parametrize(("scheme", "stop"), [("tcp", signal.SIGINT), ("ofl", signal.SIGTERM)])
+@pytest.mark.parametrize(("scheme", "stop"), [("tcp", signal.SIGINT), ("ofl", signal.SIGTERM), ("tcp", signal.SIGHUP)])
 def test_a_legal_session_passes_and_its_capture_too(tmp_path, scheme, stop):
     capture, report = tmp_path / "capture.jsonl", tmp_path / "report.json"
     with (
@@ -165,7 +165,7 @@ def test_no_traffic_is_no_pass():
 
 def test_bad_usage_leaves_an_earlier_capture_alone(tmp_path):
     capture = tmp_path / "capture.jsonl"
-    capture.write_text("earlier")
+    capture.write_text(earlier := '{"connection": 1, "request": "", "reply": null}\n')
     with bare_listener() as (_, closed):
         pass
     with bare_listener() as (_, taken):
@@ -179,7 +179,7 @@ def test_bad_usage_leaves_an_earlier_capture_alone(tmp_path):
             done = servecheck("tap", "--capture", capture, *arguments, timeout=60)
             assert (done.returncode, done.stdout) == (2, "")
             assert message in done.stderr
-    assert capture.read_text() == "earlier"
+    assert capture.read_text() == earlier
 
 
 def test_rdma_is_neither_failed_nor_passed_by_tap_or_audit(tmp_path):

@@ -35,6 +35,8 @@ class _Recorded(NamedTuple):
     body: memoryview
     reply: memoryview | None
     """None if it was lost."""
+    restart: bool
+    """The recorder was restarted since the previous request, so the recorded worker's state is unknown."""
 
 
 class Replay:
@@ -86,7 +88,7 @@ class Replay:
         self, worker: Line, advance: Advance, *, twin: bool
     ) -> Iterator[tuple[int, int, Place, Draft, Draft | None]]:
         places, count, session_id, unsure = Places(), 0, None, set[int]()
-        for line, header, body, reply in self._recorded():
+        for line, header, body, reply, restart in self._recorded():
             advance(2 * (len(body) + len(reply or b"")))
             step, faults = codec.read_step(body, worker.session.terms.limits) if header.op == Op.STEP else (None, [])
             if reply is None or faults:
@@ -95,7 +97,7 @@ class Replay:
                 continue
             if header.op == Op.HELLO:
                 self._require_fit(worker, hello := codec.decode_hello(body), line)
-            if header.session != session_id:
+            if header.session != session_id or restart:
                 # Under the recorded id, a worker that uses the keyed draw also draws as the recorded one did.
                 worker.restart(session_id := header.session)
             if header.op == Op.HELLO:
@@ -122,9 +124,11 @@ class Replay:
                 raise CannotRun(f"{other} needs a {name} of {asked}, and {worker.name} has {granted}")
 
     def _recorded(self) -> Iterator[_Recorded]:
-        has_begun = False
+        has_begun = restart = False
         with self.path.open("rb") as stream:
             for line, exchange in read_capture(stream, str(self.path)):
+                if exchange.restart:
+                    has_begun, restart = False, True
                 try:
                     header, body = codec.decode_frame(exchange.request or b"")
                     answer, reply = (None, None) if exchange.reply is None else codec.decode_frame(exchange.reply)
@@ -135,7 +139,8 @@ class Replay:
                 if answer is None or answer.status == FrameStatus.OK:
                     has_begun |= header.op == Op.HELLO and answer is not None
                     if has_begun and header.op in (Op.HELLO, Op.STEP, Op.RESET):
-                        yield _Recorded(line, header, body, reply)
+                        yield _Recorded(line, header, body, reply, restart)
+                        restart = False
 
 
 def _recorded_drafts(step: Step, reply: memoryview) -> dict[int, Draft]:

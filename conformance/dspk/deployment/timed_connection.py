@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import secrets
 import time
 from dataclasses import replace
 from typing import NamedTuple
@@ -70,6 +71,21 @@ class Line:
             link.disconnect()
         self._link = self.session = Session(link.target, facts, self._case)
         return self.session
+
+    def reaches_same_worker(self, other: "Line") -> bool:
+        """Whether two addresses lead to one worker, be it through another name, another interface or a proxy.
+
+        Both get a HELLO with the same new session id and seq. One worker must refuse the second as STALE_SEQ.
+        """
+        session_id = secrets.randbelow((1 << 31) - 1) + 1
+        for line in self, other:
+            try:
+                hello = codec.encode_frame(Op.HELLO, 1, session_id, line.session.hello_body())
+                status = read_reply(line.session.round_trip(hello))[0].status
+            except (Violation, CodecError) as error:
+                raise CannotRun(f"{line.name} no longer accepts a HELLO: {error}") from None
+            line.close()
+        return status == FrameStatus.STALE_SEQ or self.peer == other.peer
 
     def close(self) -> None:
         if self._link:

@@ -127,8 +127,7 @@ class Trials:
         self._steps = self._episodes = 0
         # With one session id, and the same step ids and seeds, workers that use the keyed draw also draw alike.
         trusted.restart()
-        if worker is not trusted:
-            worker.restart(trusted.session.id)
+        worker.restart(trusted.session.id)
 
     def gather(self, drafts: int, advance: Advance) -> None:
         """Go on until this many drafts have been asked for in all."""

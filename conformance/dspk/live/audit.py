@@ -86,7 +86,11 @@ class Audit:
         connection, request, reply = exchange.connection, exchange.request, exchange.reply
         self.rdma_connections += exchange.rdma
         unseen = request is None and (exchange.missing is Missing.UNSEEN or exchange.rdma)
-        if unseen or (self.rdma_connections and _is_evicted(reply)):  # what the worker did meanwhile is not known
+        if exchange.restart:  # judge what follows on its own, as the restarted tap did
+            self._exercised |= self._client.exercised
+            self._client, self._debts = ClientJudge(), {}
+        # In each of these cases the worker's state may have changed in traffic that we did not see.
+        if unseen or exchange.restart or (self.rdma_connections and _is_evicted(reply)):
             self._exercised |= self._worker.exercised
             self._worker = WorkerJudge()
         if unseen:

@@ -24,15 +24,9 @@ _LULL_SECONDS = 0.003
 
 
 class Tap:
-    """Listens as soon as it is made. `on_exchange` gets the traffic, and `on_trouble` what the user should know."""
+    """Listens as soon as it is created, and relays while `serve` runs."""
 
-    def __init__(
-        self,
-        address: Address,
-        worker: Address,
-        on_exchange: Callable[[Exchange], None],
-        on_trouble: Callable[[str], None] = lambda message: None,
-    ) -> None:
+    def __init__(self, address: Address, worker: Address) -> None:
         if address.scheme != worker.scheme:
             raise UsageError(f"the tap changes no byte, so it must listen on {worker.scheme}:// as the worker does")
         self.worker, self.wiretap = worker, Wiretap(ofl=worker.scheme == "ofl")
@@ -40,7 +34,6 @@ class Tap:
         """Why the traffic is no longer looked at, if it is not. It is still passed on."""
         self.epoch = time.time() - time.monotonic()
         """Taken once, so that setting the clock moves no round trip."""
-        self._on_exchange, self._on_trouble = on_exchange, on_trouble
         self._stopping = self._unreachable = False
         self._relays: set[_Relay] = set()
         self._in_order = asyncio.Lock()
@@ -54,8 +47,9 @@ class Tap:
             self.close()
             raise UsageError(f"the tap would be its own worker at {worker}; listen on another port")
 
-    def serve(self) -> None:
-        """Returns after `stop`, when every exchange has been handed over."""
+    def serve(self, on_exchange: Callable[[Exchange], None], on_trouble: Callable[[str], None]) -> None:
+        """Relay until `stop`. `on_exchange` gets the traffic and `on_trouble` the warnings; neither may block."""
+        self._on_exchange, self._on_trouble = on_exchange, on_trouble
         asyncio.run(self._serve())
 
     def stop(self) -> None:

@@ -41,6 +41,8 @@ class Statistics:
         self._began: float | None = None
 
     def add(self, exchange: Exchange) -> None:
+        if exchange.restart:
+            self._slots.clear()
         with contextlib.suppress(CodecError):
             header, body = codec.decode_frame(exchange.request or b"")
             if header.op == Op.STEP and exchange.missing is not Missing.UNSEEN:
