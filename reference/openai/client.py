@@ -13,15 +13,17 @@ from time import perf_counter
 from typing import Any, NamedTuple, TypeVar
 
 import aiohttp
-from yarl import URL
 
 from servecheck.reference.errors import UsageError
+from servecheck.reference.openai.address import CHAT as CHAT
+from servecheck.reference.openai.address import COMPLETIONS as COMPLETIONS
+from servecheck.reference.openai.address import MODELS as MODELS
+from servecheck.reference.openai.address import ServerAddress
 from servecheck.reference.openai.events import DONE
 from servecheck.reference.openai.quoting import KEY_VARIABLE, api_key, quoted
 from servecheck.reference.openai.reply import Aspect, Flaw, Reply
 from servecheck.reference.text import printable
 
-COMPLETIONS, CHAT, MODELS = "/v1/completions", "/v1/chat/completions", "/v1/models"
 LOOKUP_SECONDS = 10.0
 LINGER_SECONDS = 2.0
 """How long a response may stay open after its `[DONE]`."""
@@ -46,36 +48,29 @@ class Model(NamedTuple):
     """Why the name may be wrong. Only a request can tell, since many servers answer to names that they do not list."""
 
 
-def base_url(text: str) -> URL:
-    """Takes the URL of the server, of its `/v1` or of an endpoint, with or without `http://`."""
-    try:
-        url = URL(text.strip() if "://" in text else f"http://{text.strip()}")
-        sound = url.scheme in ("http", "https") and url.host and url.port
-    except ValueError:
-        sound = False
-    if not sound:
-        raise UsageError("--url must have the form http://HOST:PORT")
-    if url.user or url.password or url.query_string:
-        raise UsageError(f"--url must have no user, password or query; a key goes in {KEY_VARIABLE}")
-    path = url.path.rstrip("/")
-    for ending in (COMPLETIONS, CHAT, MODELS, "/v1"):
-        path = path.removesuffix(ending)
-    return url.with_path(path)
-
-
 def is_local(url: str) -> bool:
-    host = base_url(url).host or ""
-    return host in ("localhost", "::1", "0.0.0.0") or host.startswith("127.")
+    return ServerAddress.parse(url).is_loopback
 
 
 class Client:
-    def __init__(self, session: aiohttp.ClientSession, url: str, timeout: float) -> None:
-        self._session, self.url, self._timeout = session, url, timeout
+    def __init__(self, session: aiohttp.ClientSession, address: ServerAddress, timeout: float) -> None:
+        self._session, self._timeout, self._proxy = session, timeout, address.proxy
+        self.address, self.url = address, str(address)
+        # Not the session's default headers, which aiohttp would also give to a proxy that only opens a tunnel.
+        self._headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
+        if key := api_key():
+            self._headers["Authorization"] = f"Bearer {key}"
+
+    def _open(self, path: str, body: bytes | None = None) -> contextlib.AbstractAsyncContextManager[Any]:
+        method, url = "GET" if body is None else "POST", self.address.url(path)
+        return self._session.request(
+            method, url, data=body, headers=self._headers, proxy=self._proxy, allow_redirects=False
+        )
 
     async def get(self, path: str) -> tuple[int, str]:
         seconds = min(self._timeout, LOOKUP_SECONDS)
         try:
-            async with asyncio.timeout(seconds), self._session.get(self.url + path, allow_redirects=False) as response:
+            async with asyncio.timeout(seconds), self._open(path) as response:
                 return response.status, await _text(response)
         except TimeoutError:
             raise Unreachable(f"nothing answers at {self.url}: no response within {seconds:g} s") from None
@@ -85,8 +80,8 @@ class Client:
     async def model(self, asked: str | None, fallback: str = "") -> Model:
         """The model that was asked for, else the server's only one, else `fallback`."""
         status, text = await self.get(MODELS)
-        if status in _DENIED:
-            raise self._denial(status, quoted(text))
+        if mistake := self._wrong_place(status, MODELS, quoted(text)):
+            raise mistake
         if status == HTTPStatus.SERVICE_UNAVAILABLE:
             raise Unreachable(f'{self.url} is not ready: HTTP {status} "{quoted(text)}"')
         entries = json_object(text).get("data") if status == HTTPStatus.OK else None
@@ -104,17 +99,27 @@ class Client:
     def misdirected(self, reply: Reply, path: str, model: Model) -> UsageError | None:
         """The user's mistake, if that is why a first request was refused."""
         said = reply.flaw.actual if reply.flaw else ""
-        if reply.status in _DENIED:
-            return self._denial(reply.status, said.partition(" ")[2].partition(" ")[2].strip('"'))
+        if mistake := self._wrong_place(reply.status, path, said.partition(" ")[2].partition(" ")[2].strip('"')):
+            return mistake
         if model.doubt and reply.status in (400, 404, 422) and "model" in said.lower():
             return UsageError(f"{model.doubt}, and the server answers {said}; name the model with --model")
         if reply.status in (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED):
-            return UsageError(f"{self.url}{path} answers {said}; check --url and --model")
+            return UsageError(f"{self.address.url(path)} answers {said}; check the server's URL and --model")
         return None
 
-    def _denial(self, status: int, said: str) -> UsageError:
-        advice = f"it refuses the key in {KEY_VARIABLE}" if api_key() else f"put its key in {KEY_VARIABLE}"
-        return UsageError(f'{self.url} answers HTTP {status} "{said}"; {advice} (OPENAI_API_KEY is never sent)')
+    def _wrong_place(self, status: int, path: str, message: str) -> UsageError | None:
+        """The error for a status which shows that the request never reached a model server."""
+        answer = f'{self.address.url(path)} answers HTTP {status} "{message}"'
+        if status in _DENIED:
+            advice = f"it refuses the key in {KEY_VARIABLE}" if api_key() else f"put its key in {KEY_VARIABLE}"
+            return UsageError(f"{answer}; {advice} (OPENAI_API_KEY is never sent)")
+        if HTTPStatus.MULTIPLE_CHOICES <= status < HTTPStatus.BAD_REQUEST:
+            return UsageError(f"{answer}, a redirect; none is followed, so give the URL that it leads to")
+        if status in (HTTPStatus.BAD_GATEWAY, HTTPStatus.GATEWAY_TIMEOUT):
+            return Unreachable(f"{answer}: a gateway or proxy is there, but the server behind it is not")
+        if status == HTTPStatus.PROXY_AUTHENTICATION_REQUIRED:
+            return UsageError(f"{answer}; the proxy wants a user and password in its URL")
+        return None
 
     async def stream(self, path: str, body: bytes, reply: Reply) -> None:
         """Send one request and fill `reply` in. What the server does wrong becomes its flaw, and is not raised."""
@@ -131,12 +136,9 @@ class Client:
 
     async def _receive(self, path: str, body: bytes, reply: Reply) -> Flaw | None:
         """Returns how the response was cut short, if it was."""
-        loop, post = asyncio.get_running_loop(), self._session.post
+        loop = asyncio.get_running_loop()
         try:
-            async with (
-                asyncio.timeout(self._timeout) as limit,
-                post(self.url + path, data=body, allow_redirects=False) as response,
-            ):
+            async with asyncio.timeout(self._timeout) as limit, self._open(path, body) as response:
                 reply.status, reply.headers_at = response.status, perf_counter()
                 if response.status != HTTPStatus.OK:
                     said = reply.quote(await _text(response))
@@ -170,17 +172,14 @@ async def connect(url: str, timeout: float) -> AsyncIterator[Client]:
     """`timeout` is for one whole response."""
     if not 0 < timeout <= 86400:
         raise UsageError(f"--timeout must be above 0 and at most 86400 seconds, not {timeout}")
-    base, headers = str(base_url(url)), {"Content-Type": "application/json", "Accept-Encoding": "identity"}
-    if key := api_key():
-        headers["Authorization"] = f"Bearer {key}"
+    address = ServerAddress.parse(url)
     async with aiohttp.ClientSession(
         # A server may close an idle connection just as it is reused, and only a retry could make up for that.
         connector=aiohttp.TCPConnector(limit=0, force_close=True),
         timeout=aiohttp.ClientTimeout(),
         cookie_jar=aiohttp.DummyCookieJar(),
-        headers=headers,
     ) as session:
-        yield Client(session, base.rstrip("/"), timeout)
+        yield Client(session, address, timeout)
 
 
 def run(job: Callable[[], Coroutine[Any, Any, T]]) -> T:
@@ -220,6 +219,10 @@ async def _text(response: aiohttp.ClientResponse) -> str:
 
 def _cause(error: Exception) -> str:
     """Never the library's own text for a bad response, which quotes its bytes."""
+    if isinstance(error, aiohttp.ClientHttpProxyError):
+        return f"HTTP {error.status} from the proxy"
+    if isinstance(error, aiohttp.ClientProxyConnectionError):
+        return f"no connection to the proxy {error.host}:{error.port}"
     if isinstance(error, aiohttp.ClientSSLError):
         return f"a TLS error ({printable(str(error.os_error), 200)})"
     if isinstance(error, UnicodeError | aiohttp.InvalidURL):
