@@ -174,6 +174,8 @@ class OflConnection(Connection):
 
     def __init__(self, stream: Stream) -> None:
         super().__init__(stream)
+        self.grant_faults: list[Finding] = []
+        """The limits that the worker granted wrongly in the handshake. A client must not go on if there are any."""
         self._request = OflHeader()
 
     def handshake(self, hello: OflHello) -> OflHello:
@@ -181,7 +183,9 @@ class OflConnection(Connection):
         self.stream.write(
             OFL_HEADER.pack(OflHeader(kind=OflKind.HELLO, payload_len=OFL_HELLO.size)), OFL_HELLO.pack(hello)
         )
-        return self.receive_answer()
+        answer = self.receive_answer()
+        self.grant_faults = [*hello.grant_faults(answer)]
+        return answer
 
     def receive_answer(self) -> OflHello:
         self._read_header("dspk.ofl.handshake", kind=OflKind.HELLO_ANSWER, payload_len=OFL_HELLO.size)
@@ -224,14 +228,19 @@ def open_stream(address: Address, timeout: float) -> Stream:
 
 
 def connect(address: Address, timeout: float = 10.0, ofl_hello: OflHello | None = None) -> Connection:
-    """A connection that is ready for frames. It does not check which limits an ofl worker grants."""
-    stream = open_stream(address, timeout)
-    if address.scheme == "tcp":
+    """Open a connection that is ready for frames. `establish` describes the errors of the ofl handshake."""
+    return establish(open_stream(address, timeout), address.scheme, ofl_hello)
+
+
+def establish(stream: Stream, scheme: str, ofl_hello: OflHello | None = None) -> Connection:
+    """Wrap a connected stream in its transport. If the ofl handshake is refused, close it and raise CodecError."""
+    if scheme == "tcp":
         return Connection(stream)
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(stream.close)
         connection = OflConnection(stream)
-        if (answer := connection.handshake(ofl_hello or OflHello())).status:
+        answer = connection.handshake(ofl_hello or OflHello())
+        if answer.status:
             reason = answer.text.partition(b"\0")[0].decode("ascii", "backslashreplace")
             raise CodecError("dspk.ofl.handshake", "ofl.status", 0, f"{answer.status} ({printable(reason)})")
         on_failure.pop_all()

@@ -4,14 +4,19 @@ import contextlib
 import itertools
 import json
 import signal
+import socket
 import subprocess
+import threading
 import time
 
 import pytest
 
 from servecheck.conformance.client.faulty_worker.catalogue import MISCHIEFS, schedule
-from servecheck.reference.dspk.client import Update
+from servecheck.reference.dspk.client import Client, Update
 from servecheck.reference.dspk.client.engine import EngineClient, Policy
+from servecheck.reference.dspk.server import serving
+from servecheck.reference.dspk.transport import OflConnection
+from servecheck.reference.dspk.worker import Worker
 from tests.live.engine import workload
 from tests.live.support import TINY, bare_listener
 from tests.mutants.live.faulty import NeverResyncs
@@ -78,6 +83,36 @@ def test_a_round_gives_no_draft_and_keeps_the_error_when_the_worker_is_silent():
         assert isinstance(client.error, TimeoutError)
         with pytest.raises(ValueError, match="anchor_token"):
             client.round([Update(0, bytes(TINY.row_bytes), -1, 2)])
+
+
+def test_a_slow_name_lookup_costs_drafts_and_does_not_hold_up_the_round(monkeypatch):
+    answered, look_up = threading.Event(), socket.getaddrinfo
+
+    def slow_lookup(host, *arguments, **options):
+        assert host != "drafter.test" or answered.wait(5), "the round waited for the lookup"
+        return look_up("127.0.0.1", *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", slow_lookup)
+    update = Update(0, bytes(TINY.row_bytes), 1, 1)
+    with (
+        serving(Worker(TINY)) as address,
+        EngineClient(f"tcp://drafter.test:{address.port}", TINY, policy=QUICK) as client,
+    ):
+        assert client.round([update]) == [None]
+        assert isinstance(client.error, TimeoutError)
+        answered.set()
+        assert any(client.round([update])[0] for _ in range(300))
+
+
+def test_the_plain_client_sends_nothing_after_an_ofl_handshake_that_grants_too_little(monkeypatch):
+    receive = OflConnection.receive_answer
+    monkeypatch.setattr(OflConnection, "receive_answer", lambda self: receive(self)._replace(max_req=1024))
+    with (
+        serving(Worker(TINY), "ofl://127.0.0.1:0") as address,
+        Client(address, TINY) as client,
+        pytest.raises(ConnectionRefusedError, match="max_req"),
+    ):
+        client.ping()
 
 
 @pytest.mark.parametrize("fields", [{"deadline": 0}, {"trip": 0}, {"backoff": -1}, {"deadline": float("nan")}])

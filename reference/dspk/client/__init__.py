@@ -14,7 +14,7 @@ from servecheck.reference.dspk.client.window import ClientWindow
 from servecheck.reference.dspk.describe import name_of
 from servecheck.reference.dspk.messages import APPLIED, NEED_DRAFT, Entry, Header, SampleMeta, StepReply, Terms
 from servecheck.reference.dspk.profile import Profile
-from servecheck.reference.dspk.transport import Address, Connection
+from servecheck.reference.dspk.transport import Address, Connection, OflConnection
 from servecheck.reference.dspk.validation import header_faults, hello_reply_faults, validate_step_reply
 from servecheck.reference.errors import ServecheckError
 from servecheck.reference.wire import Buffer, CodecError
@@ -182,6 +182,8 @@ class Client:
 
     def _open(self) -> Terms:
         self._connection = self._connect(self._address, self._timeout)
+        if isinstance(self._connection, OflConnection) and self._connection.grant_faults:
+            raise ConnectionRefusedError(f"in the ofl handshake, {self._connection.grant_faults[0]}")
         about = codec.decode_hello_reply(self._call(Op.HELLO, codec.encode_hello(self._hello)))
         for fault in hello_reply_faults(self._hello, about):
             raise fault

@@ -5,13 +5,14 @@ import math
 import socket
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from servecheck.reference.dspk.client import Client, Draft, RefusedError, Update
 from servecheck.reference.dspk.messages import FATAL
 from servecheck.reference.dspk.profile import Profile
-from servecheck.reference.dspk.transport import Address, Connection, OflConnection, OflHello, Stream
+from servecheck.reference.dspk.transport import Address, Connection, Stream, establish
 from servecheck.reference.wire import Buffer, CodecError
 
 _WAITING_SHARE = 0.9
@@ -65,6 +66,8 @@ class EngineClient(Client):
         """The worker has given a fatal status, so no round will ask it again."""
         self._policy, self._wait = policy, policy.backoff
         self._ends_at: float | None = None
+        self._resolver = ThreadPoolExecutor(1)
+        self._lookup: Future[Any] | None = None
         self._retry_at = 0.0
         self._failures = self._pause = 0
 
@@ -131,20 +134,20 @@ class EngineClient(Client):
         return left
 
     def _dial(self, address: Address, timeout: float) -> Connection:
-        sock = socket.create_connection((address.host, address.port), self._left(), address.source)
-        with contextlib.ExitStack() as on_failure:
-            on_failure.callback(sock.close)
-            stream = _TimedStream(sock, self._left)
-            connection = Connection(stream) if address.scheme == "tcp" else _shake_hands(stream)
-            on_failure.pop_all()
-        return connection
+        *others, last = self._resolve(address)
+        for host in others:
+            with contextlib.suppress(OSError):
+                return self._dial_ip(host, address)
+        return self._dial_ip(last, address)
 
+    def _dial_ip(self, host: str, address: Address) -> Connection:
+        sock = socket.create_connection((host, address.port), self._left(), address.source)
+        return establish(_TimedStream(sock, self._left), address.scheme)
 
-def _shake_hands(stream: Stream) -> Connection:
-    connection, offer = OflConnection(stream), OflHello()
-    answer = connection.handshake(offer)
-    if answer.status:
-        raise ConnectionRefusedError(f"the ofl handshake got status {answer.status}")
-    for fault in offer.grant_faults(answer):
-        raise ConnectionRefusedError(f"in the ofl handshake, {fault}")
-    return connection
+    def _resolve(self, address: Address) -> list[str]:
+        """The host's IP addresses. A lookup that outlasts the round goes on in a thread, and a later round uses it."""
+        if self._lookup is None:
+            self._lookup = self._resolver.submit(socket.getaddrinfo, address.host, None, type=socket.SOCK_STREAM)
+        self._lookup.exception(self._left())  # waits, and raises TimeoutError at the deadline
+        finished, self._lookup = self._lookup, None
+        return [socket_address[0] for *_, socket_address in finished.result()]

@@ -119,8 +119,8 @@ OPENINGS = {
         f"fault.field == 'num_spec' and self._sampled and {IS_OFL}"
     ),
     "any-seq-in-hello": variant("handshake", skipping_header_check("op == Op.HELLO and fault.field == 'seq'")),
-    "ignores-ofl-verdict": variant("handshake", engine("if answer.status:", "if False:")),
-    "ignores-ofl-limits": variant("handshake", engine("offer.grant_faults(answer)", "()")),
+    "ignores-ofl-verdict": variant("handshake", transport("if answer.status:", "if False:")),
+    "ignores-ofl-limits": variant("handshake", transport("*hello.grant_faults(answer)", "")),
 }
 REPLIES = {
     "any-token": uses_invalid("fault.rule == 'dspk.reply.token'"),
