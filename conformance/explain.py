@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Iterator
 
+from servecheck.conformance.results import CaseResult
 from servecheck.conformance.settings import Settings, flag
 from servecheck.conformance.suites import suite_of
 from servecheck.reference.findings import Finding, Message
@@ -20,6 +21,14 @@ def explain(finding: Finding, label: str, *, exchange: bool = True) -> list[str]
         culprit = offending_message(finding)
         for message in finding.exchange:
             lines += message_lines(message, finding.field if message is culprit else "")
+    return lines
+
+
+def explain_case(settings: Settings, case: CaseResult, *, repeat: bool = True) -> list[str]:
+    """Each finding of a case in full, and then the command that repeats the case."""
+    lines = [line for finding in case.findings for line in explain(finding, case.status_of(finding.rule))]
+    if lines and repeat and case.is_repeatable:
+        lines.append(f"  repeat: {repeat_command(settings, case.id)}")
     return lines
 
 

@@ -10,6 +10,8 @@ from servecheck.reference.errors import InputError, UsageError
 from servecheck.reference.files import read_text
 from servecheck.spec.rules import all_rules
 
+HEADING = "# Cases that are expected to fail. A run fails if one of them passes."
+
 
 @dataclass(frozen=True)
 class KnownFailures:
@@ -22,7 +24,7 @@ class KnownFailures:
             lines = read_text(path).splitlines()
         except InputError as error:
             raise UsageError(str(error)) from None
-        entries = ((line.partition("#")[0].strip().lower(), number) for number, line in enumerate(lines, 1))
+        entries = ((_entry_of(line), number) for number, line in enumerate(lines, 1))
         return cls({entry: f"{path}, line {number}" for entry, number in entries if entry})
 
     def excused(self, case: CaseResult) -> frozenset[str]:
@@ -59,8 +61,25 @@ class KnownFailures:
         return status in (Status.KNOWN, Status.NOT_RUN) or bool(case.cause)
 
 
-def known_failures_text(report: Report) -> str:
-    """A file that excuses exactly the cases that met a broken rule in this run, so that each may also run alone."""
-    met = {case.id: [each.rule for each in (*case.findings, *case.repeats)] for case in report.cases}
-    lines = [f"{case_id}  # {', '.join(rules)}\n" for case_id, rules in met.items() if rules]
-    return "# Cases that are expected to fail. A run fails if one of them passes.\n" + "".join(lines)
+def updated_known_failures(report: Report, old_text: str) -> str:
+    """The text of a known-failures file that excuses every case which met a broken rule in this run.
+
+    The lines of `old_text` stay, with their comments, except for the entries that this run shows to be obsolete.
+    """
+    broken = {case.id: rules for case in report.cases if (rules := [f.rule for f in (*case.findings, *case.repeats)])}
+    still_failing = {name.lower() for case_id, rules in broken.items() for name in (case_id, *rules)}
+    not_tested = {name.lower() for case in report.deselected for name in (case.id, *case.rules)}
+    tested_rules = {rule for case in report.cases for rule in case.rules}
+
+    def is_obsolete(entry: str) -> bool:
+        was_tested = entry in tested_rules or entry.partition(":")[0] in report.targets
+        return was_tested and entry not in still_failing and entry not in not_tested
+
+    lines = [line for line in old_text.splitlines() if not is_obsolete(_entry_of(line))] or [HEADING]
+    listed = set(map(_entry_of, lines))
+    lines += [f"{case_id}  # {', '.join(rules)}" for case_id, rules in broken.items() if case_id.lower() not in listed]
+    return "\n".join(lines) + "\n"
+
+
+def _entry_of(line: str) -> str:
+    return line.partition("#")[0].strip().lower()

@@ -7,7 +7,7 @@ from typing import Any
 import pytest
 
 from servecheck.conformance.cases import MARKER, NOT_APPLICABLE, RESTS_ON, UNDECIDED, Case, Violation
-from servecheck.conformance.explain import explain, repeat_command
+from servecheck.conformance.explain import explain_case
 from servecheck.conformance.known import KnownFailures
 from servecheck.conformance.results import CaseResult, Report, Status
 from servecheck.conformance.settings import SUITES, Settings
@@ -147,9 +147,7 @@ class Recorder:
     def _restate(self, report: pytest.TestReport, result: CaseResult, ours: bool) -> None:
         status = result.status
         if result.findings:
-            lines = [line for each in result.findings for line in explain(each, result.status_of(each.rule))]
-            repeat = [f"  repeat: {repeat_command(self.report.settings, result.id)}"] * ours
-            report.longrepr = "\n".join(lines + repeat)
+            report.longrepr = "\n".join(explain_case(self.report.settings, result, repeat=ours))
             if self.report.fails(status):
                 report.outcome = "failed"
             else:
@@ -169,7 +167,7 @@ class Recorder:
         if not self.report.cases or session.config.getoption("collectonly"):
             return
         selected = {id(case) for case in self.report.cases}
-        left_out = [case for case in self._collected if id(case) not in selected]
+        self.report.deselected = left_out = [case for case in self._collected if id(case) not in selected]
         whole = {argument.removeprefix(_OUR_SUITES) for argument in session.config.args}
         whole = set(SUITES) if _OUR_SUITES.rstrip(".") in whole else whole
         self.report.stale = list(self._known.stale(self.report.cases, left_out, whole))
@@ -181,6 +179,5 @@ class Recorder:
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         for complaint in self.report.stale + self.report.obstacles * self.report.tested_nothing:
             terminalreporter.write_line(f"servecheck: {printable(complaint)}", red=True)
-
-
-Referee, REFEREE = Recorder, RECORDER  # their released names
+        if self.report.undecided_musts:
+            terminalreporter.write_line(f"servecheck: {self.report.verdict_line}", yellow=True)

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any
 
-from servecheck.conformance.settings import Settings
+from servecheck.conformance.settings import SUITES, Settings
 from servecheck.reference.findings import Finding
+from servecheck.reference.text import counted
 from servecheck.spec.rules import Level, Rule, all_rules, find_rule
 
 if TYPE_CHECKING:
@@ -53,6 +54,11 @@ class CaseResult:
         """Whether a broken rule that it rests on has kept it from running."""
         return bool(self.cause) and self.status is Status.NOT_RUN
 
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether it is a case of a suite, which `servecheck run -k` can run again. Other commands' cases are not."""
+        return self.id.partition(":")[0] in SUITES
+
     def status_of(self, rule_id: str) -> Status:
         if rule_id in self.known:
             return Status.KNOWN
@@ -96,6 +102,8 @@ class Table:
 class Report:
     settings: Settings
     cases: list[CaseResult] = field(default_factory=list)
+    deselected: list[CaseResult] = field(default_factory=list)
+    """The cases of the tested suites that `-k` left out."""
     targets: dict[str, str] = field(default_factory=dict)
     """What each suite tested."""
     stale: list[str] = field(default_factory=list)
@@ -103,6 +111,8 @@ class Report:
     errors: list[str] = field(default_factory=list)
     """Why the run could not start or finish."""
     interrupted: bool = False
+    private: bool = False
+    """Whether its findings may quote real users' data, so that only the owner may read its files."""
     figures: dict[str, Any] = field(default_factory=dict)
     """What was measured, by name, as JSON values."""
     plots: list[Plot] = field(default_factory=list)
@@ -150,6 +160,17 @@ class Report:
         if self.stale or any(map(self.fails, statuses)):
             return Status.FAILED
         return Status.PASSED if statuses and self.complete and not self.tested_nothing else Status.NOT_RUN
+
+    @property
+    def undecided_musts(self) -> int:
+        """How many MUST rules the run could neither confirm nor refute."""
+        return sum(each.status is Status.UNDECIDED and each.rule.level is Level.MUST for each in self.rules())
+
+    @property
+    def verdict_line(self) -> str:
+        """The verdict as every report shows it, so that a pass never hides the rules that had no evidence."""
+        count = self.undecided_musts
+        return self.verdict.upper() + (f" ({counted(count, 'MUST rule')} undecided)" if count else "")
 
     @property
     def exit_code(self) -> int:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from servecheck.conformance.suites import BY_NAME
+from servecheck.reference.secrets import remember_secrets
 
 SUITES = tuple(BY_NAME)
 STARTUP_SECONDS = 600.0
@@ -47,6 +48,9 @@ class Settings:
     startup_timeout: float | None = _option(
         None, float, "SECONDS", f"How long a worker may take to start: {STARTUP_SECONDS:g} with --worker-cmd, else 0."
     )
+
+    def __post_init__(self) -> None:
+        remember_secrets(value for value in vars(self).values() if isinstance(value, str))
 
     def target(self, suite: str) -> str | None:
         """The URL or command that the user gave for a suite."""

@@ -6,7 +6,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -25,7 +25,7 @@ def atomic_path(path: Path, permissions: int = 0o666) -> Iterator[Path]:
     if (descriptor := inherited_descriptor(path)) is not None:
         with blaming_for_space(path), _appending(descriptor) as waiting:
             yield waiting
-    elif (staged := _stage(path, permissions)) is None:
+    elif (staged := stage(path, permissions)) is None:
         with blaming_for_space(path):
             yield path
     else:
@@ -57,24 +57,8 @@ def _appending(descriptor: int) -> Iterator[Path]:
             shutil.copyfileobj(waiting, stream)
 
 
-def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | str | None] = ()) -> None:
-    """Refuse, before the work, an output that cannot be written or that would replace an input or another output.
-
-    A device or a pipe may be named twice.
-    """
-    read = {os.path.realpath(name) for name in inputs if name and Path(name).is_file()}
-    written = set()
-    for path in filter(None, outputs):
-        if inherited_descriptor(path) is None and (staged := _stage(path, 0o666)):
-            staged.unlink()
-            if (real := os.path.realpath(path)) in read:
-                raise UsageError(f"{path} is an input, and would be lost; name another file for the output")
-            if real in written:
-                raise UsageError(f"{path} is named twice; each output needs a file of its own")
-            written.add(real)
-
-
-def _stage(path: Path, permissions: int) -> Path | None:
+def stage(path: Path, permissions: int = 0o666) -> Path | None:
+    """Create the temporary file that will replace `path`. A device or a pipe is not replaced, and gives None."""
     if path.is_dir():
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(path))
     if path.exists():
@@ -176,9 +160,9 @@ def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
         (folder / name).write_bytes(data)
 
 
-def write_text(path: Path, text: str) -> None:
+def write_text(path: Path, text: str, permissions: int = 0o666) -> None:
     """Write UTF-8 atomically."""
-    with atomic_path(path) as staged, _blaming(path):
+    with atomic_path(path, permissions) as staged, _blaming(path):
         staged.write_text(text, encoding="utf-8", newline="")
 
 

@@ -1,8 +1,11 @@
 """Untrusted text, made safe to show."""
 
+from servecheck.reference.secrets import masked
+
 
 def printable(text: str, limit: int | None = None) -> str:
-    """One line with every control, format or surrogate character escaped, cut after `limit` characters."""
+    """The text on one line, with secrets masked and unprintable characters escaped, cut after `limit` characters."""
+    text = masked(text)
     if limit is not None and len(text) > limit:
         text = f"{text[:limit]}... ({len(text) - limit} more characters)"
     if text.isprintable():

@@ -16,6 +16,7 @@ from typer.core import TyperCommand
 from servecheck import __version__
 from servecheck.commands.common import command_line
 from servecheck.reference.errors import InputError, ServecheckError, UsageError
+from servecheck.reference.secrets import remember_secrets
 from servecheck.spec import SpecError
 from servecheck.terminal import complain
 
@@ -102,6 +103,7 @@ def _root(
 
 def _dispatch(arguments: list[str]) -> int:
     _refuse_empty(arguments)
+    remember_secrets(arguments)
     app = command_line("A specification-first conformance kit for LLM serving.")
     app.callback()(_root)
     root = typer.main.get_group(app)

@@ -17,8 +17,7 @@ from servecheck.conformance.results import CaseResult, Report
 from servecheck.conformance.settings import SUITES, Settings, flag
 from servecheck.conformance.suites import BY_NAME
 from servecheck.reference.errors import UsageError
-from servecheck.reference.files import blaming_for_space, write_text
-from servecheck.reports.junit import completed_junit
+from servecheck.reference.files import blaming_for_space
 
 _HOME = Path(conformance.__file__).parent
 _TEST_VARIABLES = ("PYTEST_", "HYPOTHESIS_")
@@ -41,7 +40,6 @@ def run(
     keyword: str = "",
     exit_first: bool = False,
     list_only: bool = False,
-    junit: Path | None = None,
     observer: Observer | None = None,
 ) -> Report:
     """Run suites in this process. With none named: those that have a target, or all against the reference."""
@@ -67,10 +65,7 @@ def run(
         contextlib.redirect_stderr(chatter),
     ):
         bridge = _Bridge(observer or Observer(), restore_environment)
-        xml_path = scratch / "junit.xml"
-        outputs = [f"--basetemp={scratch / 'cases'}", *([f"--junitxml={xml_path}"] if junit else [])]
-        code = pytest.main([*outputs, *arguments], plugins=[bridge])
-        xml = xml_path.read_bytes() if xml_path.exists() else b""
+        code = pytest.main([f"--basetemp={scratch / 'cases'}", *arguments], plugins=[bridge])
     if code == pytest.ExitCode.NO_TESTS_COLLECTED and keyword:
         raise UsageError(f"no case matches -k {keyword!r}")
     broke_down = code in (pytest.ExitCode.INTERNAL_ERROR, pytest.ExitCode.USAGE_ERROR)
@@ -81,8 +76,6 @@ def run(
         raise UsageError("; ".join(bridge.collection_errors) or complaint or "the suites have no cases")
     bridge.report.errors += bridge.collection_errors
     bridge.report.interrupted = bridge.interrupted
-    if junit:
-        write_text(junit, completed_junit(xml, bridge.report))
     return bridge.report
 
 

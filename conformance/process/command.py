@@ -26,6 +26,7 @@ from servecheck.conformance.settings import Settings
 from servecheck.conformance.suites import BY_NAME
 from servecheck.reference.cores import cores
 from servecheck.reference.findings import Message
+from servecheck.reference.import_path import split_python_path
 
 MAX_OUTPUT = 16 << 20
 MAX_HANGS = 5
@@ -78,17 +79,20 @@ class Command:
 
     argv: tuple[str, ...]
     timeout: float
+    environment: dict[str, str] = field(default_factory=os.environ.copy, compare=False, repr=False)
+    """A copy, because pytest changes `os.environ` while other threads start runs."""
     _running: set[subprocess.Popen[bytes]] = field(default_factory=set, compare=False, repr=False)
     _hangs: list[str] = field(default_factory=list, compare=False, repr=False)
-    # A copy, because pytest changes `os.environ` while other threads start runs.
-    _environment: dict[str, str] = field(default_factory=os.environ.copy, compare=False, repr=False)
 
     @classmethod
     def for_suite(cls, settings: Settings, suite: str, reference: Sequence[str] = ()) -> "Command":
         """The user's command for a suite; if there is none, `python -m` with `reference`, or with the suite's own."""
         text = settings.target(suite)
         if text is None:
-            return cls((sys.executable, "-P", "-m", *(reference or BY_NAME[suite].reference)), settings.timeout)
+            argv = sys.executable, "-P", "-m", *(reference or BY_NAME[suite].reference)
+            installed_folders, _ = split_python_path()
+            environment = os.environ | {"PYTHONPATH": os.pathsep.join(installed_folders)}
+            return cls(argv, settings.timeout, environment)
         try:
             return cls(tuple(shlex.split(text)), settings.timeout)
         except ValueError as error:
@@ -96,6 +100,7 @@ class Command:
 
     def start(self, *arguments: str | Path, grace: float = STOP_SECONDS, **streams: Any) -> subprocess.Popen[bytes]:
         """Start it in a process group of its own, for `stop`."""
+        streams.setdefault("env", self.environment)
         try:
             with _interrupts_held():
                 process = subprocess.Popen([*self.argv, *arguments], start_new_session=True, **streams)
@@ -118,7 +123,7 @@ class Command:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            env={**self._environment, **(env or {})},
+            env={**self.environment, **(env or {})},
         )
         self._running.add(process)
         try:

@@ -38,7 +38,7 @@ class ForkedCommand(Command):
             python, words = self.argv[:3], self.argv[4:]  # either side of the module's name
             resident = Command((*python, "servecheck.resident", *words), timeout)
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-            self.residents[thread] = resident.start(env=self._environment, **pipes)
+            self.residents[thread] = resident.start(env=self.environment, **pipes)
         process = self.residents[thread]
         assert process.stdin and process.stdout
         process.stdin.write(json.dumps([arguments, timeout]).encode() + b"\n")
@@ -50,7 +50,7 @@ class ForkedCommand(Command):
 def suite_command(settings: Settings, suite: str) -> Iterator[Command]:
     """The user's command for a suite; if there is none, the suite's own `servecheck` command, forked for each run."""
     command = Command.for_suite(settings, suite)
-    forked = ForkedCommand(command.argv, command.timeout)
+    forked = ForkedCommand(command.argv, command.timeout, command.environment)
     try:
         yield forked if settings.target(suite) is None else command
     finally:

@@ -13,7 +13,7 @@ from servecheck.commands.traffic import Judge, Strict, audit_report
 from servecheck.conformance.dspk.live.audit import Audit, Side
 from servecheck.conformance.dspk.live.statistics import Statistics
 from servecheck.reference.dspk.capture import read_capture
-from servecheck.reference.files import check_outputs
+from servecheck.reference.outputs import Format, check_outputs
 from servecheck.terminal import progress
 
 app = command_line()
@@ -33,7 +33,7 @@ def audit(
     """
     judged, statistics, piped = Audit(judge), Statistics(), str(capture) == "-"
     name = "stdin" if piped else str(capture)
-    check_outputs([json, html], [capture])
+    check_outputs({Format.JSON: json, Format.HTML: html}, [capture])
     with (
         sys.stdin.buffer if piped else capture.open("rb") as stream,
         progress(name, None if piped else capture.stat().st_size or None) as advance,

@@ -25,7 +25,7 @@ from servecheck.conformance.settings import Settings
 from servecheck.reference.dspk.profile import load_profile
 from servecheck.reference.dspk.transport import Address
 from servecheck.reference.errors import UsageError
-from servecheck.reference.files import check_outputs
+from servecheck.reference.outputs import Format, check_outputs
 from servecheck.reference.text import counted
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ def bench(
             raise UsageError(f"{option} must be a number above 0, not {value:g}")
     report = new_report(Settings(worker=worker, profile=profile, timeout=timeout, seed=seed))
     line, shape = Line(Address.parse(worker), timeout, seed), load_profile(profile)
-    check_outputs([json, html], [profile])
+    check_outputs({Format.JSON: json, Format.HTML: html}, [profile])
     measuring = Bench(line, deadline_ms, seed)
     with judging(line, report), _progress(measuring) as show:
         if ping:

@@ -27,7 +27,7 @@ from servecheck.reference.dspk.messages import Hello
 from servecheck.reference.dspk.profile import Profile, load_profile
 from servecheck.reference.dspk.transport import Address
 from servecheck.reference.errors import InputError, UsageError
-from servecheck.reference.files import check_outputs
+from servecheck.reference.outputs import Format, check_outputs
 from servecheck.reference.text import counted
 from servecheck.terminal import progress, warn
 
@@ -80,7 +80,7 @@ def parity(
         raise UsageError("give either --trusted URL or --capture FILE")
     report = new_report(Settings(worker=worker, profile=profile, timeout=timeout, seed=seed))
     comparison = _Comparison(Line(Address.parse(worker), timeout, seed), load_profile(profile), [])
-    check_outputs([json, html], [profile, capture])
+    check_outputs({Format.JSON: json, Format.HTML: html}, [profile, capture])
     with judging(comparison.line, report):
         if capture:
             report.targets["trusted"] = str(capture)

@@ -24,7 +24,7 @@ def conclude(report: Report, json: Path | None, html: Path | None, junit: Path |
     try:
         for path, form in (json, report_json), (html, report_html), (junit, report_junit):
             if path:
-                write_text(path, form(report))
+                write_text(path, form(report), 0o600 if report.private else 0o666)
     finally:
         if any(case.status not in (Status.NOT_RUN, Status.NOT_APPLICABLE) for case in report.cases):
             print_report(report)

@@ -12,11 +12,12 @@ import typer
 
 from servecheck import runner
 from servecheck.commands.common import command_line, file_option
-from servecheck.commands.reporting import HtmlReport, JsonReport, conclude
-from servecheck.conformance.known import known_failures_text
+from servecheck.commands.reporting import HtmlReport, JsonReport, JunitReport, conclude
+from servecheck.conformance.known import updated_known_failures
 from servecheck.conformance.results import CaseResult, Report
 from servecheck.conformance.settings import SUITES, Settings, flag
-from servecheck.reference.files import check_outputs, write_text
+from servecheck.reference.files import inherited_descriptor, read_text, write_text
+from servecheck.reference.outputs import Format, check_outputs
 from servecheck.reference.progress import Advance, unheard
 from servecheck.terminal import progress, warn
 
@@ -55,29 +56,27 @@ def run(
     keyword: Annotated[str, typer.Option("-k", metavar="EXPR", help="Select cases by case id or rule id.")] = "",
     list_only: Annotated[bool, typer.Option("--list", help="List the cases and their rules; run nothing.")] = False,
     json: JsonReport = None,
-    junit: Annotated[Path | None, file_option("--junit", "Write the report as JUnit XML.")] = None,
+    junit: JunitReport = None,
     html: HtmlReport = None,
     write_known: Annotated[Path | None, file_option("--write-known-failures", "List the cases that failed.")] = None,
     **options: Any,
 ) -> None:
     """Run conformance suites against the targets given or, with none, against the reference.
 
-    A run against a live DSPK worker evicts its engine. Exit code: 0 nothing failed, 1 a rule is broken,
-    2 bad usage or it could not run.
+    Exit code: 0 nothing failed, 1 a rule is broken, 2 bad usage or it could not run.
     """
     settings = Settings(**options)
     if list_only:
         for case in runner.run(suites or (), settings, keyword=keyword, list_only=True).cases:
             print(case.id, *case.rules)
         return
-    check_outputs([json, junit, html], [settings.known_failures])
-    check_outputs([json, junit, html, write_known], [settings.profile])
+    outputs = {Format.JSON: json, Format.HTML: html, Format.JUNIT: junit, Format.KNOWN_FAILURES: write_known}
+    check_outputs(outputs, [settings.profile])
     with contextlib.ExitStack() as bar:
-        report = runner.run(
-            suites or (), settings, keyword=keyword, exit_first=exit_first, junit=junit, observer=_ProgressBar(bar)
-        )
+        report = runner.run(suites or (), settings, keyword=keyword, exit_first=exit_first, observer=_ProgressBar(bar))
     if write_known and report.complete:
-        write_text(write_known, known_failures_text(report))
+        old_text = read_text(write_known) if write_known.is_file() and not inherited_descriptor(write_known) else ""
+        write_text(write_known, updated_known_failures(report, old_text))
     elif write_known:
         warn(f"{write_known} is not written, because not every case ran")
-    conclude(report, json, html)
+    conclude(report, json, html, junit)

@@ -9,6 +9,7 @@ import typer
 from servecheck.commands.common import chosen_contracts, command_line
 from servecheck.reference.errors import InputError, UsageError
 from servecheck.reference.files import write_text
+from servecheck.reference.outputs import Format, check_outputs
 from servecheck.reference.text import counted
 from servecheck.spec import CONTRACTS, version
 from servecheck.spec.rules import Rule, all_rules
@@ -77,6 +78,7 @@ def export(
         raise UsageError(f"cannot export to {language!r}; the one language is c")
     header = c_header(chosen_contracts(contracts or BINARY_CONTRACTS))
     if output:
+        check_outputs({Format.C_HEADER: output})
         write_text(output, header)
     else:
         print(header, end="")

@@ -13,7 +13,7 @@ from servecheck.commands.traffic import Judge, Strict, audit_report, start_recor
 from servecheck.conformance.dspk.live.audit import Side
 from servecheck.conformance.dspk.live.relay import Tap
 from servecheck.reference.dspk.transport import Address
-from servecheck.reference.files import check_outputs
+from servecheck.reference.outputs import Format, check_outputs
 
 app = command_line()
 
@@ -37,7 +37,7 @@ def tap(
     """
     target = Address.parse(worker)
     address = Address.parse(f"{target.scheme}://:0" if listen is None else listen)
-    check_outputs([capture, json, html])
+    check_outputs({Format.CAPTURE: capture, Format.JSON: json, Format.HTML: html})
     with (
         contextlib.closing(Tap(address, target)) as relay,
         contextlib.closing(start_recorder(judge, capture)) as recorder,

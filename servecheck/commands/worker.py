@@ -26,7 +26,8 @@ from servecheck.reference.dspk.transport import Address
 from servecheck.reference.dspk.worker import Worker
 from servecheck.reference.dspk.worker.transformer import TransformerDrafter
 from servecheck.reference.errors import UsageError
-from servecheck.reference.files import check_outputs
+from servecheck.reference.import_path import split_python_path
+from servecheck.reference.outputs import Format, check_outputs
 from servecheck.reference.text import counted
 
 app = command_line()
@@ -76,7 +77,7 @@ def worker(
     logging.basicConfig(format="servecheck: %(message)s")
     _log.setLevel(logging.INFO)
     if chaos:
-        check_outputs([capture, json, html], [profile])
+        check_outputs({Format.CAPTURE: capture, Format.JSON: json, Format.HTML: html}, [profile])
         fickle = FickleWorker(shape, sampled=sampled, drafter=plugged, clock=time.monotonic_ns)
         cues = schedule(seed or 0, address.scheme, sampled=sampled, every=every or EVERY, fatal=fatal)
         report = _misbehave(fickle, address, cues, (deadline_ms or DEADLINE_MS) / 1000, capture, strict=strict)
@@ -111,7 +112,7 @@ def _misbehave(
 def _make_drafter(name: str, profile: Profile) -> Drafter:
     if name in _DRAFTERS:
         return _DRAFTERS[name](profile)
-    sys.path.append(str(Path.cwd()))
+    sys.path += [*split_python_path()[1], str(Path.cwd())]
     try:
         drafter: Drafter = pkgutil.resolve_name(name)(profile)
     except (ImportError, AttributeError, ValueError, TypeError) as error:

@@ -9,7 +9,8 @@ from servecheck.conformance.results import Report, Status
 from servecheck.reference.findings import Message
 from servecheck.reference.text import counted, printable
 from servecheck.reports import summary
-from servecheck.reports.svg import plot_svg
+from servecheck.reports.plots import plot_svg
+from servecheck.reports.tables import cell_text
 
 MAX_TEXT = 2000
 MAX_FINDINGS_OF_A_RULE = 100
@@ -40,7 +41,7 @@ def report_html(report: Report) -> str:
         counted=counted,
         parts=_parts,
         plot_svg=plot_svg,
-        cell=_cell,
+        cell=cell_text,
         offending_message=offending_message,
         repeat_command=repeat_command,
     )
@@ -49,12 +50,6 @@ def report_html(report: Report) -> str:
 def _visible(value: object) -> object:
     """Autoescape disarms markup. This shows the controls that a browser would hide or obey."""
     return printable(value, MAX_TEXT) if isinstance(value, str) and not hasattr(value, "__html__") else value
-
-
-def _cell(value: str | float | None) -> str:
-    if isinstance(value, float):
-        return f"{value:.3g}" if 0 < abs(value) < 1e-4 else f"{value:.4f}"
-    return "" if value is None else str(value)
 
 
 def _parts(message: Message) -> list[tuple[str, list[tuple[str, str]]]]:

@@ -1,47 +1,52 @@
 """The report as JUnit XML."""
 
-from xml.etree import ElementTree
+from xml.etree.ElementTree import Element, SubElement, tostring
 
-from servecheck.conformance.explain import explain
-from servecheck.conformance.results import Report, Status
+from servecheck.conformance.explain import explain_case
+from servecheck.conformance.results import CaseResult, Report, Status
 from servecheck.reference.text import printable
+
+MAX_MESSAGE = 2000
 
 
 def report_junit(report: Report) -> str:
-    """For a run that pytest had no part in. The faults stand in the element's text, which is all that GitLab shows."""
-    root = ElementTree.Element("testsuites")
-    suite = ElementTree.SubElement(root, "testsuite", name="servecheck")
+    """A `testcase` for each case that ran, and one named `run` for any problem with the run as a whole."""
+    root = Element("testsuites")
+    suite = SubElement(root, "testsuite", name="servecheck", time=f"{sum(c.seconds for c in report.cases):.3f}")
+    _add_properties(suite, verdict=report.verdict_line)
+    problems = report.problems
+    # The cases that a run never reached are left out, if something else keeps it from looking green.
+    ended_early = bool(problems) or report.verdict is Status.FAILED
     for case in report.cases:
-        element = ElementTree.SubElement(suite, "testcase", classname=case.id.rpartition(".")[0], name=case.id)
-        if case.status is not Status.PASSED:
-            tag = "failure" if report.fails(case.status) else "error" if case.status is Status.NOT_RUN else "skipped"
-            lines = [printable(str(each), 1500) for each in case.findings] or [printable(case.reason)]
-            heading = explain(case.findings[0], case.status)[:2] if case.findings else []
-            ElementTree.SubElement(element, tag, message=lines[0]).text = "\n".join(heading + lines)
-    for counter, path in ("tests", "*"), ("failures", "*/failure"), ("errors", "*/error"), ("skipped", "*/skipped"):
-        suite.set(counter, str(len(suite.findall(path))))
-    return _with_problems(root, suite, report)
+        if not (ended_early and case.status is Status.NOT_RUN and not case.reason):
+            _add_case(suite, report, case)
+    if problems:
+        message = "; ".join(printable(problem, MAX_MESSAGE) for problem in problems)
+        element = SubElement(suite, "testcase", classname="servecheck", name="run", time="0")
+        SubElement(element, "error", message=message).text = message
+    counted = {"tests": "testcase", "failures": "*/failure", "errors": "*/error", "skipped": "*/skipped"}
+    for attribute, path in counted.items():
+        suite.set(attribute, str(len(suite.findall(path))))
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(root, encoding="unicode")}\n'
 
 
-def completed_junit(xml: bytes, report: Report) -> str:
-    """pytest's file, completed with what pytest does not know of the run."""
-    root = ElementTree.fromstring(xml)
-    suite = next(root.iter("testsuite"))
-    for skipped in suite.iter("skipped"):
-        # pytest escapes only what XML forbids, and gives the path of our test in the text.
-        skipped.attrib["message"] = skipped.text = printable(skipped.get("message", ""), 2000)
-    for unfinished in suite.findall("testcase"):
-        if "name" not in unfinished.attrib:  # the case that Ctrl-C interrupted
-            suite.remove(unfinished)
-    return _with_problems(root, suite, report)
+def _add_case(suite: Element, report: Report, case: CaseResult) -> None:
+    section = case.all_rules[0].rpartition(".")[0]
+    element = SubElement(suite, "testcase", classname=section, name=printable(case.id), time=f"{case.seconds:.3f}")
+    _add_properties(element, case=case.id, rules=" ".join(case.rules))
+    if case.status is Status.PASSED:
+        return
+    if report.fails(case.status):
+        tag = "failure"
+    else:
+        tag = "error" if case.status is Status.NOT_RUN and not case.is_blocked else "skipped"
+    summary = "; ".join(f"{finding.rule}: {finding}" for finding in case.findings) or case.reason
+    message = printable(f"{case.status}: {summary}", MAX_MESSAGE)
+    # GitLab shows an element's text but not its message.
+    SubElement(element, tag, message=message).text = "\n".join(explain_case(report.settings, case)) or message
 
 
-def _with_problems(root: ElementTree.Element, suite: ElementTree.Element, report: Report) -> str:
-    """A run that was cut short, or whose known failures are stale, must not look green to a CI server."""
-    if problems := report.problems:
-        case = ElementTree.SubElement(suite, "testcase", classname="servecheck", name="run", time="0")
-        message = "; ".join(printable(problem, 2000) for problem in problems)
-        ElementTree.SubElement(case, "error", message=message).text = message
-        for counter in ("tests", "errors"):
-            suite.set(counter, str(int(suite.get(counter, 0)) + 1))
-    return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, encoding="unicode")}\n'
+def _add_properties(element: Element, **values: str) -> None:
+    properties = SubElement(element, "properties")
+    for name, value in values.items():
+        SubElement(properties, "property", name=name, value=printable(value))

@@ -61,5 +61,5 @@ def _unshared(folder, names):
     """The other contracts keep their specs alone."""
     owner = Path(folder).name
     if owner in ("reference", "vectors", "conformance"):
-        return [name for name in names if (Path(folder) / name).is_dir() and name != "__pycache__"]
+        return [name for name in names if (Path(folder) / name).is_dir() and name not in ("__pycache__", "process")]
     return ["native"]

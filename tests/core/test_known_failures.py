@@ -71,3 +71,10 @@ def test_a_file_as_people_save_it(tmp_path):
 def test_a_file_of_the_first_release_keeps_working(lab):
     done = lab.run("passes breaks_must breaks_should", "--strict", "--known-failures", STORED / "known-failures.txt")
     assert (done.returncode, "1 passed, 2 known" in done.stdout) == (0, True)
+
+
+def test_writing_keeps_comments_and_the_entries_that_were_not_selected(lab, tmp_path):
+    kept = "# Ours\ngate:breaks_assert  # ticket 7\n\ndspk.tcp.newest-wins\ncache:other\nGate:breaks_must  # ticket 8\n"
+    (path := tmp_path / "known.txt").write_text(f"{kept}gate:passes  # fixed since\n")
+    lab.run("passes breaks_must breaks_assert breaks_should", "-k", "not breaks_assert", "--write-known-failures", path)
+    assert path.read_text() == f"{kept}gate:breaks_should  # gate.toy.should\n"

@@ -28,7 +28,7 @@ def test_plots_and_rows_stand_in_the_page_as_text():
     assert {"tokens", HOSTILE.replace("\x1b", "\\x1b")} <= set(ElementTree.fromstring(first).itertext())
     ids = re.findall(r' id="([^"]*)"', page)
     assert len(ids) == len(set(ids))
-    assert "<td>0.2500</td><td></td></tr>\n<tr><td>b</td><td>2e-06</td><td>7</td>" in page
+    assert "<td>0.25</td><td>-</td></tr>\n<tr><td>b</td><td>2e-06</td><td>7</td>" in page
     assert report_document(report)["tables"]["slow_requests"][1] == {"name": "b", "seconds": 2e-6, "cached": 7}
 
 

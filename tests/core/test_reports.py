@@ -90,7 +90,7 @@ def test_json_follows_its_schema_and_loses_nothing(outputs):
 def test_figures_are_whole_in_json_and_a_sentence_elsewhere(outputs):
     figures = json.loads(outputs["json"])["figures"]
     assert (figures["noise"]["mean"], figures["quiet"]) == (0.25, {"count": 3})
-    assert outputs["stdout"].splitlines()[-2].startswith("Measured It hums. <script>")
+    assert "\nMeasured It hums. <script>" in outputs["stdout"]
     assert "MeasuredIt hums. <script>" in Page(outputs["html"]).text
 
 
@@ -109,7 +109,7 @@ def test_junit_has_each_case_with_its_id_and_outcome(outputs):
         "gate:breaks_should": ["skipped"],
         "gate:cannot_tell": ["skipped"],
         "gate:does_not_apply": ["skipped"],
-        "gate:has_a_bug": ["failure"],
+        "gate:has_a_bug": ["error"],
         "the run": ["error"],
     }
 

@@ -40,7 +40,7 @@ def test_a_failure_gives_rule_cause_exchange_and_a_command_that_repeats_it(lab, 
     cases = "passes breaks_must breaks_assert"
     done = lab.run(cases, "--seed", 7)
     assert done.returncode == 1
-    assert done.stdout.startswith(
+    assert done.stdout.partition("\n\n")[2].startswith(
         "FAILED  gate.toy.must (MUST)\n"
         "  It answers <OK>.\n"
         "  expected OK, got BAD (seq 3)\n"
@@ -66,10 +66,29 @@ def test_a_run_in_which_no_rule_applied_is_no_pass(lab, tmp_path):
     assert done.stderr == "servecheck: error: no rule applied, so nothing was tested\n"
 
 
-def test_a_rule_whose_case_broke_another_says_why_it_is_not_passed(lab):
-    assert (
-        "not-run   gate.toy.sound (MUST): gate:cut_short ended early, at gate.toy.must" in lab.run("cut_short").stdout
-    )
+def test_a_rule_whose_case_broke_another_says_why_it_is_not_passed(lab, tmp_path):
+    done = lab.run("cut_short", "--html", tmp_path / "r.html")
+    assert "Rules    1 failed, 1 not-run" in done.stdout
+    assert "gate:cut_short ended early, at gate.toy.must" in (tmp_path / "r.html").read_text()
+
+
+def test_the_verdict_counts_undecided_musts_in_every_report(lab, tmp_path):
+    done, report = lab.report(tmp_path, "passes cannot_tell", "--html", "r.html", "--junit", "r.xml", cwd=tmp_path)
+    assert (done.returncode, report["undecided_musts"]) == (0, 1)
+    assert done.stdout.endswith("Verdict  PASSED (1 MUST rule undecided)\n")
+    for name in "r.html", "r.xml":
+        assert "PASSED (1 MUST rule undecided)" in (tmp_path / name).read_text()
+
+
+def test_the_failure_stands_last_and_the_rules_that_did_not_run_are_counted(lab):
+    lines = lab.run("breaks_must breaks_should passes", "-x").stdout.splitlines()
+    assert [line.split()[0] for line in lines if line and line[0] != " "] == [
+        "Tested",
+        "Rules",
+        "Cases",
+        "FAILED",
+        "Verdict",
+    ]
 
 
 def test_x_stops_at_the_first_failure(lab, tmp_path):

@@ -9,11 +9,12 @@ from xml.etree import ElementTree
 import pytest
 
 from servecheck import runner
-from servecheck.conformance.known import known_failures_text
+from servecheck.conformance.known import updated_known_failures
 from servecheck.conformance.settings import Settings
 from servecheck.reports.console import print_report
 from servecheck.reports.document import report_json
 from servecheck.reports.html import report_html
+from servecheck.reports.junit import report_junit
 from tests.mutants.dspk.faulty import FAULTS
 from tests.mutants.dspk.score import QUICK_CASES, failures
 from tests.mutants.dspk.variant import slot
@@ -42,7 +43,8 @@ def run(names, keyword, known=None, **options):
 
 
 def test_cases_that_rest_on_a_broken_rule_are_not_run_in_every_report(tmp_path, capsys):
-    report = run("off-by-one", FEW, junit=tmp_path / "r.xml")
+    report = run("off-by-one", FEW)
+    (tmp_path / "r.xml").write_text(report_junit(report))
     assert (report.exit_code, failures(report), report.complete) == (1, (APPEND, {APPEND}), True)
     assert "warned" not in {case.status for case in report.cases}
     stale = next(case for case in json.loads(report_json(report))["cases"] if case["id"].endswith(STALE_CASE))
@@ -58,7 +60,7 @@ def test_cases_that_rest_on_a_broken_rule_are_not_run_in_every_report(tmp_path, 
     counts = [sum(case.status == status for case in report.cases) for status in ("failed", "not-run")]
     assert [int(suite.get(name)) for name in ("failures", "skipped", "errors")] == [*counts, 0]
 
-    (known := tmp_path / "known.txt").write_text(known_failures_text(report))
+    (known := tmp_path / "known.txt").write_text(updated_known_failures(report, ""))
     assert [run("off-by-one", keyword, known).exit_code for keyword in (FEW, STALE_CASE)] == [0, 0]
 
 

@@ -26,7 +26,7 @@ SCRIPT = str(Path(sys.executable).with_name("servecheck"))
     [
         ([SCRIPT], LOADED_EARLY | {"servecheck/__init__.py": "", "servecheck/conformance/dspk/conftest.py": ""}, {}),
         ([sys.executable, "-m", "servecheck"], LOADED_EARLY, {}),
-        ([SCRIPT], {}, {"PYTHONPATH": "."}),
+        ([SCRIPT], LOADED_EARLY, {"PYTHONPATH": "."}),
     ],
 )
 def test_nothing_in_the_users_folder_is_imported(tmp_path, start, more_files, env):
@@ -41,3 +41,15 @@ def test_nothing_in_the_users_folder_is_imported(tmp_path, start, more_files, en
     assert mark.read_text() == ""
     assert done.returncode == 1, done.stderr
     assert "3 passed, 1 failed" in done.stdout
+
+
+def test_pythonpath_reaches_a_users_command_and_not_the_reference(tmp_path):
+    (tmp_path / "random.py").write_text("raise SystemExit('the wrong random.py')")
+    env = os.environ | {"PYTHONPATH": "."}
+
+    def run(*arguments):
+        return subprocess.run([SCRIPT, "run", *arguments], cwd=tmp_path, env=env, capture_output=True, text=True)
+
+    assert run("dspk", "-k", "dspk.hello.length").returncode == 0
+    theirs = run("--gate-cmd", f"{sys.executable} -c 'import random'", "-k", "gate.accept", "-x")
+    assert "the wrong random.py" in theirs.stdout

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from servecheck.reference.errors import InputError, UsageError
-from servecheck.reference.files import atomic_path, check_outputs
+from servecheck.reference.files import atomic_path
+from servecheck.reference.outputs import Format, check_outputs
 from servecheck.reference.progress import Progress, no_progress
 from servecheck.reference.text import counted
 from servecheck.reference.trace.analysis.timeline import Timed, full_blocks, timeline
@@ -44,7 +45,7 @@ def write_frontier(
     folder: str | Path, output: str | Path, *, sampling_u_max: float | None = None, progress: Progress = no_progress
 ) -> FrontierNeeds:
     """Write a CSV of which Frontier runs every request, from one threshold (the largest by default)."""
-    bundle = _exportable(folder, Path(output))
+    bundle = _exportable(folder, Path(output), Format.FRONTIER)
     entry, size = bundle.threshold(sampling_u_max), bundle.block_size
     totals, empty, all_blocks = [], 0, 0
     with atomic_path(Path(output)) as staged, staged.open("wb") as stream:
@@ -82,7 +83,7 @@ def export_mooncake(
     progress: Progress = no_progress,
 ) -> None:
     """Write Mooncake's JSON Lines from one threshold (the largest by default)."""
-    bundle = _exportable(folder, Path(output))
+    bundle = _exportable(folder, Path(output), Format.MOONCAKE)
     if block_size <= 0 or block_size % bundle.block_size:
         wanted = f"a positive multiple of the bundle's block size ({bundle.block_size})"
         raise UsageError(f"--block-size must be {wanted}, not {block_size}")
@@ -121,10 +122,10 @@ def _numbered(
         yield request, ids, shared
 
 
-def _exportable(folder: str | Path, output: Path) -> Bundle:
+def _exportable(folder: str | Path, output: Path, file_format: Format) -> Bundle:
     bundle = Bundle(folder)
     bundle.require_pass()
     halves = filter(None, (bundle.public, bundle.private))
     own = [bundle.manifest_path, *(bundle.path(half, entry) for half in halves for entry in bundle.thresholds)]
-    check_outputs([output], own)
+    check_outputs({file_format: output}, own)
     return bundle

@@ -1,12 +1,13 @@
 """What a bundle's requests ask of a server."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from servecheck.reference.errors import UsageError
+from servecheck.reference.percentiles import percentiles
 from servecheck.reference.progress import Progress, no_progress
 from servecheck.reference.trace.analysis.capacity import Curve, EvictionOrder
 from servecheck.reference.trace.analysis.timeline import full_blocks, timeline
@@ -97,9 +98,3 @@ def _spread(values: list[int]) -> dict[str, float | None] | None:
     if not values:
         return None
     return {"min": min(values), "mean": sum(values) / len(values), **percentiles(values), "max": max(values)}
-
-
-def percentiles(values: Iterable[float]) -> dict[str, float | None]:
-    """By nearest rank."""
-    ordered = sorted(values)
-    return {f"p{share}": ordered[(len(ordered) * share - 1) // 100] if ordered else None for share in (50, 90, 99)}

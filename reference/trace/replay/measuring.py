@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from servecheck.reference.findings import Finding
-from servecheck.reference.trace.analysis.summary import percentiles
+from servecheck.reference.percentiles import percentiles
 from servecheck.reference.trace.replay.sending import Replay
 from servecheck.reference.trace.replay.workload import Workload
 from servecheck.spec.rules import Level, find_rule

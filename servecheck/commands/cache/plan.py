@@ -12,12 +12,14 @@ import typer
 
 from servecheck.commands.cache import replay, traces
 from servecheck.commands.common import file_option
-from servecheck.commands.tables import Scheduler, each_of, list_option, print_table, write_csv
+from servecheck.commands.list_options import Scheduler, each_of, list_option
 from servecheck.reference.cache.options import parse_policy
 from servecheck.reference.errors import UsageError
-from servecheck.reference.files import check_outputs, inherited_descriptor, write_text
-from servecheck.reference.plots import check_plottable
+from servecheck.reference.files import inherited_descriptor, write_text
+from servecheck.reference.outputs import Format, check_outputs
 from servecheck.reference.text import counted, printable
+from servecheck.reports.plots import check_plottable
+from servecheck.reports.tables import print_table, write_csv
 from servecheck.terminal import progress, warn
 
 if TYPE_CHECKING:
@@ -54,13 +56,14 @@ def plan(
 
     A LIST is separated by commas.
     """
-    from servecheck.reference.cache import plan_plot, planner, pools, units
+    from servecheck.reference.cache import planner, pools, units
     from servecheck.reference.cache.importing import Source
+    from servecheck.reports.sections import cache_plan
 
     chosen = each_of(policies or ["all"], lambda w: pools.POOL_POLICIES if w.lower() == "all" else [parse_policy(w)])
     asked = units.parse_budgets(_words(budgets)) if budgets else None
     device = _device(bandwidth, compute_ms)
-    outputs = [json_path, csv_path, plot]
+    outputs = {Format.JSON: json_path, Format.CSV: csv_path, Format.PLOT: plot}
     if plot:
         check_plottable(plot)
     check_outputs(outputs, [path])
@@ -88,9 +91,9 @@ def plan(
     if csv_path:
         write_csv(csv_path, rows)
     if plot:
-        plan_plot.plot(outcomes, picks.token_bytes(), device, path.name, plot)
+        cache_plan.plot(outcomes, picks.token_bytes(), device, path.name, plot)
     # An output that is no file of its own may be going to stdout.
-    if all(each.is_file() and inherited_descriptor(each) is None for each in outputs if each):
+    if all(each.is_file() and inherited_descriptor(each) is None for each in outputs.values() if each):
         _print_plan(picks, rows, device is not None)
     for caution in cautions:
         warn(caution)

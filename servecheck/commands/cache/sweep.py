@@ -13,14 +13,16 @@ import typer
 from servecheck.commands.cache import replay
 from servecheck.commands.cache.replay import NO_KEEP_MAP, open_keep_map, open_trace, warn_of_unranked_picks
 from servecheck.commands.common import file_option
-from servecheck.commands.tables import Scheduler, each_of, list_option, print_table, write_csv
+from servecheck.commands.list_options import Scheduler, each_of, list_option
 from servecheck.reference.cache import Options, Policy, Trace
 from servecheck.reference.cache.options import parse_decimal, parse_policy
 from servecheck.reference.cache.result import RESULT_FORMAT
 from servecheck.reference.errors import UsageError
-from servecheck.reference.files import check_outputs, write_text
-from servecheck.reference.plots import check_plottable
+from servecheck.reference.files import write_text
+from servecheck.reference.outputs import Format, check_outputs
 from servecheck.reference.text import printable
+from servecheck.reports.plots import check_plottable
+from servecheck.reports.tables import print_table, write_csv
 from servecheck.spec.cache.constants import DEFAULT_DECAY, DEFAULT_WARMUP, DEFAULT_WINDOW
 from servecheck.terminal import progress, warn
 
@@ -59,8 +61,8 @@ def sweep(
 
     Prints a table of misses per token, unless --csv or --json is given. A LIST is separated by commas.
     """
-    from servecheck.reference.cache import plotting
     from servecheck.reference.cache import sweep as sweeping
+    from servecheck.reports.sections import cache_sweep
 
     trace = open_trace(path)
     top_k = trace.top_k if top_k is None else top_k
@@ -80,7 +82,8 @@ def sweep(
         check_plottable(plot)
         if not any(job.options.policy is Policy.BELADY and not job.options.reroutes for job in jobs):
             jobs += sweeping.plan(common, [Policy.BELADY], sizes, [0.0], keeps)
-    check_outputs([csv_path, json_path, plot], [path, *(name for name, kept in keeps.items() if kept)])
+    outputs = {Format.CSV: csv_path, Format.JSON: json_path, Format.PLOT: plot}
+    check_outputs(outputs, [path, *(name for name, kept in keeps.items() if kept)])
 
     with progress("replaying", len(jobs)) as advance:
         with_bound = sweeping.sweep(trace, jobs, threads=threads, scheduler=scheduler, advance=advance)
@@ -93,7 +96,7 @@ def sweep(
         document = {"format": RESULT_FORMAT, "results": rows, "warnings": [*trace.warnings, *warnings]}
         write_text(json_path, json.dumps(document, indent=1) + "\n")
     if plot:
-        plotting.plot(with_bound, Path(path).name, plot)
+        cache_sweep.plot(with_bound, Path(path).name, plot)
     if not (csv_path or json_path):
         _print_table(points, chosen)
     for warning in warnings:

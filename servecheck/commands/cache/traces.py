@@ -10,7 +10,8 @@ import typer
 from servecheck.commands.cache.replay import TracePath, open_trace
 from servecheck.reference.cache.q4rt.trace import MAX_DIMENSION
 from servecheck.reference.errors import InputError
-from servecheck.reference.files import check_outputs, inherited_descriptor, read_text
+from servecheck.reference.files import inherited_descriptor, read_text
+from servecheck.reference.outputs import Format, check_outputs
 from servecheck.reference.text import counted, printable
 from servecheck.spec.cache.constants import BASIC_TOP_M
 from servecheck.terminal import progress, warn
@@ -30,7 +31,7 @@ def record(
     device: Annotated[str, typer.Option(help="A PyTorch device.")] = "cpu",
 ) -> None:
     """Record a trace: a Hugging Face mixture-of-experts model reads a text."""
-    check_outputs([output], [text])
+    check_outputs({Format.Q4RT: output}, [text])
     content = read_text(text).replace("\r\n", "\n")
     if not content.strip():
         raise InputError(f"{text}: holds no text")
@@ -60,7 +61,7 @@ def import_(
     """Make an ids-only trace from another tool's capture of picks."""
     from servecheck.reference.cache.importing import Source, import_capture
 
-    check_outputs([output], [source])
+    check_outputs({Format.Q4RT: output}, [source])
     shape, notes = import_capture(Source(source, top_k, layers, experts, field), output)
     for note in notes:
         warn(note)

@@ -10,9 +10,10 @@ import typer
 from servecheck.commands.common import command_line, file_option
 from servecheck.commands.gate.record import record
 from servecheck.reference.errors import UsageError
-from servecheck.reference.files import check_outputs, filling_folder, write_text
+from servecheck.reference.files import filling_folder, write_text
 from servecheck.reference.gate import Audit, check_bundle
 from servecheck.reference.gate.compare import Comparison, compare_audits
+from servecheck.reference.outputs import Format, check_outputs
 from servecheck.reference.text import counted, printable
 from servecheck.terminal import complain, progress, warn
 
@@ -43,11 +44,11 @@ def check(
 
     A pass prints the result as JSON. Exit code: 0 it passes, 1 it is refused, 2 bad usage.
     """
-    check_outputs([json, junit], [binary, profile, model, prompt])
+    check_outputs({Format.JSON: json, Format.JUNIT: junit}, [binary, profile, model, prompt])
     audit = check_bundle(
         directory, binary, profile=profile, strict=strict, model=model, prompt=prompt, progress=progress
     )
-    check_outputs([json, junit], audit.files)
+    check_outputs({Format.JSON: json, Format.JUNIT: junit}, audit.files)
     if json or junit:
         from servecheck.commands.gate import documents  # a plain check can spare the rules and XML
 
@@ -91,11 +92,11 @@ def compare(
 
     if not tolerance >= 0:
         raise UsageError(f"the tolerance must be 0 or more, not {tolerance}")
-    check_outputs([json], [profile, old_profile, model, prompt])
+    check_outputs({Format.JSON: json}, [profile, old_profile, model, prompt])
     audits, reports = [], []
     for directory, engine in ((old, old_profile or profile), (new, profile)):
         audit = check_bundle(directory, profile=engine, strict=strict, model=model, prompt=prompt, progress=progress)
-        check_outputs([json], audit.files)
+        check_outputs({Format.JSON: json}, audit.files)
         print_findings(audit, directory, prefix=f"{directory}: ")
         audits.append(audit)
         reports.append(audit_document(audit, directory, strict))

@@ -12,7 +12,7 @@ from servecheck.commands.reporting import HtmlReport, JsonReport, JunitReport, c
 from servecheck.commands.trace.options import Folder, OneThreshold, bundle_files
 from servecheck.conformance.settings import Settings
 from servecheck.reference.errors import UsageError
-from servecheck.reference.files import check_outputs
+from servecheck.reference.outputs import Format, check_outputs
 from servecheck.reference.text import counted
 from servecheck.terminal import progress, warn
 
@@ -47,7 +47,7 @@ def replay(
     options = ReplayOptions(
         model=model, speed=speed, concurrency=concurrency, timeout=timeout, seed=seed, vocab_size=vocab_size
     )
-    check_outputs([json, junit, html], bundle_files(folder))
+    check_outputs({Format.JSON: json, Format.HTML: html, Format.JUNIT: junit}, bundle_files(folder))
     with contextlib.suppress(ValueError, OSError):  # each request under way is an open file
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

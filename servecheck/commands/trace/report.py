@@ -11,14 +11,15 @@ import typer
 from typer.core import TyperCommand
 
 from servecheck.commands.common import option
-from servecheck.commands.tables import each_of, list_option, print_table
+from servecheck.commands.list_options import each_of, list_option
 from servecheck.commands.trace.options import Folder, OneThreshold
 from servecheck.reference import trace as library
 from servecheck.reference.errors import UsageError
-from servecheck.reference.files import check_outputs
-from servecheck.reference.plots import check_plottable
+from servecheck.reference.outputs import Format, check_outputs
 from servecheck.reference.text import printable
-from servecheck.reference.trace.analysis import plotting
+from servecheck.reports.plots import check_plottable
+from servecheck.reports.sections import trace_plot
+from servecheck.reports.tables import print_table
 from servecheck.terminal import progress
 
 _CAPACITIES, _ROUND_SIZES = "--capacities", "auto"
@@ -51,11 +52,11 @@ def report(
     """Show request rate, lengths, sessions, dropped rows, and the prefix hit rate that vLLM's rules allow."""
     if plot:
         check_plottable(plot)
-        check_outputs([plot])
+        check_outputs({Format.PLOT: plot})
     sizes = each_of(capacities, _tokens) if capacities else None
     result = library.report(folder, sampling_u_max=sampling_u_max, capacities=sizes, progress=progress)
     if plot:
-        plotting.plot(result, plot)
+        trace_plot.plot(result, plot)
     print(json.dumps(result.summary, indent=2) if as_json else _report_text(result.summary))
     if result.curve and not as_json:
         _print_finite_cache(result.summary["finite_cache"])

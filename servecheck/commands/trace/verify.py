@@ -5,7 +5,7 @@ from servecheck.commands.trace.options import Folder, bundle_files
 from servecheck.conformance.results import CaseResult, Report, Status
 from servecheck.conformance.settings import Settings
 from servecheck.reference import trace as library
-from servecheck.reference.files import check_outputs
+from servecheck.reference.outputs import Format, check_outputs
 from servecheck.reference.text import counted
 from servecheck.reference.trace.verification.verifying import RULES
 from servecheck.terminal import progress, warn
@@ -13,7 +13,7 @@ from servecheck.terminal import progress, warn
 
 def verify(folder: Folder, json: JsonReport = None, html: HtmlReport = None) -> None:
     """Check any producer's bundle: digests, block counts, public against private, and no prompt in public."""
-    check_outputs([json, html], bundle_files(folder))
+    check_outputs({Format.JSON: json, Format.HTML: html}, bundle_files(folder))
     result, verdict = library.verify(folder, progress=progress), Report(Settings(), targets={"trace": str(folder)})
     for warning in result.warnings:
         warn(warning)
