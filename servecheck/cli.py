@@ -23,6 +23,7 @@ from servecheck.terminal import complain
 COMMANDS = {
     "run": "Run the conformance suites against your implementation, or the reference.",
     "worker": "Serve the reference DSPK worker.",
+    "server": "Serve the reference OpenAI-style server.",
     "tap": "Stand between a DSPK client and its worker, and judge both.",
     "audit": "Judge a capture of DSPK traffic.",
     "bench": "Time a DSPK worker under an engine's traffic, against the deadline.",

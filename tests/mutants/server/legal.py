@@ -1,0 +1,7 @@
+"""Servers that differ from the reference as real engines do, and keep every MUST."""
+
+from tests.mutants.server.variant import variant
+
+LEGAL = {
+    "reference": variant(""),
+}
