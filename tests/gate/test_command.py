@@ -93,13 +93,16 @@ def test_unpack(tmp_path):
 
 def test_compare_fails_only_when_asked_to(tmp_path):
     old, new = make_bundle(tmp_path / "old"), make_bundle(tmp_path / "new", cold_seconds=(30, 31, 32))
-    shown = servecheck("gate", "compare", old, new)
-    assert shown.returncode == 0
+    shown = servecheck("gate", "compare", old, new, "--json", tmp_path / "c.json")
+    assert (shown.returncode, json.loads((tmp_path / "c.json").read_text())["verdict"]) == (0, None)
     assert shown.stdout.splitlines()[1].split()[1:] == ["21.958", "31.000", "+41.2%", "25.1%", "worse"]
     done = servecheck("gate", "compare", old, new, "--fail-on-regression", "--json", tmp_path / "c.json")
     assert done.returncode == 1
     assert "cold.mean_completion_seconds" in json.loads((tmp_path / "c.json").read_text())["regressions"]
-    assert servecheck("gate", "compare", old, new, "--fail-on-regression", "--tolerance", "50").returncode == 0
+    done = servecheck(
+        "gate", "compare", old, new, "--fail-on-regression", "--tolerance", "50", "--json", tmp_path / "c.json"
+    )
+    assert (done.returncode, json.loads((tmp_path / "c.json").read_text())["verdict"]) == (0, "passed")
 
 
 def test_compare_needs_two_good_bundles_of_one_workload(tmp_path):

@@ -65,7 +65,7 @@ def is_gone(pid):
 
 def test_each_sample_has_a_fresh_server_and_the_bundle_passes_wherever_it_lies(record, cli, tmp_path):
     (model := tmp_path / "model.gguf").write_bytes(b"weights")
-    command = f"{STAND_IN} --block 1 --caches-replies --seconds-a-prompt-token 0.0001"
+    command = f"env A=1 {STAND_IN} --block 1 --caches-replies --seconds-a-prompt-token 0.0001"
     assert record(None, "--server-cmd", command, "--model-file", model).code == 0
     bundle = (tmp_path / "run").rename(tmp_path / "moved")
     pids = {(bundle / f"server-{number}.log").read_text().split()[1] for number in (1, 2, 3)}
@@ -130,6 +130,38 @@ def test_the_key_is_written_nowhere(record, tmp_path, monkeypatch):
     assert record(None, "--server-cmd", command, "--samples", 2).code == 0
     assert "key [withheld]" in (tmp_path / "run/server-1.log").read_text()
     assert not any(key in path.read_text() for path in (tmp_path / "run").iterdir())
+
+
+def test_secrets_of_the_server_command_are_in_no_file(record, prompt, tmp_path):
+    prompt.write_text(f"{PROMPT}Is hf_0123456789 a token?")
+    script = f'echo "$HF_TOKEN" "$@"; exec {STAND_IN}'
+    command = shlex.join(["env", "HF_TOKEN=hf_0123456789", "sh", "-c", script, "sh", "--api-key", "open-sesame"])
+    assert record(None, "--server-cmd", command, "--samples", 2).code == 0
+    assert (tmp_path / "run/server-1.log").read_text().startswith("*** --api-key ***")
+    assert not any(re.search("hf_0123456789|open-sesame", path.read_text()) for path in (tmp_path / "run").iterdir())
+
+
+@pytest.mark.parametrize(("file", "folder", "private"), [(0o600, 0o755, 1), (0o644, 0o700, 1), (0o644, 0o755, 0)])
+def test_a_bundle_is_no_more_readable_than_its_prompt(file, folder, private, record, tmp_path):
+    (prompt := tmp_path / "inputs/prompt.txt").parent.mkdir(folder)
+    prompt.write_text(PROMPT)
+    default_mode = prompt.stat().st_mode & 0o777
+    prompt.chmod(file)
+    assert record(StandIn(), "--samples", 2, "--prompt", prompt).code == 0
+    assert {path.stat().st_mode & 0o777 for path in (tmp_path / "run").iterdir()} == {
+        0o600 if private else default_mode
+    }
+
+
+def test_an_existing_folder_is_filled_and_never_replaced(cli, prompt, tmp_path, monkeypatch):
+    (folder := tmp_path / "volume").mkdir(0o700)
+    (folder / "lost+found").mkdir()
+    before = folder.stat()
+    monkeypatch.chdir(folder)
+    with StandIn().running() as url:
+        assert cli("gate", "record", ".", "--prompt", prompt, "--url", url, "--samples", 2).code == 0
+    assert (folder.stat().st_ino, folder.stat().st_mode) == (before.st_ino, before.st_mode)
+    assert check_bundle(".").passed
 
 
 def test_a_prompt_saved_on_windows_is_the_same_prompt(record, prompt):

@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import os
 from collections.abc import Iterator
+from pathlib import Path
+from urllib.parse import urlsplit
 
 import psutil
 
@@ -44,3 +46,17 @@ def monitoring() -> Iterator[list[Reading]]:
     finally:
         task.cancel()
     rows.append(reading())
+
+
+def listening_program(url: str) -> Path | None:
+    """The executable of the descendant of this process that listens on the URL's port, or None if that is unclear.
+
+    The command's first word will not do, because it is often a wrapper such as `env`, `sh` or `docker`.
+    """
+    port, programs = urlsplit(url).port, set()
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            sockets = process.net_connections("tcp")
+            if any(each.status == psutil.CONN_LISTEN and each.laddr.port == port for each in sockets):
+                programs.add(process.exe())
+    return Path(programs.pop()) if len(programs) == 1 else None

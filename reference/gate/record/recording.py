@@ -1,5 +1,6 @@
 """Records a bundle from a server: a whole one that passes, or none."""
 
+import contextlib
 import hashlib
 import json
 import secrets
@@ -11,17 +12,19 @@ from pathlib import Path
 from typing import Any
 
 from servecheck.reference.errors import InputError, UsageError
-from servecheck.reference.files import atomic_folder, decode_text, write_files
+from servecheck.reference.files import decode_text, write_files
 from servecheck.reference.gate.audit import Audit, check_bundle
 from servecheck.reference.gate.bundle import NotRegular
 from servecheck.reference.gate.checks.digests import RECEIPT, sha256_of
 from servecheck.reference.gate.checks.host import BUSY
 from servecheck.reference.gate.record import readings
+from servecheck.reference.gate.record.folder import staged_bundle
 from servecheck.reference.gate.record.sampling import Taken, take
 from servecheck.reference.gate.record.writing import GATE, documents, encoded
 from servecheck.reference.openai.client import is_local, run
 from servecheck.reference.openai.quoting import without_key
 from servecheck.reference.progress import Progress, no_progress
+from servecheck.reference.secrets import masked
 
 PROMPT_FILE = "prompt.txt"
 MAX_PROMPT_BYTES = 8 << 20
@@ -34,12 +37,11 @@ Start = Callable[[bytearray], AbstractContextManager[str]]
 
 @dataclass(frozen=True, kw_only=True)
 class RecordOptions:
-    """Each is the flag of the same name of `servecheck gate record`, but `binary`: the server's program."""
+    """Each is the flag of the same name of `servecheck gate record`."""
 
     prompt: Path
     model: str | None = None
     model_file: Path | None = None
-    binary: Path | None = None
     extension: str
     max_tokens: int
     samples: int
@@ -71,8 +73,6 @@ def record(
     progress: Progress = no_progress,
 ) -> Audit:
     """`server` is the URL of one that keeps running, or the way to start one. Returns the bundle's audit."""
-    if directory.is_dir() and any(directory.iterdir()):
-        raise UsageError(f"{directory}: not empty; a bundle needs a new or empty folder")
     data, prompt = _read_prompt(options.prompt)
     recorder = _Recorder(server, options, prompt, warn)
     settings: dict[str, Any] = {
@@ -83,29 +83,34 @@ def record(
         "prefix_extension_text": options.extension,
         **({"host_policy": {f"max_{BUSY}": options.max_busy}} if options.max_busy else {}),
     }
-    with atomic_folder(directory) as staged:
+    with staged_bundle(directory, options.prompt) as staged:
         model = _model_fields(options.model_file, progress) if options.model_file else {}
-        if options.binary:
-            (staged / RECEIPT).write_text(f"{_digest(options.binary, progress)}\n")
         samples = []
         with progress("Recording", options.samples) as advance:
             for number in range(1, options.samples + 1):
                 samples.append(recorder.sample(number, staged))
                 advance(1)
+        if len(recorder.programs) == 1 and (program := recorder.programs.pop()):
+            with contextlib.suppress(OSError):  # the program may be unreadable, or inside a container
+                (staged / RECEIPT).write_text(f"{_digest(program, progress)}\n")
         if options.model and (doubt := samples[0].model.doubt):
             warn(f"{doubt}, and may have used another")
         files = documents(samples, settings)
-        write_files(staged, {PROMPT_FILE: data} | {name: without_key(encoded(each)) for name, each in files.items()})
+        write_files(
+            staged, {PROMPT_FILE: data} | {name: _without_secrets(encoded(each)) for name, each in files.items()}
+        )
         if not (audit := check_bundle(staged)).passed:
             raise Refused(audit)
         # Only now, or the check would hash the model a second time.
-        (staged / GATE).write_bytes(without_key(encoded(files[GATE] | model)))
+        (staged / GATE).write_bytes(_without_secrets(encoded(files[GATE] | model)))
     return audit
 
 
 class _Recorder:
     def __init__(self, server: str | Start, options: RecordOptions, prompt: str, warn: Callable[[str], None]) -> None:
         self._server, self._options, self._prompt, self._warn = server, options, prompt, warn
+        self.programs: set[Path | None] = set()
+        """The executables that listened for the samples. None stands for one that could not be identified."""
         self._shares_host = not isinstance(server, str) or is_local(server)
         if options.max_busy and not self._shares_host:
             raise UsageError("--max-busy reads this host, and the server at --url runs on another")
@@ -115,7 +120,7 @@ class _Recorder:
         for attempt in range(1, ATTEMPTS + 1):
             taken, files = self._attempt(number)
             if not (taken.cold.came_at_once or taken.prefix.came_at_once):
-                write_files(folder, {name: without_key(data) for name, data in files.items()})
+                write_files(folder, {name: _without_secrets(data) for name, data in files.items()})
                 return taken
             if attempt == 1:
                 self._warn(f"sample {number} is taken again: a whole response came at once, so its times are void")
@@ -130,6 +135,7 @@ class _Recorder:
         # A first line that no earlier request can have had keeps the prompt out of a running server's cache.
         prompt = f"{secrets.randbelow(10**12):012}\n{self._prompt}" if isinstance(server, str) else self._prompt
         with nullcontext(server) if isinstance(server, str) else server(log) as url:
+            self.programs.add(None if isinstance(server, str) else readings.listening_program(url))
             taken = run(
                 partial(take, url, options.model, prompt, options.extension, options.max_tokens, options.timeout)
             )
@@ -143,7 +149,7 @@ class _Recorder:
 
 
 def _read_prompt(path: Path) -> tuple[bytes, str]:
-    """The file, and the text to send."""
+    """The copy of the file to keep in the bundle, and the text to send."""
     with path.open("rb") as stream:
         data = stream.read(MAX_PROMPT_BYTES + 1)
     if len(data) > MAX_PROMPT_BYTES:
@@ -154,7 +160,11 @@ def _read_prompt(path: Path) -> tuple[bytes, str]:
         raise UsageError(str(error)) from None
     if not text.strip():
         raise UsageError(f"{path}: the prompt is empty")
-    return data, text.replace("\r\n", "\n")
+    return _without_secrets(data), text.replace("\r\n", "\n")
+
+
+def _without_secrets(data: bytes) -> bytes:
+    return masked(without_key(data).decode(errors="surrogateescape")).encode(errors="surrogateescape")
 
 
 def _model_fields(path: Path, progress: Progress) -> dict[str, str]:

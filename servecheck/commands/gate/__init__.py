@@ -103,7 +103,9 @@ def compare(
     comparison = compare_audits(*audits, tolerance_pct=tolerance) if all(each.passed for each in audits) else None
     passed = comparison is not None and _print_comparison(comparison, fail_on_regression, strict)
     if json:
-        write_text(json, dumps(comparison_document(reports[0], reports[1], comparison, passed), indent=1) + "\n")
+        # Without --fail-on-regression nothing judged the changes, so there is no verdict to give.
+        verdict = "failed" if not passed else "passed" if fail_on_regression else None
+        write_text(json, dumps(comparison_document(reports[0], reports[1], comparison, verdict), indent=1) + "\n")
     raise typer.Exit(0 if passed else 1)
 
 

@@ -28,11 +28,11 @@ def audit_document(audit: Audit, directory: str, strict: bool) -> dict[str, Any]
 
 
 def comparison_document(
-    old: dict[str, Any], new: dict[str, Any], comparison: Comparison | None, passed: bool
+    old: dict[str, Any], new: dict[str, Any], comparison: Comparison | None, verdict: str | None
 ) -> dict[str, Any]:
     return {
         "format": FORMAT,
-        "verdict": "passed" if passed else "failed",
+        "verdict": verdict,
         "old": old,
         "new": new,
         "changes": [change._asdict() for change in comparison.changes] if comparison else [],

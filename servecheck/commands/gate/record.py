@@ -40,7 +40,6 @@ def record(
         prompt=prompt,
         model=model,
         model_file=model_file,
-        binary=command.binary if command else None,
         extension=extension,
         max_tokens=max_tokens,
         samples=samples,

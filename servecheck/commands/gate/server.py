@@ -3,13 +3,11 @@
 import contextlib
 import re
 import shlex
-import shutil
 import socket
 import sys
 from collections.abc import Iterator
 from functools import partial
 from http import HTTPStatus
-from pathlib import Path
 
 from servecheck.conformance.process.command import Command
 from servecheck.conformance.process.service import QUIET_SECONDS, Service, Startup
@@ -32,7 +30,6 @@ class ServerCommand:
         if not startup_seconds > 0:
             raise UsageError(f"--startup-timeout must be above 0, not {startup_seconds}")
         self._startup = Startup(startup_seconds, _say)
-        self.binary = Path(found) if (found := shutil.which(self._words[0])) else None
 
     @contextlib.contextmanager
     def running(self, log: bytearray) -> Iterator[str]:
