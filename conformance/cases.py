@@ -80,7 +80,10 @@ class Case:
     locate: Callable[[Finding], Finding] = lambda finding: finding
     """Adds the place and the field to the finding that ends the case."""
     conclude: Callable[[], None] = lambda: None
-    """Last checks, run once the test has ended in any way. They note what they find, and do not raise."""
+    """Last checks, run once the test has ended in any way. They note what they find.
+
+    If they raise CannotRun, the case's findings are void and the run ends.
+    """
     figures: dict[str, dict[str, float | str]] = field(default_factory=dict)
     """What the case has measured, by name, for the report. People are shown a figure's `summary`, a sentence."""
     broken: Mapping[str, bool] = field(default_factory=dict)

@@ -94,7 +94,11 @@ class Recorder:
             self._record(item, case, result, call.excinfo.value if call.excinfo else None)
             result.cause = ""
             if call.when != "teardown":
-                case.conclude()
+                try:
+                    case.conclude()
+                except UsageError as error:
+                    case.findings.clear()
+                    self._record(item, case, result, error)
                 self._weigh(case, result)
             self.report.figures |= case.figures
             result.seconds += call.duration

@@ -22,6 +22,7 @@ from servecheck.reference.dspk.server import serving
 from servecheck.reference.dspk.transport import Address
 from servecheck.reference.dspk.worker import Worker
 from servecheck.spec.pp3q.layouts import DEPTHS
+from servecheck.spec.rules import find_rule
 
 __all__ = ["dspk_workers", "ofl_session", "sampled_session", "session", "tcp_session"]
 FOUNDATIONS = (
@@ -72,11 +73,16 @@ class Workers:
             not_applicable(f"the worker is not on {scheme}://")
         if sampled and not self._facts[target].terms.sampled:
             not_applicable("the worker is in greedy mode")
+        if self._profile.test_double and all(find_rule(each).section == "dspk.draft" for each in case.rules):
+            not_applicable("the profile says that the worker is a test double")
         opened = Session(target, self._facts[target], case)
 
         def conclude() -> None:
-            opened.conclude()
-            find_the_cause(opened)
+            try:
+                opened.conclude()
+                find_the_cause(opened)
+            finally:
+                opened.disconnect()
 
         case.conclude = conclude
         opened.open()

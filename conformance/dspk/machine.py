@@ -13,6 +13,7 @@ from hypothesis.stateful import RuleBasedStateMachine, rule
 from servecheck.conformance.cases import Violation
 from servecheck.conformance.dspk.drafts.comparison import ANY_ROUTE_RULE, differ, is_certain
 from servecheck.conformance.dspk.drafts.noise import Noise, noise_of
+from servecheck.conformance.dspk.driver.target import TakenOverError
 from servecheck.conformance.dspk.entries import U32_MAX, Planned, entry
 from servecheck.conformance.dspk.scenarios.events import EVENTS
 from servecheck.conformance.dspk.session import Session
@@ -71,7 +72,8 @@ class Search:
     """Set if one draft can be held against another. A worker that rounds needs the many windows of other cases."""
 
     def __post_init__(self) -> None:
-        if self.session.window >= 4 and (noise := noise_of(self.session)).is_exact:
+        has_real_drafts = self.session.window >= 4 and not self.session.facts.profile.test_double
+        if has_real_drafts and (noise := noise_of(self.session)).is_exact:
             self.exact = noise
 
     @property
@@ -114,6 +116,8 @@ class Conversation(RuleBasedStateMachine):
         except Violation as violation:
             self.search.failed(self.actions, violation.finding)
             raise
+        except TakenOverError:
+            self.search.deadline = 0  # ends the search; the case reports the takeover when it concludes
 
     def planned(self, move: Move, first_generation: int, rows_left: int) -> Planned:
         session = self.session

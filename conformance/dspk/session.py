@@ -64,7 +64,7 @@ class Session(Link):
         self.plays = 0
         """The histories that have shared this session."""
         self._rows: dict[int, dict[int, Row]] = defaultdict(lambda: defaultdict(int))
-        self._open = False
+        self._open = self._said_hello_again = False
 
     def _entries_per_reply(self) -> int:
         if self.target.address.scheme == "tcp":
@@ -114,6 +114,7 @@ class Session(Link):
         return codec.encode_hello(self.facts.hello._replace(**changes))
 
     def hello(self, *, session: int | None = None, seq: int | None = None, **changes: Any) -> Reply:
+        self._said_hello_again |= self.judge.session is not None and self.judge.session.id == (session or self.id)
         return self.request(Op.HELLO, self.hello_body(**changes), session=session, seq=seq)
 
     def reset(self, slot_mask: int = U32_MAX, **header: Any) -> Reply:
@@ -213,6 +214,7 @@ class Session(Link):
 
     def conclude(self) -> None:
         """Prove with a PING that nothing else is on the stream and that the worker lives; if not, see to it."""
+        self.target.stop_if_taken_over()
         # A lost reply ends a case, so it is the last finding.
         earlier = {each.rule for each in self.case.findings[: -1 if self.lost else None]}
         if not self.lost and self._open:
@@ -226,6 +228,9 @@ class Session(Link):
                 self.case.note(replace(silence, rule=self.case.rules[0]))
                 self.case.effects |= {silence.rule} - {*self.case.rules}
         self.release_held_back()
+        if self.case.findings and self._said_hello_again:
+            # If another client had taken the worker, that HELLO opened an empty session without any sign of it.
+            self.target.require_sole_client()
         evidence = tuple(self.case.findings[0].exchange if self.case.findings else ())
         self.disconnect()
         if self.lost and (death := self.target.recover()):

@@ -35,6 +35,7 @@ class Profile:
     margin_tolerance: float = 0.25
     states_tolerance: bool = False
     """Whether the file gives either tolerance. If not, the suite goes by the noise that it measures."""
+    test_double: bool = False
 
     @property
     def row_bytes(self) -> int:
@@ -65,5 +66,7 @@ def load_profile(name_or_file: str | Path | None = None) -> Profile:
                 raise UsageError(f"profile {source}, at /{key}: {value} is not a finite number")
             values[key], values["states_tolerance"] = value, True
         elif key != "$schema":
-            values[key] = value if key == "name" else int(value)  # JSON Schema takes 128.0 for an integer
+            values[key] = (
+                value if key in ("name", "test_double") else int(value)
+            )  # JSON Schema takes 128.0 for an integer
     return Profile(**values)

@@ -31,7 +31,7 @@ def command(names):
     """A worker with each of these bugs."""
     edits = [edit for name in names.split() for edit in EDITS.get(name) or FAULTS[name].edits]
     code = (
-        f"import sys; sys.path.insert(0, {str(ROOT)!r}); from tests.dspk import faulty, variant; "
+        f"import sys; sys.path.insert(0, {str(ROOT)!r}); from tests.mutants.dspk import faulty, variant; "
         f"faulty.FAULTS['all'] = variant.variant('', *{edits!r}); variant.serve('all')"
     )
     return shlex.join([sys.executable, "-P", "-c", code])

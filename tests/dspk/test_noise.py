@@ -70,9 +70,11 @@ def test_no_tolerance_excuses_dead_data(tmp_path):
     assert statuses(report) == {"dspk.draft.dead-data": "failed"}
 
 
-@pytest.mark.parametrize("name", ["transformer-deaf-jittery", "transformer-fading"])
-def test_effect_that_cannot_be_seen_is_undecided(name):
-    assert statuses(run(name, "every_row_of_a_full_window")) == {"dspk.draft.live-data": "undecided"}
+@pytest.mark.parametrize(
+    ("name", "status"), [("transformer-deaf-jittery", "failed"), ("transformer-fading", "undecided")]
+)
+def test_a_faint_row_is_undecided_but_a_drafter_that_reads_no_row_fails(name, status):
+    assert statuses(run(name, "every_row_of_a_full_window")) == {"dspk.draft.live-data": status}
 
 
 def test_routes_do_not_fail_for_a_dead_row_that_has_failed_already():

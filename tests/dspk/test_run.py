@@ -51,7 +51,7 @@ def test_every_variant_still_fits_the_reference():
 def test_failure_names_rule_place_exchange_and_command():
     done = servecheck("run", *against("new-gen-revives", "-k", "dspk.generation.stale-beats-new-gen"))
     assert done.returncode == 1
-    assert done.stdout.splitlines()[:3] == [
+    assert done.stdout[done.stdout.index("FAILED  ") :].splitlines()[:3] == [
         "FAILED  dspk.generation.stale-beats-new-gen (MUST)",
         "  An entry whose generation is older than its slot's is refused, even with NEW_GEN.",
         "  expected STALE_GENERATION, got OK (STEP seq 3, slot 0)",
@@ -138,9 +138,13 @@ def test_broken_should_fails_only_under_strict(tmp_path):
     assert [run_suite(tmp_path, *arguments, *strict)[0] for strict in ((), ("--strict",))] == [0, 1]
 
 
-def test_constant_drafter_leaves_live_data_undecided(tmp_path):
-    code, report = run_suite(tmp_path, *against("constant", "-k", "dspk.draft.live-data"))
-    assert (code, rules_with(report, "undecided")) == (0, {"dspk.draft.live-data"})
+def test_worker_that_ignores_its_rows_fails_unless_its_profile_calls_it_a_test_double(tmp_path):
+    arguments = against("constant", "-k", "live_rows_count[one-row] or dspk.ping.ok")
+    code, report = run_suite(tmp_path, *arguments)
+    assert (code, rules_with(report, "failed")) == (1, {"dspk.draft.live-data"})
+    assert '"test_double": true' in report["cases"][-1]["findings"][0]["actual"]
+    code, report = run_suite(tmp_path, *arguments, "--strict", "--profile", variant.TEST_DOUBLE_PROFILE)
+    assert (code, rules_with(report, "not-applicable")) == (0, {"dspk.draft.live-data"})
 
 
 def test_random_conversation_is_shrunk_and_leaves_no_file(tmp_path):

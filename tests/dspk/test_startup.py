@@ -74,9 +74,16 @@ def is_gone(pid):
 
 
 @pytest.fixture
-def live():
+def older():
     with serving(Worker(TINY)) as address:
         yield address
+
+
+@pytest.fixture
+def live(older, monkeypatch):
+    """A worker that stands for the one which the command starts."""
+    monkeypatch.setattr("servecheck.conformance.dspk.driver.target.listeners", set)
+    return older
 
 
 @pytest.mark.parametrize(
@@ -196,9 +203,34 @@ def test_a_silent_worker_on_a_fixed_port_is_restarted_and_its_death_shows_its_lo
     assert capsys.readouterr().out.count("stdout| out of memory") == 1
 
 
-def test_a_worker_left_on_the_fixed_port_is_not_tested_in_the_commands_place(live):
-    with pytest.raises(CannotRun, match="before the worker command has started"):
-        target("sleep 60", live)
+def test_a_worker_left_on_the_fixed_port_is_not_tested_in_the_commands_place(older):
+    with socket.create_server(("127.0.0.1", 0)) as still_loading:
+        for address in older, older._replace(port=still_loading.getsockname()[1]):
+            with pytest.raises(CannotRun, match="before the worker command has started"):
+                target("sleep 60", address)
+
+
+@pytest.mark.parametrize("line", ["tcp://127.0.0.1:PORT", "last run: tcp://localhost:PORT", "on tcp://0.0.0.0:PORT"])
+def test_an_older_worker_in_the_log_gets_no_request(line):
+    with socket.create_server(("127.0.0.1", 0)) as older:
+        echo = "echo " + line.replace("PORT", str(older.getsockname()[1]))
+        with pytest.raises(CannotRun, match="had a listener before the command started"):
+            target(f"{echo}; exit 1")
+        older.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            older.accept()
+
+
+def test_the_commands_worker_is_found_behind_an_older_one(older):
+    with target(f"echo {older}; exec {worker_command('print(listening.address)')}") as found:
+        assert found.address != older
+
+
+def test_a_command_may_stop_an_older_worker_and_take_its_port():
+    with subprocess.Popen(shlex.split(worker_command("print(listening.address)")), stdout=subprocess.PIPE) as older:
+        url = older.stdout.readline().decode().strip()
+        with target(f"echo {url}; sleep 0.2; kill {older.pid}; sleep 0.2; exec {worker_command('', url)}") as found:
+            assert (str(found.address), older.poll()) == (url, -signal.SIGTERM)
 
 
 @pytest.mark.slow

@@ -77,6 +77,7 @@ SECOND = [[put("abcd")]], [[put("e", slot=1), put("abcd")]]
 ROLLED_BACK = either(lambda x: [[put("abc" + x)], [put("", 3)]])
 WITNESSES = {
     "newest-unread": NEWEST,
+    "ignores-every-row": NEWEST,
     "oldest-unread": either(lambda x: [[put(x + "abcdefg")]]),
     "no-rows-past-16k": either(lambda x: [[put("abc" + x, 16381)]]),
     "mixed-batch-loses-rows": either(lambda x: [[put(x, req_flags=0), put("a", slot=1)], [put("b", 1)]]),

@@ -9,10 +9,10 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import NamedTuple, NoReturn
 
-from servecheck.conformance.cases import fail, undecided
+from servecheck.conformance.cases import fail
 from servecheck.conformance.dspk.drafts.comparison import LIVE_DATA_RULE
 from servecheck.conformance.dspk.drafts.distance import mask_of, whereabouts
-from servecheck.conformance.dspk.drafts.script import BASE, EVERY_ROW, Change, Place, Script, in_one_piece
+from servecheck.conformance.dspk.drafts.script import EVERY_ROW, Change, Place, Script, in_one_piece, masks
 from servecheck.conformance.dspk.drafts.twins import SEEN, Twins, learnt_of
 from servecheck.conformance.dspk.session import Draft, Session
 from servecheck.conformance.evidence.sequential import Bet
@@ -20,6 +20,8 @@ from servecheck.conformance.evidence.sequential import Bet
 _CONTEST = range(100, 340)
 """Windows that no quick look has used."""
 _NOISY_EFFECT = 1.5
+_WINDOWS_TRIED = 8
+"""In so many windows of each of three sizes all rows are replaced, before a drafter is said to ignore its rows."""
 
 
 class Probe(NamedTuple):
@@ -53,17 +55,21 @@ class Probe(NamedTuple):
 def reads_rows(session: Session) -> bool:
     """Noise is no evidence, so the draft must tell other rows from the usual ones far beyond chance."""
     if (learnt := learnt_of(session)).reads_rows is None:
-        histories = in_one_piece(1, 0), in_one_piece(min(4, session.window), 0), in_one_piece(session.window, BASE)
-        change, candidates = Change(EVERY_ROW), (Twins(session, history) for history in histories)
-        learnt.reads_rows = any(
-            twins.effects(number, change).get(place := twins.first.last_place())
-            and (twins.noise.is_hash or twins.tell_apart(number, change, place, odds=1e5)[0].won)
-            for twins in candidates
-            for number in range(3)
-        )
-        if learnt.reads_rows and _is_faint(Twins(session, histories[-1])):
+        learnt.reads_rows = all(_any_row_counts(session, mask) for mask in masks(session))
+        if learnt.reads_rows and _is_faint(Twins(session, in_one_piece(session.window))):
             learnt.blind_spots.append((session.window // 4, 0))
     return learnt.reads_rows
+
+
+def _any_row_counts(session: Session, mask: int) -> bool:
+    change = Change(EVERY_ROW)
+    for history in in_one_piece(1, 0), in_one_piece(4, 0), in_one_piece(session.window):
+        twins = Twins(session, history, mask)
+        for number in range(_WINDOWS_TRIED):
+            moved = twins.effects(number, change).get(place := twins.first.last_place())
+            if moved and (twins.noise.is_hash or twins.tell_apart(number, change, place, odds=1e5)[0].won):
+                return True
+    return False
 
 
 def _is_faint(twins: Twins) -> bool:
@@ -77,7 +83,11 @@ def _is_faint(twins: Twins) -> bool:
 
 def require_a_drafter_that_reads_rows(session: Session) -> None:
     if not reads_rows(session):
-        undecided("no row moves a draft by more than the worker's own noise; a test double may ignore its rows")
+        actual = (
+            f"no effect when every row was replaced, in windows of 1, 4 and {session.window} rows. "
+            'If the worker is a test double, put "test_double": true into its --profile'
+        )
+        fail("a draft to depend on the rows in its window", actual, rule=LIVE_DATA_RULE, field="entries[0].draft_ids")
 
 
 def require_rows(twins: Twins, rows: Mapping[int, int]) -> list[Probe]:

@@ -30,6 +30,15 @@ class Facts:
         return Terms.agreed(self.hello, self.about)
 
 
+class ProfileMismatchError(CannotRun):
+    """The worker refuses the model shape in the profile. `reason` says which values it refuses."""
+
+    def __init__(self, profile: Profile, reason: str) -> None:
+        advice = "Give --profile a JSON file with your model's values; docs/worker.md has an example"
+        super().__init__(f"profile {profile.name} does not fit: {reason}. {advice}")
+        self.reason = reason
+
+
 def stranger(profile: Profile) -> Hello:
     """A well-formed HELLO that no worker accepts."""
     return profile.hello()._replace(drafter_identity=b"?", markov_identity=b"?")
@@ -59,6 +68,7 @@ class Discovery:
                 if status == FrameStatus.OK:
                     if about is None or not (about.max_slots and about.max_rows_per_step):
                         fail("a whole body with limits above 0", about or "another length", rule="dspk.hello.reply")
+                    self._link.target.accepted_hello = attempt
                     return Facts(self._profile, attempt, about, before_hello)
                 refused = refused if refused and status != FrameStatus.CONFIG_MISMATCH else (attempt, status)
         if refused is None:
@@ -110,15 +120,15 @@ class Discovery:
             if self._accepted(modest._replace(num_spec=num_spec, window=window)):
                 stated = f"num_spec {hello.num_spec} and window {hello.window}"
                 fail(f"num_spec {num_spec} and window {window}", stated, rule="dspk.hello.refusal-body")
-        advice = "Give --profile a JSON file with your model's values; docs/worker.md has an example"
         if self._accepted(hello._replace(max_model_len=1)):
             lengths = range(1, hello.max_model_len)
             longest = bisect.bisect(lengths, False, key=lambda n: not self._accepted(hello._replace(max_model_len=n)))
-            raise CannotRun(f"profile {profile.name} does not fit: the worker's max_model_len is {longest}. {advice}")
-        raise CannotRun(
-            f"profile {profile.name} does not fit: the worker answers CONFIG_MISMATCH to hidden {profile.hidden}, "
-            f"tap_layer_ids {list(profile.tap_layer_ids)}, noise_token_id {profile.noise_token_id} and vocab_size "
-            f"{profile.vocab_size}. {advice}"
+            raise ProfileMismatchError(profile, f"the worker's max_model_len is {longest}")
+        raise ProfileMismatchError(
+            profile,
+            f"the worker answers CONFIG_MISMATCH to hidden {profile.hidden}, "
+            f"tap_layer_ids {list(profile.tap_layer_ids)}, noise_token_id {profile.noise_token_id} "
+            f"and vocab_size {profile.vocab_size}",
         )
 
     def _accepted(self, hello: Hello) -> bool:

@@ -114,6 +114,8 @@ class Link:
             got = f"nothing within {self.target.patience}" if isinstance(error, TimeoutError) else _reason(error)
             if isinstance(error, TimeoutError):
                 self.target.hung()
+            elif isinstance(error, ConnectionResetError | BrokenPipeError):
+                self.target.require_sole_client()
             if stream and stream.received and not isinstance(error, OflRefusedError):
                 self.target.has_answered = True
                 rule = "dspk.tcp.framing" if self.target.address.scheme == "tcp" else "dspk.ofl.response"
@@ -165,6 +167,8 @@ class Link:
 
     def judged(self, frame: bytes, raw: bytes) -> Reply:
         self.transcript.append((frame, raw))
+        if self._has_lost_session(raw):
+            self.target.require_sole_client()
         form, state = self.judge.examine(self._connections, frame, raw)
         wrong = [finding for finding in state if is_must(finding.rule)]
         if (wrong and not self.wrong_status) or (state and not self.mishap):
@@ -192,6 +196,13 @@ class Link:
             self.held_back = self.held_back or shown
         header, body = read_reply(raw)
         return Reply(FrameStatus(header.status), header, body)
+
+    def _has_lost_session(self, reply: bytes) -> bool:
+        """Whether the reply is NO_SESSION for the session that we opened last."""
+        if len(reply) < codec.HEADER.size or self.judge.session is None:
+            return False
+        header = codec.HEADER.unpack(reply)
+        return header.status == FrameStatus.NO_SESSION and header.session == self.judge.session.id
 
     def _mishap(self, finding: Finding, frame: bytes) -> Mishap:
         header, body = codec.decode_frame(frame)

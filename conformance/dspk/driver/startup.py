@@ -6,8 +6,10 @@ import re
 import select
 import socket
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
+from typing import NamedTuple
 
+from servecheck.conformance.dspk.driver.other_clients import tcp_sockets
 from servecheck.conformance.process.service import Line
 from servecheck.reference.dspk.transport import Address, Connection, connect
 from servecheck.reference.errors import UsageError
@@ -28,18 +30,39 @@ _LOOPBACK = {"": "127.0.0.1", "*": "127.0.0.1", "0.0.0.0": "127.0.0.1", "[::]": 
 KNOCK_SECONDS = 5.0
 
 
+class Listener(NamedTuple):
+    host: str
+    port: int
+    pid: int | None
+
+    def may_serve(self, address: Address) -> bool:
+        """A wildcard or a host name may stand for any address of this machine."""
+        by_name = address.host in _own_names()
+        return self.port == address.port and (by_name or self.host in (address.host, "0.0.0.0", "::"))
+
+
+def listeners() -> set[Listener]:
+    return {Listener(each.laddr.ip, each.laddr.port, each.pid) for each in tcp_sockets() if each.status == "LISTEN"}
+
+
 class Leads:
     """The addresses in a log that may be the worker's, in the order of the log."""
 
-    def __init__(self) -> None:
+    def __init__(self, earlier: Set[Listener] = frozenset()) -> None:
+        """`earlier` are the listeners from before the worker's command started. Their addresses get no request."""
+        self._earlier = earlier
         self.addresses: list[Address] = []
         self.certain = False
         """Whether there is one address, and nothing else can be meant."""
         self.passed_over: dict[str, str] = {}
         """Why each other URL is left alone."""
         self._read: set[Line] = set()
+        self._earlier_in_log: set[Listener] = set()
 
     def read(self, lines: Iterable[Line]) -> None:
+        if self._earlier_in_log and not self._earlier_in_log <= (still_there := self._earlier & listeners()):
+            # The command has stopped an earlier listener, and may take its address. So read the log again.
+            self._earlier, self._earlier_in_log, self._read = still_there, set(), set()
         for line in lines:
             if line not in self._read and not self.certain:
                 self._read.add(line)
@@ -59,6 +82,9 @@ class Leads:
             return
         if not address.port:
             self.passed_over[shown] = f"{shown} does not say which port it got"
+        elif _is_this_machine(address.host) and (old := {each for each in self._earlier if each.may_serve(address)}):
+            self._earlier_in_log |= old
+            self.passed_over[shown] = f"{shown} had a listener before the command started"
         elif alone:
             self.addresses, self.certain = [address], True
         elif _OF_ANOTHER.search(before):
@@ -69,9 +95,13 @@ class Leads:
             self.addresses.append(address)
 
 
+def _own_names() -> tuple[str, str]:
+    return "localhost", socket.gethostname().lower()
+
+
 def _is_this_machine(host: str) -> bool:
     """Without a look-up or a packet: only an address of our own can be bound."""
-    if host in ("localhost", socket.gethostname().lower()):
+    if host in _own_names():
         return True
     try:
         number = ipaddress.ip_address(host)
@@ -90,6 +120,11 @@ class Knock:
         self.answered = self.is_dspk = False
         self._connection: Connection | None = None
         self._began, self._next_try = time.monotonic(), 0.0
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether the request has been sent on a connection that is still open."""
+        return self._connection is not None
 
     def poll(self, seconds_left: float) -> None:
         if self.answered or time.monotonic() < self._next_try:

@@ -5,7 +5,8 @@ import time
 from typing import NamedTuple
 
 from servecheck.conformance.cases import CannotRun
-from servecheck.conformance.dspk.driver.startup import URL, Knock, Leads
+from servecheck.conformance.dspk.driver.other_clients import OtherClients
+from servecheck.conformance.dspk.driver.startup import URL, Knock, Leads, listeners
 from servecheck.conformance.process.command import Command
 from servecheck.conformance.process.service import QUIET_SECONDS, Service, Startup
 from servecheck.reference.dspk.codec import encode_frame, encode_hello
@@ -19,6 +20,10 @@ RESTART_ALLOWANCES = 3
 """All restarts together may take this many times as long as one start may."""
 GRACE_SECONDS = 2.0
 """How long a worker may take to notice that a connection has closed."""
+
+
+class TakenOverError(CannotRun):
+    """Another client, such as a live engine, is using the worker."""
 
 
 class Death(NamedTuple):
@@ -39,28 +44,36 @@ class WorkerTarget:
         self.has_answered = self.has_applied = False
         self.gone = ""
         """Why no further case can run."""
+        self.accepted_hello: Hello | None = None
+        self._taken_over = ""
         if address and command:
             self._require_vacant(address)
-        self.address = self._start()
+        self._start()
 
     def _require_vacant(self, address: Address) -> None:
-        """Or the verdict would be on a worker left from earlier, and not on the command's."""
-        with contextlib.closing(Knock(address, self._greeting)) as knock:
-            for _ in range(10):
-                knock.poll(QUIET_SECONDS)
-        if knock.is_dspk:
-            raise CannotRun(f"a worker answers at {address} before the worker command has started; stop it first")
+        """Refuse an address that is served before the command starts: the verdict would be on another program.
 
-    def _start(self) -> Address:
+        A tunnel with nothing behind it yet accepts a connection and closes it, which counts as vacant.
+        """
+        deadline = time.monotonic() + GRACE_SECONDS
+        with contextlib.closing(Knock(address, self._greeting)) as knock:
+            knock.poll(QUIET_SECONDS)
+            while knock.is_waiting and time.monotonic() < deadline:
+                knock.poll(QUIET_SECONDS)
+            if knock.answered or knock.is_waiting:
+                raise CannotRun(f"something listens at {address} before the worker command has started; stop it first")
+
+    def _start(self) -> None:
+        leads = Leads(listeners() if self._command else set())
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.close)
             self._service = Service(self._command, URL) if self._command else None
-            address = self._await_answer()
+            self.address = self._await_answer(leads)
             on_failure.pop_all()
-        return address
+        self._other_clients = OtherClients(self.address, self.connect, self.timeout)
 
-    def _await_answer(self) -> Address:
-        service, leads, knocks = self._service, Leads(), dict[Address, Knock]()
+    def _await_answer(self, leads: Leads) -> Address:
+        service, knocks = self._service, dict[Address, Knock]()
         if self._fixed:
             leads.addresses, leads.certain = [self._fixed], True
 
@@ -116,16 +129,34 @@ class WorkerTarget:
 
     def connect(self, ofl_hello: OflHello | None = None) -> Connection:
         """An ofl worker may be at its limit of connections until it notices that our last one has closed."""
+        self.stop_if_taken_over()
         deadline = time.monotonic() + GRACE_SECONDS
         while True:
             try:
                 connection = connect(self.address, self.timeout, ofl_hello)
                 self.has_answered |= self.address.scheme == "ofl"  # its handshake is an answer
+                self._other_clients.add_own(connection)
                 return connection
             except (ConnectionResetError, BrokenPipeError):
                 if not self.has_answered or time.monotonic() > deadline:
                     raise
                 time.sleep(0.02)
+
+    def require_sole_client(self) -> None:
+        """Call this when the worker has closed our connection or lost our session, before using it again.
+
+        Raises TakenOverError if another client has caused that. If it returns, the worker is to blame.
+        """
+        if not self._taken_over and (evidence := self._other_clients.evidence(self.accepted_hello)):
+            self._taken_over = (
+                f"another client, such as a live engine, has taken the worker at {self.address} back: {evidence}. "
+                "A worker serves one client, so stop that one first, or watch its traffic with `servecheck tap`"
+            )
+        self.stop_if_taken_over()
+
+    def stop_if_taken_over(self) -> None:
+        if self._taken_over:
+            raise TakenOverError(self._taken_over)
 
     def recover(self) -> Death | None:
         """After a lost reply: how the worker has died, or nothing if it lives. Restarts it if we can."""
@@ -140,7 +171,7 @@ class WorkerTarget:
             began = time.monotonic()
             self.close()
             try:
-                self.address = self._start()
+                self._start()
             except CannotRun as error:
                 self.gone = f"the worker did not start again: {error}"
             self._restart_seconds += time.monotonic() - began

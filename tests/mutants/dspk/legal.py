@@ -6,6 +6,7 @@ from tests.mutants.dspk.variant import before, decoding, on_frame, on_table, ser
 BAD = "if _is_bad(entry, terms):"
 UNREADABLE = "r[6:25] == bytes(18) + b'\\6'"
 NO_MARGINS = worker("Capability.HAS_MARGIN | ", ""), worker("want_margin = bool(", "want_margin = False and bool(")
+DOUBLE = {"test_double": True}
 
 
 def legal(*edits, **options):
@@ -92,8 +93,8 @@ LEGAL = {
     "many-slots": legal(shape={"max_slots": 256, "max_rows_per_step": 2048}),
     "many-slots-sampled": legal(shape={"max_slots": 60, "max_rows_per_step": 480}, **SAMPLED, **OFL),
     "slow": legal(drafter="Slow"),
-    "constant": legal(drafter="Constant"),
-    "zeros": legal(drafter="Zeros", **SAMPLED),
+    "constant": legal(drafter="Constant", **DOUBLE),
+    "zeros": legal(drafter="Zeros", **SAMPLED, **DOUBLE),
     "noisy": legal(drafter="Noisy"),
     "noisy-without-margins": legal(*NO_MARGINS, drafter="Noisy"),
     "noisy-sampled": legal(drafter="Noisy", **SAMPLED),
@@ -107,7 +108,7 @@ LEGAL = {
     "transformer-fading": legal(drafter="FadingTransformer", shape={"window": 48, "max_rows_per_step": 192}),
     "transformer-saturated": legal(drafter="SaturatedTransformer", shape={"window": 64, "max_rows_per_step": 256}),
     "transformer-tied": legal(drafter="TiedTransformer"),
-    "transformer-deaf-jittery": legal(drafter="DeafJitteryTransformer"),
+    "transformer-deaf-jittery": legal(drafter="DeafJitteryTransformer", **DOUBLE),
     "transformer-sampled": legal(drafter="Transformer", **SAMPLED),
     "transformer-jittery-sampled": legal(drafter="JitteryTransformer", **SAMPLED),
 }

@@ -14,7 +14,7 @@ from tests.mutants.dspk.faults.transformer import TRANSFORMER
 from tests.mutants.dspk.faulty import FAULTS
 from tests.mutants.dspk.legal import LEGAL
 from tests.mutants.dspk.should_violations import LAPSES
-from tests.mutants.dspk.variant import command
+from tests.mutants.dspk.variant import TEST_DOUBLE_PROFILE, command
 
 QUICK_CASES = "not test_09 and not test_10 and not test_11"
 """All but the slow ones: drafts, draws and generated conversations."""
@@ -49,7 +49,8 @@ def complaint(name, seed, whole):
     """What is wrong with the suite's verdict on one worker; empty if nothing is."""
     chosen = (FAULTS | LAPSES | LEGAL)[name]
     rule = chosen.rule
-    settings = Settings(worker_cmd=command(name), profile="tiny", seed=seed, timeout=3.0 if name in FAULTS else 10.0)
+    profile = str(TEST_DOUBLE_PROFILE) if chosen.test_double else "tiny"
+    settings = Settings(worker_cmd=command(name), profile=profile, seed=seed, timeout=3.0 if name in FAULTS else 10.0)
     keyword = rule if name not in LEGAL and not whole else ""
     if name in FAULTS and not whole:
         # Each further failure of a noisy drafter takes seconds to prove.

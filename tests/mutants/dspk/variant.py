@@ -11,6 +11,7 @@ from pathlib import Path
 from tests.mutants.patching import import_patched, patched
 
 ROOT = Path(__file__).parents[3]
+TEST_DOUBLE_PROFILE = Path(__file__).with_name("tiny-test-double.json")
 PACKAGE = "servecheck.reference.dspk."
 PRELUDE = "import os, random, time, zlib; import numpy as np; from tests.mutants.dspk import tamper\n"
 
@@ -26,6 +27,8 @@ class Variant:
     scheme: str = "tcp"
     drafter: str = ""
     shape: dict = dataclasses.field(default_factory=dict)
+    test_double: bool = False
+    """Whether the suite is run with a profile that says so."""
 
 
 def variant(rule, *edits, **options):

@@ -58,6 +58,13 @@ DRAFTS = {
     "tiny-leak": variant(
         "dspk.draft.dead-data", on_table("table.confidence *= 1 - 1e-4 * (sum(b''.join(self._slots[1].rows)) % 7)")
     ),
+    "ignores-every-row": variant("dspk.draft.live-data", on_context("context = context._replace(rows=())")),
+    "constant-drafts": variant("dspk.draft.live-data", drafter="Constant"),
+    "q-ignores-every-row": variant(
+        "dspk.draft.live-data",
+        on_context("context = context._replace(rows=() if meta.mask else context.rows)"),
+        **SAMPLED,
+    ),
     "oldest-row-unused": variant(
         "dspk.draft.live-data", on_context("context = context._replace(rows=context.rows[1 - self._terms.window :])")
     ),

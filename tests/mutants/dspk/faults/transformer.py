@@ -23,6 +23,7 @@ MASK_OFF_BY_ONE = reading("context.rows[index > 0 :]")
 TRANSFORMER = {
     "transformer-newest-unread": fault(LIVE, NEWEST_UNREAD),
     "transformer-newest-unread-jittery": fault(LIVE, NEWEST_UNREAD, drafter="JitteryTransformer"),
+    "transformer-ignores-every-row": fault(LIVE, reading("()"), drafter="JitteryTransformer"),
     "transformer-oldest-unread": fault(LIVE, reading("context.rows[1 - self._terms.window :]")),
     "transformer-no-rows-past-16k": fault(
         LIVE, slot(ABSORB, "absorb(row if position < 16384 else bytes(len(row)), position) for")
