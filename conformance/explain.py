@@ -1,4 +1,4 @@
-"""A finding in words, the same in the terminal, in pytest's output and in JUnit."""
+"""Formats a finding as text, in the same way in the terminal, in pytest's output and in JUnit."""
 
 import shlex
 from collections.abc import Iterator
@@ -18,9 +18,9 @@ def explain(finding: Finding, label: str, *, exchange: bool = True) -> list[str]
     rule = find_rule(finding.rule)
     lines = [f"{label.upper():7} {rule.id} ({rule.level})", f"  {rule.text}", f"  {printable(str(finding), 1500)}"]
     if exchange:
-        culprit = offending_message(finding)
+        offending = offending_message(finding)
         for message in finding.exchange:
-            lines += message_lines(message, finding.field if message is culprit else "")
+            lines += message_lines(message, finding.field if message is offending else "")
     return lines
 
 

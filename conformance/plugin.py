@@ -1,4 +1,4 @@
-"""The pytest plugin: options and fixtures. It leaves alone every test that has no `rule` mark."""
+"""The pytest plugin: options and fixtures. It does not affect tests that have no `rule` mark."""
 
 from dataclasses import fields
 from pathlib import Path
@@ -29,7 +29,8 @@ def pytest_configure(config: pytest.Config) -> None:
         raise pytest.UsageError(problem)
     if getattr(config.option, "numprocesses", 0) and (settings.worker or settings.known_failures):
         raise pytest.UsageError(
-            "add -n 0: parallel cases would evict each other from one worker, and could not tell a stale known failure"
+            "add -n 0: cases that run in parallel would disconnect each other from the worker, "
+            "and no process would see enough cases to check the known-failures file"
         )
     try:
         known = KnownFailures.read(Path(settings.known_failures)) if settings.known_failures else KnownFailures()

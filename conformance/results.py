@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class Status(StrEnum):
-    """From worst to best, except that a rule is not applicable only if none of its cases applies."""
+    """The result of a case or a rule, from worst to best. A rule has the worst status among its cases."""
 
     FAILED = "failed"
     WARNED = "warned"
@@ -36,22 +36,22 @@ class CaseResult:
     id: str
     rules: tuple[str, ...]
     outcome: Status = Status.NOT_RUN
-    """How the case ended, its findings aside: `not-run` if a finding or an error cut it short."""
+    """How the test function ended. It stays `not-run` if a finding or an error stopped the function early."""
     findings: tuple[Finding, ...] = ()
     known: frozenset[str] = frozenset()
-    """The broken rules that the known-failures file excuses."""
+    """The rules among its findings that the known-failures file lists as expected to fail."""
     reason: str = ""
     seconds: float = 0.0
     cause: str = ""
-    """A rule that an earlier case has broken, and that this one met again or steered round."""
+    """A rule that an earlier case found broken, and that this case then ran into or had to avoid."""
     repeats: tuple[Finding, ...] = ()
-    """What it met again. These do not count as its findings."""
+    """Violations of rules that earlier cases have already reported. They do not fail this case."""
     effects: frozenset[str] = frozenset()
-    """The rules among its findings that are broken only by the event of the first."""
+    """The rules among its findings that failed only as a side effect of its first finding."""
 
     @property
     def is_blocked(self) -> bool:
-        """Whether a broken rule that it rests on has kept it from running."""
+        """Whether the case could not run because a rule that it depends on is broken."""
         return bool(self.cause) and self.status is Status.NOT_RUN
 
     @property
@@ -87,7 +87,7 @@ class RuleResult:
 class Plot:
     title: str
     draw: Callable[["Axes"], object]
-    """Called only when a page is written. Each point becomes an element of it, so draw a few thousand at most."""
+    """Called only for an HTML report. Each point becomes an SVG element, so draw a few thousand at most."""
 
 
 @dataclass(frozen=True)
@@ -105,9 +105,9 @@ class Report:
     deselected: list[CaseResult] = field(default_factory=list)
     """The cases of the tested suites that `-k` left out."""
     targets: dict[str, str] = field(default_factory=dict)
-    """What each suite tested."""
+    """The URL or command that each suite tested."""
     stale: list[str] = field(default_factory=list)
-    """What is wrong with the known-failures file."""
+    """A message for each entry of the known-failures file that matches nothing or no longer fails."""
     errors: list[str] = field(default_factory=list)
     """Why the run could not start or finish."""
     interrupted: bool = False
@@ -132,12 +132,12 @@ class Report:
     @property
     def problems(self) -> list[str]:
         """What is wrong with the run itself, and not with one case."""
-        return list(dict.fromkeys([*self.obstacles, *self.stale, *["interrupted"] * self.interrupted]))
+        return list(dict.fromkeys([*self.obstacles, *self.stale, *(["interrupted"] if self.interrupted else [])]))
 
     @property
     def obstacles(self) -> list[str]:
-        """Why the run could not judge all that it was asked to."""
-        nothing = ["no rule applied, so nothing was tested"] * self.tested_nothing
+        """Why the run could not test everything that it was asked to."""
+        nothing = ["no rule applied, so nothing was tested"] if self.tested_nothing else []
         return list(dict.fromkeys(self.errors)) or nothing
 
     @property
@@ -146,7 +146,7 @@ class Report:
 
     @property
     def complete(self) -> bool:
-        """Whether every selected case ran, or was kept from it by a broken rule that the report shows."""
+        """Whether every selected case ran, or was blocked by a broken rule that the report shows."""
         missing = any(case.status is Status.NOT_RUN and not case.is_blocked for case in self.cases)
         return not (self.errors or self.interrupted or missing)
 

@@ -16,7 +16,7 @@ def _option(default: Any, kind: type, metavar: str, description: str) -> Any:
 
 
 def _with_targets(cls: type[T]) -> type[T]:
-    """Make an option of each suite's targets. One that the class declares keeps its place, and the others follow."""
+    """Add a field to the class for each target that a suite declares, such as `worker` or `codec_cmd`."""
     for suite in BY_NAME.values():
         for target in suite.targets:
             cls.__annotations__[target.setting] = str | None
@@ -33,17 +33,14 @@ def flag(setting: str) -> str:
 class Settings:
     """Each field is an option: `--NAME` of `servecheck run`, and `--servecheck-NAME` of pytest."""
 
+    # `_with_targets` adds every target. These are declared too, because code reads them by name.
     worker: str | None = None
     worker_cmd: str | None = None
-    codec_cmd: str | None = None
-    trace_cmd: str | None = None
-    cache_cmd: str | None = None
-    gate_cmd: str | None = None
     profile: str | None = _option(None, str, "NAME|FILE", "The shape of the DSPK worker's model.")
     timeout: float = _option(10.0, float, "SECONDS", "How long to wait for one answer.")
     seed: int = _option(0, int, "N", "Seeds the generated cases.")
-    effort: int = _option(1, int, "N", "Generate N times as much.")
-    strict: bool = _option(False, bool, "", "A broken SHOULD fails the run too.")
+    effort: int = _option(1, int, "N", "Generate N times as many random test inputs.")
+    strict: bool = _option(False, bool, "", "Fail the run on a broken SHOULD rule too.")
     known_failures: str | None = _option(None, str, "FILE", "Case ids and rule ids that are expected to fail.")
     startup_timeout: float | None = _option(
         None, float, "SECONDS", f"How long a worker may take to start: {STARTUP_SECONDS:g} with --worker-cmd, else 0."
@@ -62,7 +59,7 @@ class Settings:
         return tuple(suite for suite in SUITES if self.target(suite) is not None)
 
     def problem(self) -> str | None:
-        """Why these settings cannot run, if they cannot."""
+        """A message that says what is wrong with these settings, or None if they are valid."""
         for suite in self.targeted_suites:
             # An unset variable in a CI script must not end up testing the reference.
             if not str(self.target(suite)).strip():

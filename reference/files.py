@@ -18,35 +18,36 @@ MAX_LINE_BYTES = 256 << 20
 
 @contextlib.contextmanager
 def atomic_path(path: Path, permissions: int = 0o666) -> Iterator[Path]:
-    """An empty file beside `path` that takes its place if the block succeeds, and vanishes if not.
+    """Yield a temporary file that replaces `path` if the block succeeds, and is deleted if it fails.
 
-    A device or a pipe cannot be replaced and is handed over itself. Nor is a log that /dev/stdout leads to replaced.
+    A device or a pipe cannot be replaced, so its own path is yielded. If `path` is a name such as /dev/stdout that the
+    shell has redirected to a file, the output is appended to that file.
     """
     if (descriptor := inherited_descriptor(path)) is not None:
-        with blaming_for_space(path), _appending(descriptor) as waiting:
+        with naming_full_disk(path), _appending(descriptor) as waiting:
             yield waiting
     elif (staged := stage(path, permissions)) is None:
-        with blaming_for_space(path):
+        with naming_full_disk(path):
             yield path
     else:
         try:
-            with blaming_for_space(path):
+            with naming_full_disk(path):
                 yield staged
-            with _blaming(path):
+            with _errors_naming(path):
                 staged.replace(os.path.realpath(path))
         finally:
             staged.unlink(missing_ok=True)
 
 
 def inherited_descriptor(path: Path) -> int | None:
-    """The number behind a name such as /dev/stdout, if it is redirected to a file."""
+    """The file descriptor that a name such as /dev/stdout stands for, if it is redirected to a regular file."""
     named = re.fullmatch(r"/dev/(stdout|stderr)|/(?:dev|proc/self)/fd/([0-9]+)", str(path))
     return int({"stdout": 1, "stderr": 2}.get(named[1]) or named[2]) if named and path.is_file() else None
 
 
 @contextlib.contextmanager
 def _appending(descriptor: int) -> Iterator[Path]:
-    """Opening the file again by its name would cut off what it holds."""
+    """Yield a temporary file, and then append it to the descriptor. Reopening the target by name would truncate it."""
     import shutil
     import tempfile
 
@@ -66,26 +67,26 @@ def stage(path: Path, permissions: int = 0o666) -> Path | None:
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(path))
         if not path.is_file():
             return None
-        permissions &= path.stat().st_mode  # a private file stays private
+        permissions &= path.stat().st_mode  # The new file is never more readable than the old one.
     staged = _beside(Path(os.path.realpath(path)))
-    with _blaming(path):
+    with _errors_naming(path):
         staged.touch(permissions, exist_ok=False)
     return staged
 
 
 @contextlib.contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
-    """An empty folder that takes the place of `path`, and of all in it, if the block succeeds."""
-    import shutil  # slow to import, for the commands that start in milliseconds
+    """Yield an empty temporary folder that replaces `path`, with all its contents, if the block succeeds."""
+    import shutil  # It is imported here because it would slow down the start of every command.
 
     target = path.resolve()
     if target.exists() and not target.is_dir():
         raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), str(path))
     staged, replaced = _beside(target), _beside(target)
     try:
-        with _blaming(path):
+        with _errors_naming(path):
             staged.mkdir()
-        with blaming_for_space(path):
+        with naming_full_disk(path):
             yield staged
         if target.exists():
             target.rename(replaced)
@@ -99,14 +100,14 @@ def atomic_folder(path: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def filling_folder(path: Path) -> Iterator[None]:
-    """For files that must be written in place, into a new or empty folder. If the block fails, they vanish."""
+    """Make `path` an empty folder for the block to write into. If the block fails, delete what it wrote."""
     import shutil
 
     if (existed := path.exists()) and any(path.iterdir()):
         raise UsageError(f"{path}: not empty")
     path.mkdir(parents=True, exist_ok=True)
     try:
-        with blaming_for_space(path):
+        with naming_full_disk(path):
             yield
     except BaseException:
         for made in list(path.iterdir()) if existed else [path]:
@@ -119,8 +120,8 @@ def _beside(target: Path) -> Path:
 
 
 @contextlib.contextmanager
-def _blaming(path: Path) -> Iterator[None]:
-    """Errors name the user's path, and not the staged one."""
+def _errors_naming(path: Path) -> Iterator[None]:
+    """Make an OSError in the block name `path`, which the user knows, instead of the temporary file."""
     try:
         yield
     except OSError as error:
@@ -128,8 +129,8 @@ def _blaming(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def blaming_for_space(path: Path) -> Iterator[None]:
-    """The error of a write that finds no room names no file by itself."""
+def naming_full_disk(path: Path) -> Iterator[None]:
+    """Add `path` to a "disk full" error in the block, since the operating system does not name the file."""
     try:
         yield
     except OSError as error:
@@ -143,7 +144,7 @@ def scratch_file() -> Iterator[IO[bytes]]:
     """A temporary file. If the block runs out of room, the error names its folder."""
     import tempfile
 
-    with blaming_for_space(Path(tempfile.gettempdir())), tempfile.TemporaryFile() as file:
+    with naming_full_disk(Path(tempfile.gettempdir())), tempfile.TemporaryFile() as file:
         yield file
 
 
@@ -162,7 +163,7 @@ def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
 
 def write_text(path: Path, text: str, permissions: int = 0o666) -> None:
     """Write UTF-8 atomically."""
-    with atomic_path(path, permissions) as staged, _blaming(path):
+    with atomic_path(path, permissions) as staged, _errors_naming(path):
         staged.write_text(text, encoding="utf-8", newline="")
 
 

@@ -1,4 +1,4 @@
-"""What a judge says about a broken rule."""
+"""The description of a broken rule, which every check produces and every report shows."""
 
 from dataclasses import dataclass
 
@@ -13,12 +13,14 @@ class Message:
 
 @dataclass(frozen=True)
 class Finding:
+    """One violation of a rule: what the rule expected, what happened instead, and where."""
+
     rule: str
     expected: str
     actual: str
     where: str = ""
     field: str = ""
-    """The offending field in the last message of the exchange that has one of this name."""
+    """The name of the wrong field. Reports highlight it in the last message of `exchange` that has such a field."""
     exchange: tuple[Message, ...] = ()
 
     def __str__(self) -> str:

@@ -1,4 +1,7 @@
-"""Refuses a line that would take gigabytes to parse, while it is still being read. gzip packs one into 264 KB."""
+"""Reads JSON Lines with limits on each line's size and on its number of values.
+
+A 264 KB gzip file can hold a line that takes gigabytes to parse, so the limits are checked while the line is read.
+"""
 
 from collections.abc import Iterator
 from typing import IO, Any, cast

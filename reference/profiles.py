@@ -19,7 +19,7 @@ def read_profile(contract: str, name_or_file: str | Path) -> dict[str, Any]:
     """A built-in profile by name, or a user's file, checked against `schemas/profile.schema.json`."""
     builtin = builtin_profiles(contract)
     if shipped := builtin.get(str(name_or_file).lower()):
-        return dict(read_json(shipped))  # the tests hold these to the schema
+        return dict(read_json(shipped))  # The project's tests check the built-in profiles against the schema.
     path = Path(name_or_file)
     if not path.exists():
         raise UsageError(f"profile {path}: no such file, and the built-in profiles are {', '.join(builtin)}")

@@ -8,9 +8,9 @@ Progress = Callable[[str, float | None], AbstractContextManager[Advance]]
 """Opens a progress display for a step's description and total, and yields the function that advances it."""
 
 
-def unheard(amount: float) -> None:
-    """The `Advance` of a caller that shows no progress."""
+def ignore_progress(amount: float) -> None:
+    """Ignores the progress. It is the default for a caller that shows none."""
 
 
 def no_progress(description: str, total: float | None) -> AbstractContextManager[Advance]:
-    return nullcontext(unheard)
+    return nullcontext(ignore_progress)

@@ -1,4 +1,4 @@
-"""The entry point: loads only the command that was asked for, and turns errors into one line and an exit code."""
+"""Loads the one command that was asked for, runs it, and turns an error into one line and an exit code."""
 
 import atexit
 import gc
@@ -24,10 +24,10 @@ COMMANDS = {
     "run": "Run the conformance suites against your implementation, or the reference.",
     "worker": "Serve the reference DSPK worker.",
     "server": "Serve the reference OpenAI-style server.",
-    "tap": "Stand between a DSPK client and its worker, and judge both.",
-    "audit": "Judge a capture of DSPK traffic.",
-    "bench": "Time a DSPK worker under an engine's traffic, against the deadline.",
-    "parity": "Compare a DSPK worker's drafts with a trusted worker's, or a capture's.",
+    "tap": "Relay the traffic between a DSPK client and its worker, and check both.",
+    "audit": "Check a recording of DSPK traffic against the rules.",
+    "bench": "Check that a DSPK worker answers realistic traffic within the deadline.",
+    "parity": "Compare a DSPK worker's drafts with those of a trusted worker or a recording.",
     "decode": "Print DSPK frames field by field.",
     "trace": "Prepare, import, export, verify, report on and replay exact prefix traces.",
     "cache": "Replay router traces through an expert cache.",
@@ -37,19 +37,19 @@ COMMANDS = {
 }
 INTERRUPTED = 130
 _APPS = {"cache": "cache.app", "trace": "trace.app"}
-"""The module in `commands` that holds a command's typer `app`, where it has another name than the command."""
+"""The commands whose Typer `app` is not in `commands/NAME.py`, each with the module that holds it."""
 
 
 def main(arguments: list[str] | None = None) -> int:
     if arguments is None and sys.argv[1:2] == ["run"]:
         _restart_without_python_settings()
-    atexit.register(gc.freeze)  # or Python spends a tenth of a short run on collecting its modules
-    # A CI job's cancellation, or a closed terminal, must clean up as Ctrl-C does.
+    atexit.register(gc.freeze)  # Skips the garbage collection at exit, which takes a tenth of a short run.
+    # Treat SIGTERM (a cancelled CI job) and SIGHUP (a closed terminal) like Ctrl-C, so that clean-up code runs.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
     for name, mode in ("stdin", "r"), ("stdout", "w"), ("stderr", "w"):
-        if getattr(sys, name) is None:  # closed by the caller
+        if getattr(sys, name) is None:  # The caller has closed this stream.
             setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115, PTH123
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -79,7 +79,7 @@ def main(arguments: list[str] | None = None) -> int:
 
 
 def _restart_without_python_settings() -> None:
-    """One would remove the suites' checks and the other turn a warning into a crash, here and in what we start."""
+    """Restart without two variables: PYTHONOPTIMIZE strips the suites' asserts, and PYTHONWARNINGS can cause errors."""
     if sys.flags.optimize or "PYTHONWARNINGS" in os.environ:
         kept = {name: value for name, value in os.environ.items() if name not in ("PYTHONOPTIMIZE", "PYTHONWARNINGS")}
         os.execve(sys.executable, [sys.executable, "-P", "-m", "servecheck", *sys.argv[1:]], kept)
@@ -108,25 +108,26 @@ def _dispatch(arguments: list[str]) -> int:
     app = command_line("A specification-first conformance kit for LLM serving.")
     app.callback()(_root)
     root = typer.main.get_group(app)
-    # The help needs only the summaries of the commands that were not asked for.
+    # Only the requested command is imported. The others are placeholders that give `--help` their summaries.
     root.commands = {name: TyperCommand(name, short_help=summary) for name, summary in COMMANDS.items()}
     if asked := next(filter(COMMANDS.get, arguments), None):
         root.commands[asked] = typer.main.get_command(load_app(asked))
     try:
         root(arguments, prog_name="servecheck")
-    except SystemExit as stop:  # how typer always ends
-        if isinstance(stop.__context__, BrokenPipeError):  # its exit code for that is 1, which here is a verdict
+    except SystemExit as stop:  # Typer always ends by raising this.
+        # Typer exits with 1 on a broken pipe, but here 1 means that a rule is broken.
+        if isinstance(stop.__context__, BrokenPipeError):
             raise stop.__context__ from None
         return int(stop.code or 0)
     return 0
 
 
 def _refuse_empty(arguments: list[str]) -> None:
-    """An unset variable in a script must not stand for the working folder, or switch an option off."""
+    """Refuse an empty argument. It usually comes from an unset shell variable, and would be read as `.` or as "off"."""
     for before, word in pairwise(["servecheck", *arguments]):
         if word.startswith("--") and word.partition("=")[1:] == ("=", ""):
             before, word = word[:-1], ""
-        # The shell checker takes an empty BINARY for none, and its result says so.
+        # The gate spec lets `gate check DIR ""` mean that there is no binary to check.
         no_binary = arguments[:2] == ["gate", "check"] and not before.startswith("-")
         if not (word or no_binary or before in ("-k", "--served-model-name")):
             raise UsageError(f"the argument after {before} is empty")

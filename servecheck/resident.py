@@ -1,7 +1,8 @@
-"""`python -m servecheck.resident WORD...` runs `servecheck WORD... ARGUMENT...` many times, each in a fork.
+"""Runs one servecheck command many times without paying for Python's start-up each time.
 
-A line on stdin is one run, as JSON: its arguments and its timeout. The line that answers it has the exit code, stdout
-and stderr. The fork goes through `servecheck/__main__.py` and exits as Python does, so only the imports are shared.
+`python -m servecheck.resident gate check` imports that command once, and then forks for each line on stdin. A line is
+a JSON list of the further arguments and a timeout. It is answered by a JSON list of the exit code, stdout and stderr.
+Each fork runs `servecheck/__main__.py` to its end, so the runs share nothing but the imports.
 """
 
 import gc
@@ -18,9 +19,8 @@ from servecheck.cli import load_app
 
 def serve(words: list[str]) -> None:
     load_app(words[0])
-    for name in "jsonschema", "jsonschema_rs":  # a command imports these only once it needs them
-        import_module(name)
-    gc.freeze()  # or each fork's collector would touch, and so copy, all that was imported
+    import_module("jsonschema_rs")  # The commands import it lazily, which each fork would repeat.
+    gc.freeze()  # Otherwise each fork's garbage collector would write to, and so copy, every imported object.
     for line in sys.stdin:
         arguments, timeout = json.loads(line)
         with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:

@@ -1,4 +1,4 @@
-"""Runs the suites under a pytest that none of the user's pytest configuration reaches."""
+"""Runs the suites with pytest, isolated from the user's pytest configuration and plugins."""
 
 import contextlib
 import io
@@ -17,20 +17,20 @@ from servecheck.conformance.results import CaseResult, Report
 from servecheck.conformance.settings import SUITES, Settings, flag
 from servecheck.conformance.suites import BY_NAME
 from servecheck.reference.errors import UsageError
-from servecheck.reference.files import blaming_for_space
+from servecheck.reference.files import naming_full_disk
 
 _HOME = Path(conformance.__file__).parent
 _TEST_VARIABLES = ("PYTEST_", "HYPOTHESIS_")
 
 
 class Observer:
-    """Hears of a run as it goes. Meanwhile `sys.stdout` and `sys.stderr` are pytest's: keep the real ones."""
+    """Is told of a run's progress. `sys.stdout` and `sys.stderr` are redirected during the run, so save them first."""
 
     def started(self, report: Report) -> None:
-        """The cases are selected."""
+        """Called once the cases are selected."""
 
     def finished(self, case: CaseResult) -> None:
-        """One case has ended."""
+        """Called after each case."""
 
 
 def run(
@@ -42,41 +42,40 @@ def run(
     list_only: bool = False,
     observer: Observer | None = None,
 ) -> Report:
-    """Run suites in this process. With none named: those that have a target, or all against the reference."""
+    """Run the named suites in this process. By default those with a target run, or else all against the reference."""
     settings = settings or Settings()
     if sys.flags.optimize and not list_only:
         raise UsageError("the suites cannot run under python -O, which removes their checks")
     chosen = _chosen_suites(suites, settings)
+    selection = {f"-k={keyword}": keyword, "-x": exit_first, "--collect-only": list_only}
     arguments = [
         *("-c", str(_HOME / "pytest.ini"), f"--rootdir={_HOME}", f"--confcutdir={_HOME}"),
         *("-p", "servecheck.conformance.plugin", "-p", "no:cacheprovider", "-p", "no:faulthandler"),
         *("--capture=no", "--tb=no", "--color=no", "-Wignore", "--import-mode=importlib"),
         *_setting_options(settings),
-        *([f"-k={keyword}"] if keyword else []),
-        *["-x"] * exit_first,
-        *["--collect-only"] * list_only,
+        *(word for word, wanted in selection.items() if wanted),
         *("--pyargs", *(f"servecheck.conformance.{suite}" for suite in chosen)),
     ]
-    chatter = io.StringIO()
+    pytest_output = io.StringIO()
     with (
         _isolation() as (scratch, restore_environment),
-        blaming_for_space(scratch),
-        contextlib.redirect_stdout(chatter),
-        contextlib.redirect_stderr(chatter),
+        naming_full_disk(scratch),
+        contextlib.redirect_stdout(pytest_output),
+        contextlib.redirect_stderr(pytest_output),
     ):
-        bridge = _Bridge(observer or Observer(), restore_environment)
-        code = pytest.main([f"--basetemp={scratch / 'cases'}", *arguments], plugins=[bridge])
+        plugin = _ObserverPlugin(observer or Observer(), restore_environment)
+        code = pytest.main([f"--basetemp={scratch / 'cases'}", *arguments], plugins=[plugin])
     if code == pytest.ExitCode.NO_TESTS_COLLECTED and keyword:
         raise UsageError(f"no case matches -k {keyword!r}")
-    broke_down = code in (pytest.ExitCode.INTERNAL_ERROR, pytest.ExitCode.USAGE_ERROR)
-    if bridge.report is None or not bridge.report.cases or broke_down:
-        if bridge.interrupted:
+    pytest_failed = code in (pytest.ExitCode.INTERNAL_ERROR, pytest.ExitCode.USAGE_ERROR)
+    if plugin.report is None or not plugin.report.cases or pytest_failed:
+        if plugin.interrupted:
             raise KeyboardInterrupt
-        complaint = chatter.getvalue().rpartition("ERROR: ")[2].strip()[-2000:]
-        raise UsageError("; ".join(bridge.collection_errors) or complaint or "the suites have no cases")
-    bridge.report.errors += bridge.collection_errors
-    bridge.report.interrupted = bridge.interrupted
-    return bridge.report
+        message = pytest_output.getvalue().rpartition("ERROR: ")[2].strip()[-2000:]
+        raise UsageError("; ".join(plugin.collection_errors) or message or "the suites have no cases")
+    plugin.report.errors += plugin.collection_errors
+    plugin.report.interrupted = plugin.interrupted
+    return plugin.report
 
 
 def _chosen_suites(suites: Sequence[str], settings: Settings) -> list[str]:
@@ -100,12 +99,13 @@ def _setting_options(settings: Settings) -> Iterator[str]:
 
 @contextlib.contextmanager
 def _isolation() -> Iterator[tuple[Path, Callable[[], None]]]:
-    """A scratch folder, and an environment free of pytest's settings until the yielded function is called.
+    """Hide the PYTEST_* and HYPOTHESIS_* variables, and take the working folder off the import path.
 
-    Nothing can be imported from the working folder meanwhile, unless our own packages are installed there.
+    Yields a scratch folder and a function that restores the variables. The working folder stays on the path if pytest
+    or the standard library is installed there.
     """
     saved, wrote_bytecode, import_path = dict(os.environ), sys.dont_write_bytecode, sys.path[:]
-    shunned = {Path.cwd()} - {Path(pytest.__file__).resolve().parents[1], Path(os.__file__).resolve().parent}
+    excluded = {Path.cwd()} - {Path(pytest.__file__).resolve().parents[1], Path(os.__file__).resolve().parent}
 
     def restore_environment() -> None:
         os.environ.clear()
@@ -116,7 +116,7 @@ def _isolation() -> Iterator[tuple[Path, Callable[[], None]]]:
             del os.environ[name]
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     sys.dont_write_bytecode = True
-    sys.path[:] = [entry for entry in import_path if Path(entry).resolve() not in shunned]
+    sys.path[:] = [entry for entry in import_path if Path(entry).resolve() not in excluded]
     try:
         with tempfile.TemporaryDirectory(prefix="servecheck-", ignore_cleanup_errors=True) as scratch:
             yield Path(scratch), restore_environment
@@ -125,7 +125,7 @@ def _isolation() -> Iterator[tuple[Path, Callable[[], None]]]:
         sys.dont_write_bytecode, sys.path[:] = wrote_bytecode, import_path
 
 
-class _Bridge:
+class _ObserverPlugin:
     """The pytest plugin that hands the results to the observer."""
 
     def __init__(self, observer: Observer, restore_environment: Callable[[], None]) -> None:
@@ -136,11 +136,11 @@ class _Bridge:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> None:
-        # Given no path, pytest would load the conftest.py of the working folder, and of each test* in it.
+        # Given no path, pytest would load the conftest.py of the working folder, and of each test* folder in it.
         early_config.known_args_namespace.file_or_dir = [str(_HOME)]
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
-        # pytest has read its settings by now, and users' commands get the environment that they expect.
+        # pytest has read its settings by now, so the commands under test can have the user's whole environment.
         self._restore_environment()
         self.report = session.config.stash[RECORDER].report
 
@@ -159,5 +159,5 @@ class _Bridge:
         return outcome
 
     def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
-        # pytest's own "stop now" is a subclass of KeyboardInterrupt.
+        # pytest also stops a run by raising a subclass of KeyboardInterrupt, which is not the user's Ctrl-C.
         self.interrupted = excinfo.type is KeyboardInterrupt

@@ -1,11 +1,11 @@
-"""Warnings, errors and progress, all on stderr. Light to import."""
+"""Prints warnings, errors and progress on stderr."""
 
 import contextlib
 import sys
 from collections.abc import Iterator
 from typing import TextIO
 
-from servecheck.reference.progress import Advance, unheard
+from servecheck.reference.progress import Advance, ignore_progress
 from servecheck.reference.text import printable
 
 
@@ -27,7 +27,7 @@ def progress(description: str, total: float | None, stream: TextIO | None = None
     """A progress bar, if stderr (or `stream`) is a terminal. Yields the function that advances it."""
     stream = stream or sys.stderr
     if not stream.isatty():
-        yield unheard
+        yield ignore_progress
         return
 
     from rich.console import Console

@@ -5,7 +5,7 @@ from pathlib import Path
 
 _FOUND = sorted(path.parent.name for path in Path(__file__).parent.glob("*/rules.toml"))
 CONTRACTS = tuple(dict.fromkeys(("dspk", "pp3q", "trace", "cache", "gate", *_FOUND)))
-"""Each folder here that has rules. Those that are named set the order."""
+"""The name of each folder here that has a `rules.toml`. The names listed above come first, in that order."""
 
 
 class SpecError(ValueError):

@@ -24,7 +24,7 @@ class Rule:
     side: str
     text: str
     exempt: str = ""
-    """Why no faulty implementation can show this rule broken from outside, if none can."""
+    """If a violation of this rule cannot be observed from outside, the reason. Such a rule needs no test."""
 
     @property
     def contract(self) -> str:

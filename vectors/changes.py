@@ -41,12 +41,15 @@ def differences(old: Mapping[str, object], new: Mapping[str, object]) -> Iterato
 
 
 def spec_changes(old: Mapping[str, str], new: Mapping[str, str]) -> list[Change]:
-    """Between two fingerprints."""
+    """The changes between two maps from the name of a rule, layout or schema to its digest."""
     return [Change(kind, name, needs_bump=True) for kind, name in differences(old, new)]
 
 
 def file_changes(old: Mapping[str, bytes], new: Mapping[str, bytes]) -> list[Change]:
-    """Between two sets of golden files. New cases and files need no bump, nor do a case's labels."""
+    """The changes between two sets of golden files.
+
+    Only a removal, or a change to an asset or to a case's `input` or `expect`, needs a new spec version.
+    """
     before, after = _cases(old), _cases(new)
     changes = []
     for kind, name in differences(before, after):
@@ -61,7 +64,7 @@ def file_changes(old: Mapping[str, bytes], new: Mapping[str, bytes]) -> list[Cha
 
 
 def _cases(files: Mapping[str, bytes]) -> dict[str, dict[str, Any]]:
-    # Members are compared as text, since Python holds 1, 1.0 and true equal.
+    # Members are compared as text, since 1 == 1.0 == True in Python.
     return {
         f"{group}/{case['id']}": {key: json.dumps(value, sort_keys=True) for key, value in case.items()}
         for group, document in store.documents(files).items()

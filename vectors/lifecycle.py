@@ -31,15 +31,15 @@ class Plan:
     files: dict[str, bytes]
     prose: str | None
     release: Release | None
-    """The record to write, unless the version stays a draft."""
+    """The release record to write, or None if the version stays a draft."""
     changes: list[Change]
-    """Against the version's own files or, if it has none yet, those of the version before."""
+    """The differences from this version's stored files or, if it has none yet, from those of the version before."""
     refusals: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
 
 def plan(contract: str, *, release: bool | None = None) -> Plan:
-    """By default a raised version is released at once, and a contract's first version stays a draft."""
+    """Work out what regenerating would change. By default a raised version is released, and version 1 stays a draft."""
     version = spec.version(contract)
     if problem := _numbering_problem(contract):
         raise InputError(f"{contract}: {problem}")
@@ -48,7 +48,7 @@ def plan(contract: str, *, release: bool | None = None) -> Plan:
         raise UsageError(f"{contract} v{version} is released, so it cannot be a draft; {_how_to_bump(contract)}")
     changes = spec_changes(record.spec, current) if record else []
     if changes:
-        # The definitions may no longer even build, and that would hide the cause.
+        # The changed spec may keep the vectors from building. Report the missing version bump, not that error.
         with contextlib.suppress(InputError):
             files = _derive(contract, store.build)
             changes += file_changes(_released_files(contract, version, files), files)
@@ -127,7 +127,7 @@ def _check_stored(contract: str, version: int) -> list[str]:
     if found := damage(contract, version, record):
         return found
     if version == spec.version(contract):
-        return []  # validated as the definitions build it
+        return []  # `_check_current` validates the current version.
     # An old case may name a rule that a bump has dropped since.
     rules = {*all_rules(), *(name.removeprefix("rule ") for name in record.spec)}
     return [f"{contract} v{version}: {each}" for each in invalid_cases(store.stored(contract, version), rules)]
@@ -158,7 +158,7 @@ def _numbering_problem(contract: str) -> str:
 
 
 def _released_files(contract: str, version: int, built: dict[str, bytes]) -> dict[str, bytes]:
-    """A version's files as they were released. The definitions make up for a damaged one, if they still give it."""
+    """A version's files as released. A damaged file is taken from `built`, if that has one with the recorded digest."""
     record = read_release(contract, version)
     sources = store.stored(contract, version), built
     by_digest = {digest: files[name] for files in sources for name, digest in digests(files).items()}
@@ -183,7 +183,7 @@ def _prose_gaps(contract: str, prose: str | None) -> list[str]:
 
 
 def _derive(contract: str, step: Callable[[str], T]) -> T:
-    """A step that runs or parses the spec's own source, which is broken at times during a bump."""
+    """Run a step that imports or parses the spec's source. If someone's edit has broken it, report that in one line."""
     try:
         return step(contract)
     except spec.SpecError:

@@ -1,8 +1,8 @@
 """The golden files: `<contract>/golden/v<version>/<group>.json`, and the assets and schemas beside them.
 
 They are built from `<contract>/definitions.py`, which has `groups() -> dict[str, Iterable[Vector]]` and may have
-`assets() -> dict[str, bytes]`. A group's cases follow `<contract>/schemas/<group>.schema.json`, each
-object of which passes through `schema_object(dict) -> dict`, if the definitions have that.
+`assets() -> dict[str, bytes]`. A group's cases must match `<contract>/schemas/<group>.schema.json`. If the
+definitions have `schema_object(dict) -> dict`, it rewrites each JSON object of that schema first.
 """
 
 import json
@@ -66,7 +66,7 @@ def build(contract: str) -> dict[str, bytes]:
     """The golden files that the definitions give today, by path within the version's folder."""
     definitions = import_module(f"servecheck.vectors.{contract}.definitions")
     files = {f"assets/{name}": data for name, data in getattr(definitions, "assets", dict)().items()}
-    # Each version keeps the schemas that its cases follow. Parsed, so that a checkout's line ends do not count.
+    # Each version stores a copy of its schemas. They are parsed and rewritten, so CRLF in a checkout changes nothing.
     for path in sorted((ROOT / contract / "schemas").glob("*.json")):
         schema = json.loads(path.read_bytes(), object_hook=getattr(definitions, "schema_object", None))
         files[f"schemas/{path.name}"] = f"{json.dumps(schema, indent=1)}\n".encode()

@@ -1,17 +1,13 @@
-"""Holds golden files against their schemas and their rules."""
+"""Checks that golden files match their schemas, and name only rules that exist."""
 
-import json
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from jsonschema import Draft202012Validator
-from referencing import Registry
-from referencing.exceptions import Unresolvable
-from referencing.jsonschema import DRAFT202012
+from jsonschema_rs import Draft202012Validator, ValidationError
 
 from servecheck.reference.files import decode_text, parse_json, read_json
-from servecheck.reference.schemas import validator_fault
+from servecheck.reference.text import printable
 from servecheck.vectors import store
 
 
@@ -22,9 +18,6 @@ def invalid_cases(files: Mapping[str, bytes], rules: Collection[str]) -> Iterato
         for name, data in files.items()
         if name.startswith("schemas/")
     }
-    registry: Registry[Any] = Registry().with_resources(
-        (name, DRAFT202012.create_resource(schema)) for name, schema in schemas.items()
-    )
     envelope = Draft202012Validator(read_json(store.FILE_SCHEMA))
     for group, document in store.documents(files).items():
         if fault := _fault(envelope, document):
@@ -32,7 +25,12 @@ def invalid_cases(files: Mapping[str, bytes], rules: Collection[str]) -> Iterato
         elif (name := f"{group}.schema.json") not in schemas:
             yield f"the group {group} has no schemas/{name}"
         else:
-            yield from _invalid_in_group(document, Draft202012Validator(schemas[name], registry=registry), rules)
+            try:
+                schema = Draft202012Validator(schemas[name], retriever=lambda uri: schemas[uri.rpartition("/")[2]])
+            except ValidationError as error:
+                yield f"schemas/{name} is not a usable schema: {printable(error.message, 300)}"
+            else:
+                yield from _invalid_in_group(document, schema, rules)
 
 
 def _invalid_in_group(document: dict[str, Any], schema: Draft202012Validator, rules: Collection[str]) -> Iterator[str]:
@@ -49,7 +47,6 @@ def _invalid_in_group(document: dict[str, Any], schema: Draft202012Validator, ru
 
 
 def _fault(validator: Draft202012Validator, value: Any) -> str | None:
-    try:
-        return validator_fault(validator, value)
-    except Unresolvable as error:
-        return f"at the $ref {json.dumps(error.ref)}, which names no schema beside it"
+    for error in validator.iter_errors(value):
+        return f"at /{printable('/'.join(map(str, error.instance_path)), 200)}: {printable(error.message, 300)}"
+    return None

@@ -1,4 +1,4 @@
-"""An implementation that is reached by running a command."""
+"""Runs the command under test with a timeout, recognises crashes, and ends its whole process group."""
 
 import atexit
 import contextlib
@@ -18,6 +18,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
+import psutil
 import pytest
 
 from servecheck.conformance.cases import CannotRun
@@ -31,15 +32,15 @@ from servecheck.reference.import_path import split_python_path
 MAX_OUTPUT = 16 << 20
 MAX_HANGS = 5
 STOP_SECONDS = 2.0
-# What each runtime prints as it dies of an error that the program did not handle, with an ordinary exit code.
-_DEATH_CRIES = {
+# These runtimes end with an ordinary exit code after an unhandled error, so a crash shows only in their stderr.
+_CRASH_PATTERNS = {
     "a panic": r" panicked at |^goroutine \d+ .*\[running\]:",  # Rust, Go
     "an uncaught exception": r'^Exception in thread "main"|^Unhandled exception\. |^Node\.js v\d',  # JVM, .NET, Node
     "a sanitizer's report": r"^SUMMARY: \w+Sanitizer: ",
 }
 T = TypeVar("T")
 _unstopped: dict[subprocess.Popen[bytes], float] = {}
-"""Each process with the seconds that it gets between SIGTERM and SIGKILL."""
+"""The processes that we started and have not stopped, each with the seconds it gets between SIGTERM and SIGKILL."""
 
 
 @dataclass(frozen=True)
@@ -49,11 +50,11 @@ class Completed:
     stdout: str
     stderr: str
     stopped: str = ""
-    """Why we ended it: it hung, or printed without end."""
+    """Why we killed the command, if we did: it timed out or printed too much."""
 
     @property
     def crash(self) -> str:
-        """How it crashed or hung, if it did. Neither is ever a refusal."""
+        """A description of the crash or hang, or "" if the command exited by itself, with any exit code."""
         if self.stopped:
             return self.stopped
         # A shell wrapper reports its child's signal as 128 + the number.
@@ -62,8 +63,8 @@ class Completed:
             return f"a crash ({signal.Signals(number).name})"
         if self.exit_code and "Traceback (most recent call last):" in self.stderr:
             return f"a crash ({self.stderr.strip().splitlines()[-1]})"
-        for cause, cry in _DEATH_CRIES.items():
-            if self.exit_code and re.search(cry, self.stderr, re.MULTILINE):
+        for cause, pattern in _CRASH_PATTERNS.items():
+            if self.exit_code and re.search(pattern, self.stderr, re.MULTILINE):
                 return f"a crash ({cause})"
         return ""
 
@@ -75,7 +76,7 @@ class Completed:
 
 @dataclass(frozen=True)
 class Command:
-    """A user's CMD: split as a shell would, run without one, in the user's folder."""
+    """A command line. It is split as a shell would split it, and runs without a shell in the working folder."""
 
     argv: tuple[str, ...]
     timeout: float
@@ -86,7 +87,7 @@ class Command:
 
     @classmethod
     def for_suite(cls, settings: Settings, suite: str, reference: Sequence[str] = ()) -> "Command":
-        """The user's command for a suite; if there is none, `python -m` with `reference`, or with the suite's own."""
+        """The command that the user gave for a suite, or else `python -m` with `reference` or the suite's default."""
         text = settings.target(suite)
         if text is None:
             argv = sys.executable, "-P", "-m", *(reference or BY_NAME[suite].reference)
@@ -99,7 +100,7 @@ class Command:
             raise CannotRun(f"cannot split the command {text!r}: {error}") from None
 
     def start(self, *arguments: str | Path, grace: float = STOP_SECONDS, **streams: Any) -> subprocess.Popen[bytes]:
-        """Start it in a process group of its own, for `stop`."""
+        """Start the command in a new process group, so that `stop` can end its children too."""
         streams.setdefault("env", self.environment)
         try:
             with _interrupts_held():
@@ -115,7 +116,7 @@ class Command:
     def run(
         self, *arguments: str | Path, timeout: float | None = None, env: Mapping[str, str] | None = None
     ) -> Completed:
-        """Run it to the end. `env` is added to the user's environment."""
+        """Run the command and wait for it to exit. `env` is added to the user's environment."""
         if len(self._hangs) >= MAX_HANGS:
             raise CannotRun(f"the command has hung {MAX_HANGS} times, so the run ends here; is --timeout too short?")
         process = self.start(
@@ -145,7 +146,7 @@ class Command:
 
 @contextlib.contextmanager
 def _interrupts_held() -> Iterator[None]:
-    """Ctrl-C in the middle of `Popen` would leave a child whose id we never learn."""
+    """Delay Ctrl-C, SIGTERM and SIGHUP. One that interrupted `Popen` would leave a child that we cannot stop."""
     held: list[int] = []
     handlers = {}
     if threading.current_thread() is threading.main_thread():
@@ -168,7 +169,7 @@ def _end_unstopped() -> None:
 
 
 def _signal_group(process: subprocess.Popen[bytes], number: int) -> bool:
-    """Whether anyone was there to get it."""
+    """Send a signal to the process's group, and return whether the group still had a member."""
     try:
         os.killpg(process.pid, number)
     except (ProcessLookupError, PermissionError):
@@ -181,18 +182,16 @@ def _group_lives(process: subprocess.Popen[bytes]) -> bool:
         return True
     if not _signal_group(process, 0):
         return False
-    # In a container without an init, nobody collects a dead orphan, and it stays in its group.
-    states = set()
-    for path in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError, ValueError):
-            state, _, group, *_ = (path / "stat").read_bytes().rpartition(b")")[2].split()
-            if int(group) == process.pid:
-                states.add(state)
-    return states != {b"Z"}
+    # A container without an init process never reaps orphans, so the group may hold nothing but zombies.
+    for other in psutil.process_iter():
+        with contextlib.suppress(OSError, psutil.Error):
+            if os.getpgid(other.pid) == process.pid and other.status() != psutil.STATUS_ZOMBIE:
+                return True
+    return False
 
 
 def _end_group(process: subprocess.Popen[bytes]) -> None:
-    """SIGTERM, and SIGKILL for whatever outlasts the grace. Ctrl-C cuts the grace short."""
+    """Send the group SIGTERM, and then SIGKILL once the grace period is over or the user presses Ctrl-C."""
     if process not in _unstopped:
         return
     try:
@@ -249,9 +248,10 @@ def _collect(process: subprocess.Popen[bytes], timeout: float) -> tuple[bytearra
 def side_by_side(
     session: pytest.Session, suite: str, parameter: str, command: Command, job: Callable[[Any], T]
 ) -> Iterator[Callable[[Any], T]]:
-    """Run `job` ahead of the tests, one per core, on each value of `parameter` among a suite's selected cases.
+    """Speed a suite up by running its commands in background threads, one for each core, while the tests check them.
 
-    Yields the function that waits for one value's result. Cases that share a value share its run.
+    `job` is called once for each value that the pytest parameter `parameter` has among the selected cases. The block
+    gets a function that waits for the result of one value.
     """
     pool = ThreadPoolExecutor(min(cores(), 8))
     futures: dict[int, Future[T]] = {}
@@ -269,7 +269,7 @@ def side_by_side(
         yield lambda value: submit(value).result()
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
-        # A job may start one run after another.
+        # Kill repeatedly, because a job may start another command when its first one is killed.
         while running := [future for future in futures.values() if not future.done()]:
             command.kill_all()
             wait(running, timeout=0.05)

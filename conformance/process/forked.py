@@ -15,27 +15,27 @@ from servecheck.conformance.settings import Settings
 
 @dataclass(frozen=True)
 class ForkedCommand(Command):
-    """Each thread has a process that runs `servecheck/resident.py`. The verdict is always that of the real command."""
+    """Sends each run to a long-lived helper process (`servecheck/resident.py`), one for each thread, that forks it."""
 
     residents: dict[int, subprocess.Popen[bytes]] = field(default_factory=dict, compare=False, repr=False)
-    _unfit: threading.Event = field(default_factory=threading.Event, compare=False, repr=False)
+    _helper_failed: threading.Event = field(default_factory=threading.Event, compare=False, repr=False)
 
     def run(
         self, *arguments: str | Path, timeout: float | None = None, env: Mapping[str, str] | None = None
     ) -> Completed:
-        if not (env or self._unfit.is_set()):
+        if not (env or self._helper_failed.is_set()):
             given = list(map(str, arguments))
             with contextlib.suppress(BrokenPipeError, json.JSONDecodeError):
                 done = Completed((*self.argv, *given), *json.loads(self._ask(given, timeout or self.timeout)))
                 if done.exit_code != -signal.SIGALRM:
                     return done
-            # It hung, or cannot even be imported. A process of its own shows that as it does for any command.
-            self._unfit.set()
+            # The run hung or the helper died. From now on use an ordinary process, which reports such failures.
+            self._helper_failed.set()
         return super().run(*arguments, timeout=timeout, env=env)
 
     def _ask(self, arguments: list[str], timeout: float) -> bytes:
         if (thread := threading.get_ident()) not in self.residents:
-            python, words = self.argv[:3], self.argv[4:]  # either side of the module's name
+            python, words = self.argv[:3], self.argv[4:]  # argv is `python -P -m servecheck WORD...`.
             resident = Command((*python, "servecheck.resident", *words), timeout)
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
             self.residents[thread] = resident.start(env=self.environment, **pipes)

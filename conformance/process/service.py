@@ -1,4 +1,4 @@
-"""A command that serves until it is stopped: its log, the wait for it to start, and its end."""
+"""Runs a long-lived command, such as a worker or a server: reads its log, waits for it to start, and stops it."""
 
 import codecs
 import contextlib
@@ -21,11 +21,11 @@ from servecheck.conformance.process.command import Command, stop
 from servecheck.reference.text import printable
 
 STOP_SECONDS = 10.0
-"""From SIGTERM to SIGKILL. `docker run` and `srun` have a container or a job to end."""
+"""The time between SIGTERM and SIGKILL. It is long because `docker run` and `srun` must end a container or a job."""
 LINES_KEPT, LONGEST_LINE = 20, 1 << 16
 MAX_COPY_BYTES = 128 << 20
 QUIET_SECONDS = 0.5
-"""After so long a silence, a line without an end is taken to be whole."""
+"""A line without a final newline counts as complete once the stream has been silent for this long."""
 FIRST_PROGRESS_SECONDS, PROGRESS_SECONDS = 5.0, 10.0
 _ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)|\x1b\(B")
 
@@ -34,7 +34,7 @@ class Line(NamedTuple):
     stream: str
     number: int
     text: str
-    """Without colours and other escapes."""
+    """The line without ANSI colour codes and other terminal escapes."""
 
 
 class _Log:
@@ -44,14 +44,14 @@ class _Log:
         self._name, self._wanted, self._copy = name, wanted, copy
         self._last: deque[str] = deque(maxlen=LINES_KEPT)
         self._matches: list[Line] = []
-        self._count, self._unfinished, self._heard_at = 0, "", 0.0
+        self._count, self._unfinished, self._last_output_at = 0, "", 0.0
         self.reader = threading.Thread(target=self._read, args=(pipe,), daemon=True)
         self.reader.start()
 
     def _read(self, pipe: IO[bytes]) -> None:
         with pipe:
             for text in itertools.chain(codecs.iterdecode(self._chunks(pipe), "utf-8-sig", "replace"), "\n"):
-                self._heard_at = time.monotonic()
+                self._last_output_at = time.monotonic()
                 *lines, rest = (self._unfinished + text).split("\n")
                 for line in lines:
                     self._add(line)
@@ -80,10 +80,10 @@ class _Log:
 
     def matches(self) -> list[Line]:
         unfinished = Line(self._name, self._count, _plain(self._unfinished))
-        quiet = time.monotonic() - self._heard_at > QUIET_SECONDS
-        # Otherwise its last word may be the start of a longer one.
+        quiet = time.monotonic() - self._last_output_at > QUIET_SECONDS
+        # While output is still arriving, the last word may be incomplete, so it is left out.
         whole = unfinished if quiet else unfinished._replace(text=unfinished.text.rpartition(" ")[0], number=-1)
-        return self._matches + [whole] * bool(self._wanted.search(whole.text))
+        return [*self._matches, whole] if self._wanted.search(whole.text) else self._matches[:]
 
     def tail(self) -> list[str]:
         lines = filter(None, [*self._last, _plain(self._unfinished)])
@@ -91,7 +91,7 @@ class _Log:
 
     @property
     def age(self) -> float:
-        return time.monotonic() - self._heard_at
+        return time.monotonic() - self._last_output_at
 
 
 def _plain(line: str) -> str:
@@ -99,14 +99,14 @@ def _plain(line: str) -> str:
 
 
 class Service:
-    """A running command. It remembers the end of each stream, and every line in which `wanted` is found."""
+    """A running command. It keeps the last lines of stdout and stderr, and every line that matches `wanted`."""
 
     def __init__(self, command: Command, wanted: re.Pattern[str], copy: bytearray | None = None) -> None:
-        """`copy` gets the whole output of both streams."""
+        """If `copy` is given, all output of both streams is appended to it."""
         pipe = subprocess.PIPE
         self._process = process = command.start(grace=STOP_SECONDS, stdin=pipe, stdout=pipe, stderr=pipe)
         pipes = {"stdout": process.stdout, "stderr": process.stderr}
-        process.stdout = process.stderr = None  # the readers close them; doing it in `stop` could block
+        process.stdout = process.stderr = None  # The reader threads close the pipes; `stop` could block on it.
         self._logs = [_Log(name, pipe, wanted, copy) for name, pipe in pipes.items()]
 
     def matches(self) -> list[Line]:
@@ -120,7 +120,11 @@ class Service:
         return [line for log in self._logs for line in log.tail()]
 
     def ending(self, patience: float = 0) -> str:
-        """How it has ended, if it has. A launcher that exits with 0 lives on in a child that holds its output."""
+        """The exit code or signal with which the command ended, in words, or "" if it still runs.
+
+        It waits up to `patience` seconds. A launcher script that exits with 0 counts as running while a child of it
+        keeps its output open.
+        """
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(patience)
         if (code := self._process.returncode) is None:
@@ -138,26 +142,27 @@ class Service:
 
 
 def progress_on_stderr(config: pytest.Config) -> Callable[[str], None]:
-    """A function that prints a line on the real stderr, past pytest's capture and over a progress bar."""
+    """A function that prints a line on the real stderr, bypassing pytest's capture and overwriting a progress bar."""
     capture = config.pluginmanager.getplugin("capturemanager")
 
     def say(line: str) -> None:
         with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
             if stream := sys.__stderr__:
-                print("\r\x1b[K" * stream.isatty() + f"servecheck: {line}", file=stream, flush=True)
+                clear_line = "\r\x1b[K" if stream.isatty() else ""
+                print(f"{clear_line}servecheck: {line}", file=stream, flush=True)
 
     return say
 
 
 @dataclass(frozen=True)
 class Startup:
-    """How long a service may take to start, and whom to tell meanwhile."""
+    """How long a service may take to start, and the function that prints progress while we wait."""
 
     seconds: float
     say: Callable[[str], None]
 
     def turns(self, state: Callable[[], str]) -> Iterator[float]:
-        """Yields the seconds left, again and again until there are none. `state` says what is awaited."""
+        """A polling loop that yields the seconds left. `state` names what we are waiting for, in progress lines."""
         started, due = time.monotonic(), FIRST_PROGRESS_SECONDS
         while (waited := time.monotonic() - started) < self.seconds:
             if waited >= due:

@@ -16,7 +16,7 @@ from servecheck.reference.cache.picks import Picks
 from servecheck.reference.cache.pools import Outcome, Pool, Setting, Tally
 from servecheck.reference.cores import cores
 from servecheck.reference.errors import InputError
-from servecheck.reference.progress import Advance, unheard
+from servecheck.reference.progress import Advance, ignore_progress
 from servecheck.spec.cache.constants import Policy
 
 MAX_POOL_EXPERTS = 1 << 22
@@ -31,7 +31,7 @@ def replay_pool(picks: Picks, setting: Setting) -> Outcome:
 
 
 def plan(
-    picks: Picks, settings: Sequence[Setting], *, threads: int | None = None, advance: Advance = unheard
+    picks: Picks, settings: Sequence[Setting], *, threads: int | None = None, advance: Advance = ignore_progress
 ) -> list[Outcome]:
     """The outcome of each setting. `threads` (one a core) does not change them."""
     _check(picks, settings)
@@ -84,7 +84,7 @@ def _run(picks: Picks, sizes: Sequence[int], stop: bytearray, setting: Setting) 
 
 
 def plan_on_cluster(
-    source: Source, picks: Picks, settings: Sequence[Setting], scheduler: str, advance: Advance = unheard
+    source: Source, picks: Picks, settings: Sequence[Setting], scheduler: str, advance: Advance = ignore_progress
 ) -> list[Outcome]:
     """As `plan`. The workers read `source` by its absolute path, and take prompts and sizes from `picks`."""
     _check(picks, settings)

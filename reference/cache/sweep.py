@@ -12,7 +12,7 @@ from servecheck.reference.cache.options import Options
 from servecheck.reference.cache.q4rt.trace import Trace, read_trace
 from servecheck.reference.cache.result import Result
 from servecheck.reference.cache.simulator import miss_curve, replay
-from servecheck.reference.progress import Advance, unheard
+from servecheck.reference.progress import Advance, ignore_progress
 from servecheck.spec.cache.constants import Policy
 
 CURVE_PAYS_FROM = 8
@@ -64,7 +64,7 @@ def sweep(
     *,
     threads: int | None = None,
     scheduler: str | None = None,
-    advance: Advance = unheard,
+    advance: Advance = ignore_progress,
 ) -> list[Point]:
     """The points of all jobs, in the jobs' order. A cluster's workers open the trace by its absolute path."""
     for job in jobs:

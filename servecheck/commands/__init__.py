@@ -1,1 +1,1 @@
-"""One module per command. Each has `app`, a Typer, or a `main(arguments)` of its own."""
+"""The options of each command. A module defines the Typer `app`, and calls the code that does the work."""

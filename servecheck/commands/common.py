@@ -10,7 +10,7 @@ from servecheck.spec import CONTRACTS
 
 
 def command_line(description: str | None = None) -> typer.Typer:
-    """The one parser. `description` is for a command that has subcommands."""
+    """A Typer app with the settings that all commands share. Only a command with subcommands needs a `description`."""
     return typer.Typer(
         help=description,
         add_completion=False,

@@ -1,4 +1,4 @@
-"""How a command that judges hands over its report."""
+"""The report options and the last step of every command that gives a verdict."""
 
 from pathlib import Path
 from typing import Annotated, NoReturn
@@ -20,7 +20,7 @@ JunitReport = Annotated[Path | None, file_option("--junit", "Write the report as
 
 
 def conclude(report: Report, json: Path | None, html: Path | None, junit: Path | None = None) -> NoReturn:
-    """Write the report's files, show it, and exit with its code. A full disk does not hide the verdict."""
+    """Write the report's files, print it, and exit with its code. It is printed even if a file cannot be written."""
     try:
         for path, form in (json, report_json), (html, report_html), (junit, report_junit):
             if path:

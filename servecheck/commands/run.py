@@ -18,14 +18,14 @@ from servecheck.conformance.results import CaseResult, Report
 from servecheck.conformance.settings import SUITES, Settings, flag
 from servecheck.reference.files import inherited_descriptor, read_text, write_text
 from servecheck.reference.outputs import Format, check_outputs
-from servecheck.reference.progress import Advance, unheard
+from servecheck.reference.progress import Advance, ignore_progress
 from servecheck.terminal import progress, warn
 
 app = command_line()
 
 
 def _with_settings(command: Callable[..., None]) -> Callable[..., None]:
-    """Show typer an option for each field of Settings, in the place of the command's `**options`."""
+    """Replace `**options` in the command's signature by one option for each field of Settings, for Typer to read."""
     suites, *own, _ = inspect.signature(command).parameters.values()
     options = []
     for each in fields(Settings):
@@ -38,7 +38,7 @@ def _with_settings(command: Callable[..., None]) -> Callable[..., None]:
 class _ProgressBar(runner.Observer):
     def __init__(self, stack: contextlib.ExitStack) -> None:
         self._stack, self._stream = stack, sys.stderr
-        self._advance: Advance = unheard
+        self._advance: Advance = ignore_progress
 
     def started(self, report: Report) -> None:
         self._advance = self._stack.enter_context(progress(" ".join(report.targets), len(report.cases), self._stream))
@@ -58,7 +58,7 @@ def run(
     json: JsonReport = None,
     junit: JunitReport = None,
     html: HtmlReport = None,
-    write_known: Annotated[Path | None, file_option("--write-known-failures", "List the cases that failed.")] = None,
+    write_known: Annotated[Path | None, file_option("--write-known-failures", "List the failures in FILE.")] = None,
     **options: Any,
 ) -> None:
     """Run conformance suites against the targets given or, with none, against the reference.

@@ -20,7 +20,7 @@ Contracts = Annotated[list[str] | None, typer.Argument(metavar="[CONTRACT]...", 
 
 @app.command()
 def check(contracts: Contracts = None) -> None:
-    """Fail if a golden file, a rule, a layout or a schema is not as released."""
+    """Fail if a golden file, a rule, a layout or a schema differs from its released version."""
     failed = False
     for contract in chosen_contracts(contracts):
         problems = lifecycle.check(contract)
@@ -39,13 +39,13 @@ def regenerate(
         bool | None,
         typer.Option(
             "--release/--draft",
-            help="Release the version, or leave it free to change. By default a raised version is released.",
+            help="Freeze the current spec version, or keep it open to changes. By default a raised version is frozen.",
         ),
     ] = None,
 ) -> None:
-    """Rebuild the golden files and the prose's tables, and show what changed.
+    """Rebuild the golden files and the tables in spec.md, and show what changed.
 
-    A released version may gain cases. Anything else needs a higher VERSION.
+    A released version may gain vectors. Any other change to it needs a higher VERSION.
     """
     plans = [lifecycle.plan(contract, release=release) for contract in chosen_contracts(contracts)]
     if refused := [plan for plan in plans if plan.refusals]:

@@ -1,1 +1,1 @@
-"""A run's report in each of its forms."""
+"""Shows results: the report in the terminal and as JSON, HTML and JUnit, and all tables and plots."""

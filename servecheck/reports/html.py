@@ -17,7 +17,7 @@ MAX_FINDINGS_OF_A_RULE = 100
 
 
 def report_html(report: Report) -> str:
-    import jinja2  # most runs write no page
+    import jinja2  # It is imported here because most runs write no HTML.
 
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
@@ -48,11 +48,11 @@ def report_html(report: Report) -> str:
 
 
 def _visible(value: object) -> object:
-    """Autoescape disarms markup. This shows the controls that a browser would hide or obey."""
+    """Jinja escapes markup. This also escapes control characters, which a browser would hide or act on."""
     return printable(value, MAX_TEXT) if isinstance(value, str) and not hasattr(value, "__html__") else value
 
 
 def _parts(message: Message) -> list[tuple[str, list[tuple[str, str]]]]:
-    """The fields, in runs that have one owner, such as `entries[1]`."""
+    """A message's fields, grouped by the part of their name before the last dot, such as `entries[1]`."""
     runs = groupby(message.fields, key=lambda field: field[0].rpartition(".")[0])
     return [(owner, list(fields)) for owner, fields in runs]

@@ -1,4 +1,4 @@
-"""How the reports that people read group and count results."""
+"""Groups, counts and orders results for the terminal and the HTML page."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -9,7 +9,7 @@ from servecheck.reference.text import counted
 
 
 def counts(statuses: Iterable[Status]) -> dict[Status, int]:
-    """How often each status comes: `passed` first, then from worst to best."""
+    """How often each status occurs: `passed` first, then from worst to best."""
     found = Counter(statuses)
     return {status: found[status] for status in (Status.PASSED, *Status) if found[status]}
 
@@ -19,7 +19,7 @@ def tally(statuses: Iterable[Status]) -> str:
 
 
 def measured(report: Report) -> list[str]:
-    """The sentence of each figure that has one."""
+    """The `summary` sentence of each measurement that has one."""
     return [str(each["summary"]) for each in report.figures.values() if isinstance(each, dict) and each.get("summary")]
 
 
@@ -31,9 +31,10 @@ def by_section(rules: Iterable[RuleResult]) -> dict[str, list[RuleResult]]:
 
 
 def broken(report: Report, rules: Iterable[RuleResult], statuses: Sequence[Status]) -> list[RuleResult]:
-    """By status, and then in the order found: cases run from the basic rules up, so the likeliest cause is first.
+    """The rules with these statuses, in the order of the statuses and then in the order in which they were found.
 
-    A rule that is only a consequence of another is left out.
+    Basic rules are tested first, so the first is usually the root cause. A rule that fails only because another does
+    is left out.
     """
     places = {case.id: place for place, case in enumerate(report.cases)}
 
@@ -45,7 +46,7 @@ def broken(report: Report, rules: Iterable[RuleResult], statuses: Sequence[Statu
 
 
 def cause_of(result: RuleResult) -> str:
-    """The other rule by whose fault alone this one is broken or not run, if there is one."""
+    """The id of the broken rule that alone explains why this rule failed or was not tested, or "" if there is none."""
     if result.status is Status.NOT_RUN:
         return next((case.cause for case in result.cases if case.is_blocked), "")
     cases = [case for case, _ in evidence(result)]
@@ -56,7 +57,7 @@ def cause_of(result: RuleResult) -> str:
 
 
 def consequences(rules: Iterable[RuleResult], cause: RuleResult) -> list[tuple[RuleResult, str]]:
-    """The rules that follow from a broken one, each with a line that says how."""
+    """The rules that failed or went untested only because `cause` is broken, each with a line of detail."""
 
     def how(result: RuleResult) -> str:
         if result.status is Status.NOT_RUN:
@@ -68,9 +69,9 @@ def consequences(rules: Iterable[RuleResult], cause: RuleResult) -> list[tuple[R
 
 
 def evidence(result: RuleResult) -> list[tuple[CaseResult, Finding]]:
-    """The findings that give a rule its status. An excused one counts only where all are excused.
+    """The findings that give a rule its status. Known failures are included only if the rule has no other finding.
 
-    The rule's own cases come first: they show it most plainly, and fail when they are run alone.
+    The cases written for this rule come first, since they show it most clearly and also fail when run alone.
     """
     return [
         (case, finding)
@@ -81,9 +82,9 @@ def evidence(result: RuleResult) -> list[tuple[CaseResult, Finding]]:
 
 
 def reason(result: RuleResult) -> str:
-    """Why a rule is undecided, does not apply, had a case cut short, or is broken by another's fault."""
+    """Why a rule is undecided, does not apply, was not fully tested, or failed only because another rule did."""
     if cause := cause_of(result):
-        return f"it rests on {cause}" if result.status is Status.NOT_RUN else f"a consequence of {cause}"
+        return f"it depends on {cause}" if result.status is Status.NOT_RUN else f"a consequence of {cause}"
     if result.status is Status.NOT_RUN:
         cut_short = (case for case in result.cases if case.findings and case.outcome is Status.NOT_RUN)
         return next((f"{case.id} ended early, at {case.findings[-1].rule}" for case in cut_short), "")

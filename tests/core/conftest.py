@@ -5,5 +5,5 @@ from tests.core.lab import Lab
 
 @pytest.fixture(scope="session")
 def lab(tmp_path_factory):
-    """Shared, so not to be edited."""
+    """All tests share this copy of the package, so none may edit it."""
     return Lab(tmp_path_factory.mktemp("lab"))

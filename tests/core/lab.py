@@ -1,4 +1,4 @@
-"""Copies of the package that a test may break."""
+"""Copies of the package that a test may edit."""
 
 import json
 import os
@@ -39,7 +39,7 @@ class Copy:
 
 
 class Lab(Copy):
-    """The shared code alone, with a toy contract in the place of `gate`."""
+    """A copy with only the code that all suites share, and a small toy contract in the place of `gate`."""
 
     def __init__(self, folder):
         super().__init__(folder, _unshared)
@@ -58,7 +58,7 @@ class Lab(Copy):
 
 
 def _unshared(folder, names):
-    """The other contracts keep their specs alone."""
+    """The names that `copytree` leaves out: every contract's reference, vectors and suite, and the C core."""
     owner = Path(folder).name
     if owner in ("reference", "vectors", "conformance"):
         return [name for name in names if (Path(folder) / name).is_dir() and name not in ("__pycache__", "process")]

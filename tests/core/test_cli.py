@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from servecheck import cli
-from tests.core.released import released_surface
 from tests.support import ROOT, SERVECHECK
+from tools.released import released_surface
 
 LEAVES = [name for name in released_surface() if name.startswith("servecheck ")]
 GROUPS = sorted({name.rpartition(" ")[0] for name in LEAVES})

@@ -14,8 +14,8 @@ from servecheck import runner, spec
 from servecheck.conformance.coverage import coverage
 from servecheck.conformance.settings import SUITES
 from servecheck.spec.rules import Level, all_rules, rules_of
-from tests.core.released import current_ids, released_ids
 from tests.support import ROOT, servecheck
+from tools.released import current_ids, released_ids
 
 MAX_CASE_ID = 90
 
@@ -84,7 +84,7 @@ def test_released_ids_never_vanish(cases):
 
 
 def test_new_ids_are_recorded(cases):
-    assert not current_ids(cases) - released_ids(), "run `python -m tests.core.released`"
+    assert not current_ids(cases) - released_ids(), "run `python -m tools.released`"
 
 
 def test_every_schema_is_valid():

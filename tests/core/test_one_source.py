@@ -1,6 +1,5 @@
-"""A field stands in its layout alone."""
+"""A wire field is declared only in its layout, and everything else is derived from that."""
 
-import pickle
 import re
 import subprocess
 import sys
@@ -8,11 +7,9 @@ import sys
 import pytest
 
 from servecheck import spec
-from servecheck.reference import dspk
-from servecheck.reference.dspk import transport
 from tests.core.lab import Copy
-from tests.core.stub import STUB, stub_text
 from tests.support import ROOT
+from tools.stub import STUB, stub_text
 
 FIELD = re.search(r'^ *("priority" / .*),$', (ROOT / "docs/bump.md").read_text(), re.MULTILINE)[1]
 DSPK = "HEADER HELLO_REPLY STEP_HEADER STEP_ENTRY REPLY_HEADER ENTRY_RESULT RESET_REQUEST OFL_HEADER OFL_HELLO"
@@ -26,23 +23,7 @@ def add_field(copy, contract, layout, field):
 
 
 def test_the_stub_is_what_the_layouts_give():
-    assert STUB.read_text() == stub_text(), "run `python -m tests.core.released`"
-
-
-@pytest.mark.parametrize("record", [dspk.Header(), dspk.Hello(), dspk.Entry(3, 1), transport.OflHello()])
-def test_a_record_is_a_plain_tuple_that_pickles(record):
-    loaded = pickle.loads(pickle.dumps(record))
-    assert (type(loaded), loaded, type(record._replace())) == (type(record), record, type(record))
-    assert not hasattr(record, "__dict__")
-
-
-def test_records_have_their_released_defaults_and_load_from_released_pickles():
-    assert dspk.Header() == (0x31505344, 1, 0, 0, 0, 0, 0, 0)
-    assert dspk.Hello()[:20] == (1, 1, 0, 0, 0, 0, (0, 0, 0, 0), 1, 0, 0, 0, 0, 0, 0, 1, 1, 0, b"", b"", b"")
-    assert dspk.HelloReply()[:9] == (1, 0, 0, 0, 0, 0, b"", b"", b"")
-    assert transport.OflHeader()[:13] == (0x314C464F, 1, 0, 0, 0, 0, 0, 0, 0, 0, b"", 0, 0)
-    stored = b"\x80\x02cservecheck.reference.dspk.messages\nEntryResult\nK\x01K\x02K\x03\x87\x81."
-    assert pickle.loads(stored) == dspk.EntryResult(status=1, window_rows=2, generation=3)
+    assert STUB.read_text() == stub_text(), "run `python -m tools.released`"
 
 
 def test_a_session_opens_after_a_field_is_added_to_hello(tmp_path):

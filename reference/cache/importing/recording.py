@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from servecheck.reference.cache.q4rt.trace import write_trace
 from servecheck.reference.errors import InputError, UsageError
-from servecheck.reference.progress import Advance, unheard
+from servecheck.reference.progress import Advance, ignore_progress
 from servecheck.reference.text import printable
 
 _TOP_K_KEYS = "num_experts_per_tok", "top_k_experts", "experts_per_token", "moe_topk", "moe_k"
@@ -75,7 +75,7 @@ class Recorder:
         output: Path,
         top_m: int,
         context: int,
-        advance: Advance = unheard,
+        advance: Advance = ignore_progress,
     ) -> tuple[int, ...]:
         """Write the trace, and return its tokens, layers, experts and candidates a record.
 

@@ -10,7 +10,7 @@ from time import perf_counter
 from servecheck.reference.errors import UsageError
 from servecheck.reference.openai.client import COMPLETIONS, Client, Model, connect, run
 from servecheck.reference.openai.reply import Flaw, Reply, Usage
-from servecheck.reference.progress import Advance, unheard
+from servecheck.reference.progress import Advance, ignore_progress
 from servecheck.reference.trace.replay.synthetic_tokens import DEFAULT_VOCABULARY, MIN_VOCABULARY, Inventor
 from servecheck.reference.trace.replay.workload import Extent, Workload
 
@@ -70,7 +70,7 @@ class Replay:
     """Why this client could not go on."""
 
 
-def send(workload: Workload, url: str, options: ReplayOptions, advance: Advance = unheard) -> Replay:
+def send(workload: Workload, url: str, options: ReplayOptions, advance: Advance = ignore_progress) -> Replay:
     """Raises UsageError if no result came of it. Otherwise the results so far are kept, even after Ctrl-C."""
     replay = Replay()
 

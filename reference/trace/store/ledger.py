@@ -8,7 +8,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from servecheck.reference.files import blaming_for_space
+from servecheck.reference.files import naming_full_disk
 
 _ENTRIES_IN_MEMORY = 1 << 18
 _SHELVES = 256
@@ -67,7 +67,7 @@ class Ledger:
         table = self._table()
         # Another producer's ids may be small serial numbers, so all their bits choose the shelf.
         shelves = ((table[:, 0] ^ table[:, 1]).view(np.uint64) * np.uint64(_ODD) >> np.uint64(56)).astype(np.uint8)
-        with blaming_for_space(Path(tempfile.gettempdir())):
+        with naming_full_disk(Path(tempfile.gettempdir())):
             if self._file is None:
                 self._file = tempfile.TemporaryFile()  # noqa: SIM115
                 weakref.finalize(self, self._file.close)

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from servecheck.reference.errors import UsageError
-from servecheck.reference.files import blaming_for_space
+from servecheck.reference.files import naming_full_disk
 from servecheck.reference.trace.store.records import FILE_NAMES, MANIFEST, PRIVATE, PUBLIC, is_threshold_name
 
 STAGE = ".servecheck-stage"
@@ -70,7 +70,7 @@ class Stage:
 @contextlib.contextmanager
 def staging(root: Path) -> Iterator[Stage]:
     """Without a `commit`, the folder is left as it was."""
-    with blaming_for_space(root), contextlib.ExitStack() as cleanup:
+    with naming_full_disk(root), contextlib.ExitStack() as cleanup:
         _make_folder(root, 0o777, cleanup)
         lock = os.open(root, os.O_RDONLY)
         cleanup.callback(os.close, lock)

@@ -1,4 +1,4 @@
-"""`reference/records.pyi`, which tells type checkers what `records.py` derives from the layouts."""
+"""Writes `reference/wire/records.pyi`, which tells type checkers what `records.py` derives from the layouts."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""The ids and names that users may have in their files and programs. `python -m tests.core.released` adds new ones."""
+"""`python -m tools.released` records new ids and names, which tests then keep from changing, and writes the stub."""
 
 import json
 from pathlib import Path
@@ -6,10 +6,10 @@ from pathlib import Path
 from servecheck import runner
 from servecheck.reference.files import write_text
 from servecheck.spec.rules import all_rules
-from tests.core.stub import STUB, stub_text
-from tests.core.surface import current_surface, still_callable
+from tools.stub import STUB, stub_text
+from tools.surface import current_surface, still_callable
 
-LIST = Path(__file__).parent / "stored" / "released-ids.txt"
+LIST = Path(__file__).parent.parent / "tests/core/stored/released-ids.txt"
 SURFACE = LIST.with_name("released-names.json")
 
 
