@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from servecheck.reference.errors import UsageError
-from servecheck.reference.files import blaming_for_space
+from servecheck.reference.files import naming_full_disk
 
 _FILE_SYSTEM_ENTRY = "lost+found"
 """A freshly made ext4 volume has this folder, and is empty all the same."""
@@ -25,7 +25,7 @@ def staged_bundle(directory: Path, prompt: Path) -> Iterator[Path]:
         raise UsageError(f"{directory}: not empty; a bundle needs a new or empty folder")
     directory.mkdir(0o700 if is_private else 0o777, exist_ok=True)
     try:
-        with blaming_for_space(directory), tempfile.TemporaryDirectory(prefix=".recording-", dir=directory) as staged:
+        with naming_full_disk(directory), tempfile.TemporaryDirectory(prefix=".recording-", dir=directory) as staged:
             yield Path(staged)
             for file in list(Path(staged).iterdir()):
                 if is_private:
