@@ -1,6 +1,6 @@
 """What one run tests, and how."""
 
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, TypeVar
 
 from servecheck.conformance.suites import BY_NAME
@@ -43,7 +43,17 @@ class Settings:
     strict: bool = _option(False, bool, "", "Fail the run on a broken SHOULD rule too.")
     known_failures: str | None = _option(None, str, "FILE", "Case ids and rule ids that are expected to fail.")
     startup_timeout: float | None = _option(
-        None, float, "SECONDS", f"How long a worker may take to start: {STARTUP_SECONDS:g} with --worker-cmd, else 0."
+        None,
+        float,
+        "SECONDS",
+        f"How long a worker or server may take to start: {STARTUP_SECONDS:g} with a command, else 0.",
+    )
+
+    _: KW_ONLY
+    server: str | None = None
+    server_cmd: str | None = None
+    model: str | None = _option(
+        None, str, "NAME", "The model that the server suite tests: by default the first listed."
     )
 
     def __post_init__(self) -> None:

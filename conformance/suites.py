@@ -60,6 +60,16 @@ _ROWS = (
         (Target("client_cmd", "Starts an adapter for a DSPK client."),),
         ("servecheck.reference.dspk.client.adapter",),
     ),
+    Suite(
+        "server",
+        ("server",),
+        (
+            Target("server", "An OpenAI-style server: http://HOST:PORT. Its key comes from SERVECHECK_API_KEY.", "URL"),
+            Target("server_cmd", "Starts an OpenAI-style server on the port that replaces {port}."),
+        ),
+        ("servecheck", "server", "--port", "{port}"),
+        repeated=("model", "startup_timeout"),
+    ),
 )
 BY_NAME = {suite.name: suite for suite in _ROWS}
 

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import errno
-import json
 import os
 import signal
 import threading
@@ -19,25 +18,27 @@ from servecheck.reference.openai.address import CHAT as CHAT
 from servecheck.reference.openai.address import COMPLETIONS as COMPLETIONS
 from servecheck.reference.openai.address import MODELS as MODELS
 from servecheck.reference.openai.address import ServerAddress
+from servecheck.reference.openai.chunks import parse_object
 from servecheck.reference.openai.events import DONE
 from servecheck.reference.openai.quoting import KEY_VARIABLE, api_key, quoted
-from servecheck.reference.openai.reply import Aspect, Flaw, Reply
+from servecheck.reference.openai.response import Aspect, Flaw, Response
+from servecheck.reference.openai.tokens import objects
 from servecheck.reference.text import printable
 
 LOOKUP_SECONDS = 10.0
 LINGER_SECONDS = 2.0
 """How long a response may stay open after its `[DONE]`."""
 STALL_SECONDS = 1.0
-"""A timeout that fires so much too late was spent by this process, not by the server."""
+"""A timeout that fires this much too late means that this process was suspended or starved, not the server."""
 MAX_DOCUMENT_BYTES = 8 << 20
 EVENT_STREAM = "text/event-stream"
 _DENIED = HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN
-_OUR_SHORTAGES = errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS
+_OUT_OF_SOCKETS = errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS
 T = TypeVar("T")
 
 
 class Unreachable(UsageError):
-    """Nothing answers, or not yet."""
+    """No server answers at the address, or it is not ready yet."""
 
 
 class Model(NamedTuple):
@@ -67,26 +68,30 @@ class Client:
             method, url, data=body, headers=self._headers, proxy=self._proxy, allow_redirects=False
         )
 
-    async def get(self, path: str) -> tuple[int, str]:
+    async def get(self, path: str, body: bytes | None = None) -> tuple[int, str]:
+        """The status and text of a quick look-up, which is a POST if it has a body. Raises Unreachable."""
         seconds = min(self._timeout, LOOKUP_SECONDS)
         try:
-            async with asyncio.timeout(seconds), self._open(path) as response:
+            async with asyncio.timeout(seconds), self._open(path, body) as response:
                 return response.status, await _text(response)
         except TimeoutError:
             raise Unreachable(f"nothing answers at {self.url}: no response within {seconds:g} s") from None
         except (aiohttp.ClientError, OSError, UnicodeError) as error:
             raise Unreachable(f"nothing answers at {self.url}: {_cause(error)}") from None
 
-    async def model(self, asked: str | None, fallback: str = "") -> Model:
-        """The model that was asked for, else the server's only one, else `fallback`."""
+    async def models(self) -> dict[str, dict[str, Any]]:
+        """The entries of `/v1/models` by name. Raises UsageError if the server is not there or wants another key."""
         status, text = await self.get(MODELS)
         if mistake := self._wrong_place(status, MODELS, quoted(text)):
             raise mistake
         if status == HTTPStatus.SERVICE_UNAVAILABLE:
             raise Unreachable(f'{self.url} is not ready: HTTP {status} "{quoted(text)}"')
         entries = json_object(text).get("data") if status == HTTPStatus.OK else None
-        entries = [each for each in entries if isinstance(each, dict)] if isinstance(entries, list) else []
-        served = {each["id"]: each for each in entries if isinstance(each.get("id"), str)}
+        return {each["id"]: each for each in objects(entries) if isinstance(each.get("id"), str)}
+
+    async def model(self, asked: str | None, fallback: str = "") -> Model:
+        """The model that was asked for, else the server's only one, else `fallback`."""
+        served = await self.models()
         name = asked or (next(iter(served)) if len(served) == 1 else fallback)
         if name in served:
             return Model(name, served[name])
@@ -96,8 +101,8 @@ class Client:
         listing = f"it lists {names}" if served else f"{MODELS} lists none"
         return Model(name, {}, f"{self.url} does not list the model {name!r} ({listing})" if name else listing)
 
-    def misdirected(self, reply: Reply, path: str, model: Model) -> UsageError | None:
-        """The user's mistake, if that is why a first request was refused."""
+    def misdirected(self, reply: Response, path: str, model: Model) -> UsageError | None:
+        """If a first request was refused because of a wrong URL, key or model name, the error that says so."""
         said = reply.flaw.actual if reply.flaw else ""
         if mistake := self._wrong_place(reply.status, path, said.partition(" ")[2].partition(" ")[2].strip('"')):
             return mistake
@@ -121,8 +126,8 @@ class Client:
             return UsageError(f"{answer}; the proxy wants a user and password in its URL")
         return None
 
-    async def stream(self, path: str, body: bytes, reply: Reply) -> None:
-        """Send one request and fill `reply` in. What the server does wrong becomes its flaw, and is not raised."""
+    async def stream(self, path: str, body: bytes, reply: Response) -> None:
+        """Sends one request and fills `reply` in. What the server does wrong is stored in `reply.flaw`, not raised."""
         reply.sent = perf_counter()
         try:
             cut = await self._receive(path, body, reply)
@@ -131,15 +136,15 @@ class Client:
             reply.close(perf_counter(), cut)
             reply.untidy = cut.actual if cut else reply.untidy
         except Flaw as flaw:
-            # A new one, since the traceback of the old one would keep the body alive.
+            # Store a copy: the traceback of the original would keep the request's body in memory.
             reply.flaw, reply.ended = Flaw(flaw.aspect, flaw.expected, flaw.actual), perf_counter()
 
-    async def _receive(self, path: str, body: bytes, reply: Reply) -> Flaw | None:
+    async def _receive(self, path: str, body: bytes, reply: Response) -> Flaw | None:
         """Returns how the response was cut short, if it was."""
         loop = asyncio.get_running_loop()
         try:
             async with asyncio.timeout(self._timeout) as limit, self._open(path, body) as response:
-                reply.status, reply.headers_at = response.status, perf_counter()
+                reply.status, reply.headers, reply.headers_at = response.status, response.headers, perf_counter()
                 if response.status != HTTPStatus.OK:
                     said = reply.quote(await _text(response))
                     return Flaw(Aspect.STATUS, "HTTP 200", f'HTTP {response.status} "{said}"')
@@ -154,11 +159,13 @@ class Client:
             if reply.done:
                 return Flaw(Aspect.DONE, "its end", f"a response still open {LINGER_SECONDS:g} s after {DONE}")
             if perf_counter() - reply.sent > self._timeout + STALL_SECONDS:
-                raise UsageError("this client stood still past --timeout, which is no fault of the server") from None
+                raise UsageError(
+                    "this client was suspended for longer than --timeout, which is no fault of the server"
+                ) from None
             actual = f"an unfinished one {reply.progress}" if reply.status else "no response"
             return Flaw(Aspect.IN_TIME, f"a whole stream within {self._timeout:g} s (--timeout)", actual)
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
-            if getattr(error, "errno", None) in _OUR_SHORTAGES:
+            if getattr(error, "errno", None) in _OUT_OF_SOCKETS:
                 cause = f"this client cannot open another connection ({_cause(error)}), which is no fault of the server"
                 raise UsageError(f"{cause}; raise `ulimit -n`, or send fewer requests at a time") from None
             if reply.status == HTTPStatus.OK:
@@ -169,12 +176,12 @@ class Client:
 
 @contextlib.asynccontextmanager
 async def connect(url: str, timeout: float) -> AsyncIterator[Client]:
-    """`timeout` is for one whole response."""
+    """Gives a client for the server at `url`. `timeout` is the most seconds that one whole response may take."""
     if not 0 < timeout <= 86400:
         raise UsageError(f"--timeout must be above 0 and at most 86400 seconds, not {timeout}")
     address = ServerAddress.parse(url)
     async with aiohttp.ClientSession(
-        # A server may close an idle connection just as it is reused, and only a retry could make up for that.
+        # Each request gets a new connection. A server may close an idle one just as it is reused, failing the request.
         connector=aiohttp.TCPConnector(limit=0, force_close=True),
         timeout=aiohttp.ClientTimeout(),
         cookie_jar=aiohttp.DummyCookieJar(),
@@ -183,7 +190,7 @@ async def connect(url: str, timeout: float) -> AsyncIterator[Client]:
 
 
 def run(job: Callable[[], Coroutine[Any, Any, T]]) -> T:
-    """Like `asyncio.run`, but every signal that raises KeyboardInterrupt first cancels the job in good order."""
+    """Like `asyncio.run`, but every signal that raises KeyboardInterrupt first cancels the job, so it can clean up."""
     is_main = threading.current_thread() is threading.main_thread()
     stops = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if is_main else ()
     ours = [number for number in stops if signal.getsignal(number) is signal.default_int_handler]
@@ -202,12 +209,8 @@ def run(job: Callable[[], Coroutine[Any, Any, T]]) -> T:
 
 
 def json_object(text: str) -> dict[str, Any]:
-    """Empty if the text is anything else."""
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError):
-        return {}
-    return value if isinstance(value, dict) else {}
+    """The JSON object that the text is, or else an empty one."""
+    return parse_object(text) or {}
 
 
 async def _text(response: aiohttp.ClientResponse) -> str:
@@ -218,7 +221,7 @@ async def _text(response: aiohttp.ClientResponse) -> str:
 
 
 def _cause(error: Exception) -> str:
-    """Never the library's own text for a bad response, which quotes its bytes."""
+    """Why a request failed. aiohttp's own message is not used, since it may quote the response and so the prompt."""
     if isinstance(error, aiohttp.ClientHttpProxyError):
         return f"HTTP {error.status} from the proxy"
     if isinstance(error, aiohttp.ClientProxyConnectionError):

@@ -9,13 +9,15 @@ ERROR, PING = "error", "ping"
 
 class Event(NamedTuple):
     line: int
-    """Where its data starts."""
+    """The number of the line on which its data starts."""
     kind: str
     data: str
 
 
 class EventReader:
-    """Beyond the standard, it gives as events of the type `error` the errors that a browser would ignore."""
+    """Some servers write an error as a line `error: ...` or as bare JSON. The standard ignores such lines; this reader
+    gives them as events of the kind `error`.
+    """
 
     def __init__(self) -> None:
         self._unfinished: list[bytes] = []
@@ -46,7 +48,7 @@ class EventReader:
                 self._first_line, self._kind, self._data = 0, "", []
 
     def close(self) -> Iterator[Event]:
-        """The end of the stream also ends an event."""
+        """Gives the last event, if the stream ended without the blank line after it."""
         return self.feed(b"\n\n")
 
     def _take_field(self, line: str) -> Event | None:

@@ -1,4 +1,4 @@
-"""A server's own words, without the secrets that it may echo."""
+"""The API key, and quotations of a server's error messages with the key and the prompt removed."""
 
 import json
 import os
@@ -12,7 +12,7 @@ KEY_VARIABLE = "SERVECHECK_API_KEY"
 WITHHELD = "[withheld]"
 MAX_QUOTED, MIN_KEY_LENGTH = 300, 6
 ECHO_LENGTH = 12
-"""So many characters in a row that also stand in a secret are taken for an echo of it."""
+"""This many consecutive characters of a message are withheld if they also occur in the prompt or the key."""
 
 
 def api_key() -> str:
@@ -41,7 +41,7 @@ def quoted(text: str, prompt: str = "") -> str:
                     echoed[start : start + length] = [True] * length
     runs = groupby(zip(head[:MAX_QUOTED], echoed, strict=False), key=lambda pair: pair[1])
     safe = "".join(WITHHELD if is_echo else "".join(char for char, _ in run) for is_echo, run in runs)
-    return printable(" ".join(safe.split())) + "..." * (len(message) > MAX_QUOTED)
+    return printable(" ".join(safe.split())) + ("..." if len(message) > MAX_QUOTED else "")
 
 
 def _message_in(text: str) -> str:

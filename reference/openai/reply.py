@@ -1,41 +1,16 @@
-"""What a streamed response adds up to, and the first thing that is wrong with it. Free of I/O."""
+"""Reads one streamed choice for timing, and stops at the first thing that is wrong with it. It does no I/O."""
 
-import json
-from dataclasses import dataclass
-from enum import StrEnum
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
-from servecheck.reference.openai.chunks import FINISH_REASONS, cached_counts, is_error, is_visible
+from servecheck.reference.openai.chunks import FINISH_REASONS, cached_counts, is_error, is_visible, parse_object
 from servecheck.reference.openai.events import DONE, ERROR, Event, EventReader
-from servecheck.reference.openai.quoting import quoted
+from servecheck.reference.openai.response import Aspect as Aspect
+from servecheck.reference.openai.response import Flaw as Flaw
+from servecheck.reference.openai.response import Response
 
-MAX_BYTES, MAX_BYTES_A_TOKEN = 16 << 20, 4 << 10
 MAX_COUNT = 1 << 53
+"""Above this, JSON readers no longer agree on a whole number."""
 COUNTS = ("prompt_tokens", "completion_tokens", "total_tokens")
-
-
-class Aspect(StrEnum):
-    """Each is the name of a rule in `trace.replay`."""
-
-    STATUS = "status"
-    IN_TIME = "in-time"
-    CHUNKS = "chunks"
-    NO_ERROR = "no-error"
-    ONE_RESPONSE = "one-response"
-    DONE = "done"
-    FINISH = "finish"
-    USAGE = "usage"
-
-
-@dataclass
-class Flaw(Exception):
-    aspect: Aspect
-    expected: str
-    actual: str
-    """Never the prompt's text, nor the generated one."""
-
-    def __str__(self) -> str:
-        return f"expected {self.expected}, got {self.actual}"
 
 
 class Usage(NamedTuple):
@@ -45,28 +20,13 @@ class Usage(NamedTuple):
     cached_tokens: int | None
 
 
-def _no_constant(name: str) -> NoReturn:
-    raise ValueError(name)
-
-
-_decode = json.JSONDecoder(parse_constant=_no_constant).decode
-
-
-class Reply:
-    """The client fills it in. Times are those of `time.perf_counter`."""
-
+class Reply(Response):
     def __init__(self, max_tokens: int, prompt: str = "", *, keep_stream: bool = False) -> None:
-        """`prompt` is only kept out of what is quoted."""
-        self.sent = self.headers_at = self.last_token = self.ended = 0.0
-        self.first_token: float | None = None
-        self.status = self.visible_events = 0
-        self.flaw: Flaw | None = None
-        self.untidy = ""
-        """What is wrong with the HTTP around a whole stream."""
-        self.done = False
+        """`prompt` is needed only to remove it from quoted error messages."""
+        super().__init__(max_tokens, prompt)
         self.model = self.finish_reason = ""
         self.usage: Usage | None = None
-        """Set only once the stream has proved whole."""
+        """Set only once the stream has ended without a flaw."""
         self.raw_usage: Any = None
         self.pieces: list[str] = []
         self.stream = bytearray()
@@ -74,28 +34,20 @@ class Reply:
         """Like `stream`, filled only with `keep_stream`."""
         self.id: Any = None
         self.created: Any = None
-        self._prompt, self._keep_stream, self._reader = prompt, keep_stream, EventReader()
-        self._room = self._limit = MAX_BYTES + MAX_BYTES_A_TOKEN * max_tokens
-
-    def quote(self, text: str) -> str:
-        return quoted(text, self._prompt)
+        self._keep_stream, self._reader = keep_stream, EventReader()
 
     def feed(self, data: bytes, now: float) -> None:
-        """Raises Flaw, as `close` does."""
-        self._room -= len(data)
-        if self._room < 0:
-            raise Flaw(Aspect.CHUNKS, f"a stream of at most {self._limit} bytes", "a longer one")
+        self._count_bytes(data)
         if self._keep_stream:
             self.stream += data
         for event in self._reader.feed(data):
             self._take(event, now)
 
     def close(self, now: float, cut: Flaw | None = None) -> None:
-        """`cut` is the flaw to report if the stream turns out not to be whole."""
         ending = f"the response's end {self.progress}"
-        # An event without its blank line is discarded. It counts only against a stream, never for it.
+        # Clients discard a last event that lacks its blank line, so it can add a flaw but cannot complete the stream.
         for event in self._reader.close():
-            if self.done or _is_error(event, _chunk(event.data)):
+            if self.done or _is_error(event, parse_object(event.data)):
                 self._take(event, now)
             elif event.data == DONE:
                 ending = "one without the blank line that ends an event"
@@ -103,16 +55,12 @@ class Reply:
             raise cut or Flaw(Aspect.DONE, f"a last event {DONE}", ending)
         if not self.finish_reason:
             raise Flaw(Aspect.FINISH, "a finish reason", "none")
-        self.usage = _usage(self.raw_usage)
-
-    @property
-    def progress(self) -> str:
-        return f"after {self.visible_events} visible event{'s' * (self.visible_events != 1)}"
+        self.usage = parse_usage(self.raw_usage)
 
     def _take(self, event: Event, now: float) -> None:
         if self._keep_stream:
             self.event_times.append(now)
-        chunk = _chunk(event.data)
+        chunk = parse_object(event.data)
         if _is_error(event, chunk):
             raise Flaw(Aspect.NO_ERROR, "no error", f'the error "{self.quote(event.data)}" {self.progress}')
         if self.done:
@@ -144,10 +92,7 @@ class Reply:
         if text or is_visible(delta):
             if self.finish_reason:
                 raise Flaw(Aspect.FINISH, "no content after the finish reason", f"some on line {line}")
-            if self.first_token is None:
-                self.first_token = now
-            self.last_token = now
-            self.visible_events += 1
+            self._count_visible_event(now)
             self.pieces.append(text or "")
         if reason not in (None, ""):
             if self.finish_reason:
@@ -157,19 +102,12 @@ class Reply:
             self.finish_reason = reason
 
 
-def _chunk(data: str) -> dict[str, Any] | None:
-    try:
-        value = _decode(data)
-    except (ValueError, RecursionError):
-        return None
-    return value if type(value) is dict else None
-
-
 def _is_error(event: Event, chunk: dict[str, Any] | None) -> bool:
     return event.kind == ERROR or bool(chunk and is_error(chunk))
 
 
-def _usage(usage: Any) -> Usage:
+def parse_usage(usage: Any) -> Usage:
+    """Raises Flaw if a count is missing or is no whole number."""
     if type(usage) is not dict:
         raise Flaw(Aspect.USAGE, "a chunk with usage, as stream_options.include_usage asks", "none")
     prompt, completion, total = (_count(name, usage.get(name)) for name in COUNTS)

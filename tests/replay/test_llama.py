@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from servecheck.commands.gate.server import ServerCommand
+from servecheck.conformance.process.server import ServerCommand
 from tests.mutants.replay.stand_in import StandIn
 from tests.replay import llama, traces
 from tests.support import rules_with

@@ -30,7 +30,7 @@ def record(
     Exit code: 0 the bundle is written, 1 the responses would not pass the gate, 2 bad usage or nothing answers.
     """
     # `gate check` can spare the HTTP client.
-    from servecheck.commands.gate.server import ServerCommand
+    from servecheck.conformance.process.server import ServerCommand
     from servecheck.reference.gate.record import recording
 
     if (server_cmd is None) == (url is None):

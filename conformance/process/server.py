@@ -1,11 +1,11 @@
-"""Starts and stops the server of `gate record`."""
+"""Starts and stops an OpenAI-style server from the user's `--server-cmd`."""
 
 import contextlib
 import re
 import shlex
 import socket
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from http import HTTPStatus
 
@@ -20,7 +20,8 @@ _NO_LINE = re.compile("(?!)")
 
 
 class ServerCommand:
-    def __init__(self, text: str, startup_seconds: float) -> None:
+    def __init__(self, text: str, startup_seconds: float, say: Callable[[str], None] | None = None) -> None:
+        """`say` shows the progress of a slow start; by default it goes to stderr."""
         try:
             self._words = shlex.split(text)
         except ValueError as error:
@@ -29,7 +30,8 @@ class ServerCommand:
             raise UsageError(f"--server-cmd must have {PORT} where the server's port goes")
         if not startup_seconds > 0:
             raise UsageError(f"--startup-timeout must be above 0, not {startup_seconds}")
-        self._startup = Startup(startup_seconds, _say)
+        self._startup = Startup(startup_seconds, say or _say)
+        self._service: Service | None = None
 
     @contextlib.contextmanager
     def running(self, log: bytearray) -> Iterator[str]:
@@ -38,6 +40,7 @@ class ServerCommand:
             port = free.getsockname()[1]
         command = Command(tuple(word.replace(PORT, str(port)) for word in self._words), self._startup.seconds)
         with contextlib.closing(Service(command, _NO_LINE, log)) as service:
+            self._service = service
             self._await_ready(service, url := f"http://127.0.0.1:{port}")
             try:
                 yield url
@@ -45,6 +48,12 @@ class ServerCommand:
                 if ending := service.ending(QUIET_SECONDS):
                     raise InputError(_with_log(f"the server ended ({ending}): {error}", service)) from None
                 raise
+
+    def ending(self) -> list[str]:
+        """How the running server has ended, and then the last lines of its log. Empty while it lives."""
+        if self._service and (ending := self._service.ending(QUIET_SECONDS)):
+            return [f"The server ended ({ending})", *self._service.tail()]
+        return []
 
     def _await_ready(self, service: Service, url: str) -> None:
         for seconds_left in self._startup.turns(lambda: f"an answer at {url}; {service.last_line()}"):

@@ -1,0 +1,3 @@
+"""OpenAI-style inference servers."""
+
+VERSION = 1
