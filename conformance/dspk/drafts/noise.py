@@ -27,12 +27,11 @@ from servecheck.conformance.dspk.drafts.script import (
 from servecheck.conformance.dspk.driver.target import WorkerTarget
 from servecheck.conformance.dspk.entries import Row, with_bits_flipped
 from servecheck.conformance.dspk.session import Draft, Session
+from servecheck.conformance.evidence.noise import HEADROOM, bounded_noise, typical
 from servecheck.reference.dspk.profile import Profile
 
 WINDOWS, FEW_WINDOWS = 12, 4
 """How many windows of each size are measured; and how many for a first look, which is all that an exact hash gets."""
-HEADROOM = 2.5
-"""A difference between routes counts from this many times the typical noise."""
 _LEAST_NOISE = {Value.CONFIDENCE: 1 / 256, Value.MARGIN: 1 / 32, Value.Q: 1 / 64, Value.TOKENS: 0.0}
 """As a share of the distance between unrelated drafts: the last bit of a bfloat16, which any route may round."""
 _MOST_NOISE = {Value.CONFIDENCE: 0.15, Value.MARGIN: 0.4, Value.Q: 0.3, Value.TOKENS: 1.0}
@@ -44,15 +43,9 @@ _NEGLIGIBLE = 1e-5
 Pair = tuple[Draft, Draft]
 
 
-def _typical(sizes: Iterable[float]) -> float:
-    """Above the median, since a coarsely rounded value often does not move at all; but below the outliers."""
-    ordered = sorted(sizes)
-    return ordered[len(ordered) * 7 // 10] if ordered else 0.0
-
-
 def _typical_gaps(pairs: Iterable[Pair]) -> Sizes:
     found = [widest(*pair) for pair in pairs]
-    return {value: _typical(each[value] for each in found if value in each) for value in Value}
+    return {value: typical(each[value] for each in found if value in each) for value in Value}
 
 
 @dataclass
@@ -71,7 +64,7 @@ class Sample:
     @cached_property
     def spread(self) -> Sizes:
         apart = (np.abs(np.subtract(one.confidence, other.confidence)).max() for one, other in self.unrelated)
-        return _typical_gaps(self.unrelated) | {Value.CONFIDENCE: _typical(map(float, apart))}
+        return _typical_gaps(self.unrelated) | {Value.CONFIDENCE: typical(map(float, apart))}
 
     @cached_property
     def is_hash(self) -> bool:
@@ -93,13 +86,13 @@ class Sample:
     def confidence_precedes_draw(self) -> bool:
         """Whether a confidence stays as it is when another token is drawn at its position."""
         drawn_apart = (pair for pair in self.repeats if pair[0].tokens != pair[1].tokens)
-        at_the_flip = _typical(gaps(*pair, True)[Value.CONFIDENCE][-1] for pair in drawn_apart)
+        at_the_flip = typical(gaps(*pair, True)[Value.CONFIDENCE][-1] for pair in drawn_apart)
         return at_the_flip <= HEADROOM * self.rounding[Value.CONFIDENCE]
 
     @cached_property
     def by_repeat(self) -> float:
         """The distance between two repeats, when they differ at all."""
-        return _typical(filter(None, (self.distance(*pair) for pair in self.repeats)))
+        return typical(filter(None, (self.distance(*pair) for pair in self.repeats)))
 
     @property
     def is_exact(self) -> bool:
@@ -112,7 +105,7 @@ class Sample:
         shapes, found = [_typical_gaps(pairs) for pairs in self.shapes.values()], {}
         for value, spread in self.spread.items():
             measured = max(*(each[value] for each in same_shape), statistics.median_low(each[value] for each in shapes))
-            found[value] = max(min(measured, _MOST_NOISE[value] * spread), _LEAST_NOISE[value] * spread, _NEGLIGIBLE)
+            found[value] = max(bounded_noise(measured, spread, _LEAST_NOISE[value], _MOST_NOISE[value]), _NEGLIGIBLE)
         return found
 
     @cached_property
