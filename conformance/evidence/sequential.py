@@ -1,32 +1,36 @@
-"""When a run of trials is beyond chance.
+"""A sequential test of whether trials succeed more often than chance allows.
 
-A Bet is a likelihood ratio whose expected value is at most 1 as long as each trial is won with at most the stated
-chance. By Ville's inequality it then ever reaches ODDS with probability at most 1 / ODDS, however long it goes on.
+The test keeps a likelihood ratio: how much likelier the outcomes are under a fault than by chance. If each trial
+succeeds with at most the stated chance, the ratio's expected value is at most 1. By Ville's inequality it then reaches
+ODDS with a probability of at most 1 / ODDS, however many trials are made and whenever they stop.
 """
 
 import math
 
 ODDS = 1e9
-"""A run makes some hundreds of bets at most, so it raises a false alarm less than once in a million."""
-_EDGES = 0.4, 0.7, 0.95
-"""How far from chance towards certainty a fault may take the trials."""
-_HOPELESS = 0.12
-_MOST_TRIALS = 240
+"""A run makes at most some hundreds of these tests, so it raises a false alarm less than once in a million runs."""
+_FAULT_STRENGTHS = 0.4, 0.7, 0.95
+"""The faults that the ratio is averaged over. Each moves the success rate this share of the way from chance to 1."""
+_GIVE_UP_BELOW = 0.12
+"""The ratio is 0.32 after one failed trial and 0.15 after two, so a test ends after three failures at its start."""
+_MAX_TRIALS = 240
 
 
 class Bet:
+    """A bet that trials succeed more often than `chance`. It is won when the likelihood ratio reaches `odds`."""
+
     def __init__(self, chance: float = 0.5, odds: float = ODDS) -> None:
         self.wins = self.trials = 0
-        self._chance, self._odds, self._ratios = chance, odds, [1.0] * len(_EDGES)
+        self._chance, self._odds, self._ratios = chance, odds, [1.0] * len(_FAULT_STRENGTHS)
 
     def add(self, won: bool) -> None:
         self.wins, self.trials = self.wins + won, self.trials + 1
-        factors = (1 + edge * (1 / self._chance - 1) if won else 1 - edge for edge in _EDGES)
+        factors = (1 + strength * (1 / self._chance - 1) if won else 1 - strength for strength in _FAULT_STRENGTHS)
         self._ratios = [ratio * factor for ratio, factor in zip(self._ratios, factors, strict=True)]
 
     @property
     def ratio(self) -> float:
-        return math.fsum(self._ratios) / len(_EDGES)
+        return math.fsum(self._ratios) / len(self._ratios)
 
     @property
     def won(self) -> bool:
@@ -34,8 +38,8 @@ class Bet:
 
     @property
     def is_open(self) -> bool:
-        """Whether to go on. Giving up can miss a fault, but never invents one."""
-        return _HOPELESS < self.ratio < self._odds and self.trials < _MOST_TRIALS
+        """Whether more trials are worth making. Giving up early can miss a fault, but cannot cause a false alarm."""
+        return _GIVE_UP_BELOW < self.ratio < self._odds and self.trials < _MAX_TRIALS
 
     def __str__(self) -> str:
         return f"{self.wins} of {self.trials}"

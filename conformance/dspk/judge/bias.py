@@ -1,45 +1,41 @@
-"""Looks for tokens that follow a sharper or a flatter q than the one sent, in all draws or in one kind of draw.
+"""Looks for tokens that follow a sharper or a flatter q than the one sent, in all draws or in one group of draws.
 
-Each bet is a likelihood ratio. A kind of draw is told from the request and the entry's status, never from a token, so
-the bets on it stay fair. There are many kinds, and each has only its share of one statistic's stake.
+A group is defined by the request and the entry's status, never by a drawn token, so the tests stay valid within it.
+There are many groups, so the evidence from any one of them is divided by the number of tests on groups.
 """
 
 import math
-from typing import Any
+from collections import defaultdict
 
 import numpy as np
-from numpy.typing import NDArray
 
+from servecheck.conformance.evidence.draws import BIASES, Array, bias_log_ratios
 from servecheck.reference.dspk.messages import NEED_DRAFT, Step, StepReply
 from servecheck.spec.dspk.layouts import EntryStatus
 from servecheck.spec.pp3q.layouts import DEPTHS
 
-_EXPONENTS = np.array([0, 0.5, 0.7, 0.85, 0.93, 1.07, 1.15, 1.43, 2, 4])
-_GREEDY_SHARES = np.array([0.02, 0.05, 0.15, 0.5, 0.97])
-_BIASES = [
-    *(f"tokens that fit q^{power:g} better" for power in _EXPONENTS),
-    *("the likeliest token too often" for _ in _GREEDY_SHARES),
-]
-_MOST_CIRCUMSTANCES = 32
-_LOG_KINDS = math.log(_MOST_CIRCUMSTANCES * (max(DEPTHS) + 1) * len(_BIASES))
+_ALL_DRAWS = ""
+_MAX_GROUPS = 32
+"""An upper bound on the number of names that `groups_of` can give."""
+_LOG_GROUP_TESTS = math.log(_MAX_GROUPS * (max(DEPTHS) + 1) * len(BIASES))
 
 
-def circumstances(step: Step, reply: StepReply, index: int) -> list[str]:
-    """What sets an entry apart for a worker's batching. The empty one holds for every entry."""
+def groups_of(step: Step, reply: StepReply, index: int) -> list[str]:
+    """Names the groups to which an entry's draws belong: the situations that a worker's batching may treat apart."""
     entry, masks = step.entries[index], [meta.mask for meta in step.metas]
     drafted = [mask for mask, each in zip(masks, step.entries, strict=True) if each.req_flags & NEED_DRAFT]
     partial = reply.entries[index].status == EntryStatus.PARTIAL_WINDOW
     applying = {
-        "": True,
+        _ALL_DRAWS: True,
         f"in entry {index} of a STEP" if index < 4 else "in entries after the fourth": True,
         f"in slot {entry.slot}" if entry.slot < 4 else "in slots above 3": True,
-        f"where the STEP's drafts number {len(drafted) if len(drafted) < 5 else 'over 4'}": True,
+        f"where the number of drafts in the STEP is {len(drafted) if len(drafted) < 5 else 'over 4'}": True,
         "in the last entry of a STEP": index == len(masks) - 1,
         "in a STEP with a greedy draft": not all(drafted),
         "in a STEP whose first draft is greedy": not drafted[0],
         "in a STEP whose last draft is greedy": not drafted[-1],
-        "right behind a greedy entry": index > 0 and not masks[index - 1],
-        "in a STEP with an undrafted entry": len(drafted) < len(masks),
+        "directly after a greedy entry": index > 0 and not masks[index - 1],
+        "in a STEP with an entry that asks for no draft": len(drafted) < len(masks),
         "in entries without rows": not entry.n_rows,
         "in partial windows" if partial else "in complete windows": True,
         "with a negative seed": step.metas[index].seed < 0,
@@ -49,28 +45,24 @@ def circumstances(step: Step, reply: StepReply, index: int) -> list[str]:
 
 
 class BiasScan:
-    STATISTICS = len(_BIASES) + 1
+    TESTS = len(BIASES) + 1
+    """One for each bias over all draws, and one for all the groups together."""
 
     def __init__(self) -> None:
-        self._logs: dict[str, NDArray[np.float64]] = {}
-        """For each circumstance, the log e-value by bias and by position in the draft."""
+        self._log_ratios: dict[str, Array] = defaultdict(lambda: np.zeros((len(BIASES), max(DEPTHS))))
+        """For each group, the evidence by bias and by position in the draft."""
 
-    def add(self, q: NDArray[np.float64], chosen: NDArray[Any], kinds: list[str]) -> None:
-        rows, shares = np.arange(len(q)), _GREEDY_SHARES[:, None]
-        mass, tilted = q[rows, chosen], np.where(q > 0, q ** _EXPONENTS[:, None, None], 0)
-        tilts = tilted[:, rows, chosen] / tilted.sum(axis=2) / mass
-        logs = np.log(np.concatenate([tilts, 1 - shares + shares * (chosen == q.argmax(axis=1)) / mass]))
-        for kind in kinds:
-            if kind not in self._logs:
-                self._logs[kind] = np.zeros((len(_BIASES), max(DEPTHS)))
-            self._logs[kind][:, : len(q)] += logs
+    def add(self, q: Array, chosen: Array, groups: list[str]) -> None:
+        log_ratios = bias_log_ratios(q, chosen)
+        for group in groups:
+            self._log_ratios[group][:, : len(q)] += log_ratios
 
     def evidence(self) -> list[tuple[float, str]]:
-        """The log e-value of the best bets, and what each sees."""
+        """The log likelihood ratios of each group's strongest tests, each with a description of what it has found."""
         found = [(0.0, "")]
-        for kind, logs in self._logs.items():
+        for group, logs in self._log_ratios.items():
             bias, position = divmod(int(logs.argmax()), logs.shape[1])
-            found.append((logs.max() - _LOG_KINDS, f"{_BIASES[bias]} at position {position} {kind}".strip()))
-            totals = logs.sum(axis=1)
-            found.append((totals.max() - _LOG_KINDS * bool(kind), f"{_BIASES[totals.argmax()]} {kind}".strip()))
+            found.append((logs.max() - _LOG_GROUP_TESTS, f"{BIASES[bias]} at position {position} {group}".strip()))
+            totals, penalty = logs.sum(axis=1), 0 if group == _ALL_DRAWS else _LOG_GROUP_TESTS
+            found.append((totals.max() - penalty, f"{BIASES[totals.argmax()]} {group}".strip()))
         return found

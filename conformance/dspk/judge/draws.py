@@ -1,13 +1,7 @@
 """Judges the draws of a sampled worker: exactly against the keyed draw, and statistically against q.
 
-Each statistic is an e-process: a likelihood ratio whose expected value is at most 1 for a correct worker, however q
-depends on earlier draws. By Ville's inequality it ever reaches 1/a with probability at most a, so one may look as
-often and stop whenever one likes. Each of the two rules gets half of FALSE_ALARM_RATE, split evenly over its
-statistics.
-
-The statistics work on a draw's quantile: a point, chosen at random, of the token's share of [0, 1). A correct worker
-makes the quantiles independent and uniform, whether the shares are laid out by id or by rank. Draws whose
-random numbers the spec lets a worker repeat are left out.
+`evidence.draws` explains the statistical tests. Each of the two statistical rules gets half of FALSE_ALARM_RATE, split
+evenly over its tests. Draws for which the spec lets a worker repeat a random number are left out.
 """
 
 import math
@@ -15,54 +9,53 @@ import random
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
-from servecheck.conformance.dspk.judge.bias import BiasScan, circumstances
-from servecheck.conformance.dspk.judge.reuse import LagScan, RedraftScan, Spans
+from servecheck.conformance.dspk.judge.bias import BiasScan, groups_of
+from servecheck.conformance.dspk.judge.reuse import LagScan, RedraftScan
+from servecheck.conformance.evidence import draws
+from servecheck.conformance.evidence.draws import Array
 from servecheck.reference.dspk.messages import Entry, Step, StepReply
 from servecheck.reference.findings import Finding
 from servecheck.reference.pp3q import draw_key, draw_ticket
 from servecheck.spec.pp3q.layouts import MASS
 
-FALSE_ALARM_RATE = 1e-6
 FOLLOWS_Q, INDEPENDENT, KEYED = "pp3q.draw.follows-q", "pp3q.draw.independent", "pp3q.draw.keyed"
 ENOUGH_BITS = 500
-"""The entropy of q, summed over the draws, below which a pass says little."""
+"""With less entropy than this in q, summed over all draws, the tests could not have found much."""
 
-_EVEN = np.linspace(0, 1, 17)
-_TAILS = np.array([0, 0.001, 0.01, 0.05, 0.2, 0.5, 0.8, 0.9, 0.95, 0.98, 0.995, 0.999, 1])
-_HISTOGRAMS = {"id": _EVEN, "rank": _EVEN, "id, near the ends": _TAILS, "rank, near the ends": _TAILS}
-_PAIR_BINS = 6
-_PRIOR_WEIGHTS = 10.0, 1000.0
+_ORDERS = "id", "rank"
+_HISTOGRAMS = {"": draws.EVEN_BINS, ", near the ends": draws.TAIL_BINS}
 _LAGS = range(1, 5)
 _NEIGHBOURS = [
     *(f"the draw {lag} before it in its entry" for lag in _LAGS),
     "the entry before it",
     "its slot's previous draft",
 ]
-_STATISTICS = {
-    FOLLOWS_Q: BiasScan.STATISTICS + len(_HISTOGRAMS) * len(_PRIOR_WEIGHTS),
-    INDEPENDENT: len(_NEIGHBOURS) * 2 * len(_PRIOR_WEIGHTS) + 2,  # and the two scans for reuse
+_REUSE_SCANS = 2
+_TESTS = {
+    FOLLOWS_Q: BiasScan.TESTS + len(_HISTOGRAMS) * len(_ORDERS) * len(draws.PRIOR_WEIGHTS),
+    INDEPENDENT: len(_NEIGHBOURS) * len(_ORDERS) * len(draws.PRIOR_WEIGHTS) + _REUSE_SCANS,
 }
-_LOOK_EVERY = 250
-_REMEMBERED = 1 << 14
-Floats = NDArray[np.float64]
+_DRAWS_BETWEEN_CHECKS = 250
+_MAX_REMEMBERED = 1 << 14
+"""How many seeds and how many STEP ids are kept, so that a long tap uses bounded memory."""
 K = TypeVar("K")
 V = TypeVar("V")
 
 
 @dataclass
-class _Request:
+class _SeedOwner:
     """The first request to use a seed."""
 
-    name: tuple[int, int, int]
-    reach: int = 0
-    """One past the last position of the last round that was counted."""
-    spans: Spans | None = None
-    """That round's, until the next one comes."""
+    request: tuple[int, int, int]
+    """Its session, slot and generation."""
+    end: int = 0
+    """One past the last position of its last draft that was counted."""
+    intervals: Array | None = None
+    """The intervals of that draft's tokens, kept until its next draft comes."""
 
 
 class DrawJudge:
@@ -71,19 +64,23 @@ class DrawJudge:
         self.bits = 0.0
         self._random = random.Random(0)
         self._bias = BiasScan()
-        self._histograms = {name: np.zeros(len(edges) - 1) for name, edges in _HISTOGRAMS.items()}
-        self._pairs: dict[tuple[str, int], Floats] = defaultdict(lambda: np.zeros((_PAIR_BINS, _PAIR_BINS)))
-        self._previous: dict[int, NDArray[np.int64]] = {}
-        self._requests: dict[int, _Request] = {}
+        self._uniformity = {
+            (order, name + part): draws.UniformityTest(edges)
+            for order, name in enumerate(_ORDERS)
+            for part, edges in _HISTOGRAMS.items()
+        }
+        self._dependence: dict[tuple[str, int], draws.DependenceTest] = defaultdict(draws.DependenceTest)
+        self._last_quantiles: dict[int, Array] = {}
+        self._seed_owners: dict[int, _SeedOwner] = {}
         self._steps: dict[tuple[int, int], None] = {}
         self._redrafts = RedraftScan()
         self._lags: LagScan | None = None
-        """It is costly, and starts at the first draw that is not the keyed one."""
-        self._next_look = _LOOK_EVERY
+        """This scan is slow, so it starts only at the first draw that differs from the keyed draw."""
+        self._next_check = _DRAWS_BETWEEN_CHECKS
         self._reported: set[str] = set()
 
     def observe(self, session: int, step: Step, reply: StepReply, exercised: set[str]) -> Iterator[Finding]:
-        """Take in a reply whose trailer is valid."""
+        """Adds the draws of a reply whose trailer is valid, and yields any new findings."""
         if reply.trailer is None:
             return
         neighbour, is_new_step = None, self._is_new_step(session, step.header.step_id)
@@ -102,14 +99,14 @@ class DrawJudge:
                 expected = f"token {ids[at, keyed[at]]} at position {at}, for ticket {tickets[at]}"
                 yield Finding(KEYED, expected, str(ids[at, chosen[at]]), field=f"entries[{index}].draft_ids")
                 self._lags = self._lags or LagScan()
-            spans = _spans(q, chosen)
-            if is_new_step and self._is_fresh(session, entry, meta.seed, spans):
-                self._bias.add(q, chosen, circumstances(step, reply, index))
-                neighbour = self._count(q, chosen, spans, entry.slot, neighbour)
+            intervals = draws.intervals(q, chosen)
+            if is_new_step and self._needs_new_numbers(session, entry, meta.seed, intervals):
+                self._bias.add(q, chosen, groups_of(step, reply, index))
+                neighbour = self._count(q, chosen, intervals, entry.slot, neighbour)
         if self.bits >= ENOUGH_BITS:
             exercised.update((FOLLOWS_Q, INDEPENDENT))
-        if self.draws >= self._next_look:
-            self._next_look = self.draws + _LOOK_EVERY
+        if self.draws >= self._next_check:
+            self._next_check = self.draws + _DRAWS_BETWEEN_CHECKS
             findings = [finding for finding in self.findings() if finding.rule not in self._reported]
             self._reported.update(finding.rule for finding in findings)
             if self._lags:
@@ -121,91 +118,68 @@ class DrawJudge:
         _remember(self._steps, (session, step_id), None)
         return is_new
 
-    def _is_fresh(self, session: int, entry: Entry, seed: int, spans: Spans) -> bool:
-        """False where a worker's own generator may repeat itself: for another request's seed, or a position again."""
-        name = session, entry.slot, entry.generation
-        request = _remember(self._requests, seed, self._requests.get(seed) or _Request(name))
-        if request.name != name:
+    def _needs_new_numbers(self, session: int, entry: Entry, seed: int, intervals: Array) -> bool:
+        """False if another request has used this seed, or this one has drawn at these positions before.
+
+        In both cases a worker's own generator may give the same numbers again.
+        """
+        request = session, entry.slot, entry.generation
+        owner = _remember(self._seed_owners, seed, self._seed_owners.get(seed) or _SeedOwner(request))
+        if owner.request != request:
             return False
-        last, request.spans, depth = request.spans, None, spans.shape[2]
-        if entry.anchor_pos >= request.reach:
-            request.reach, request.spans = entry.anchor_pos + depth, spans
+        last, owner.intervals, depth = owner.intervals, None, intervals.shape[2]
+        if entry.anchor_pos >= owner.end:
+            owner.end, owner.intervals = entry.anchor_pos + depth, intervals
             return True
-        if last is not None and last.shape == spans.shape and request.reach - entry.anchor_pos <= depth:
-            self._redrafts.add(last, spans, entry.anchor_pos + depth - request.reach)
+        if last is not None and last.shape == intervals.shape and owner.end - entry.anchor_pos <= depth:
+            self._redrafts.add(last, intervals, entry.anchor_pos + depth - owner.end)
         return False
 
-    def _count(
-        self, q: Floats, chosen: NDArray[Any], spans: Spans, slot: int, neighbour: NDArray[Any] | None
-    ) -> NDArray[Any]:
-        """Add one entry's draws to every statistic. Returns their bins, by id and by rank."""
+    def _count(self, q: Array, chosen: Array, intervals: Array, slot: int, neighbour: Array | None) -> Array:
+        """Adds one entry's draws to every test, and returns their quantiles. `neighbour` has the previous entry's."""
         if self._lags:
-            self._lags.add(slot, spans, q, chosen)
-        rows = np.arange(len(q))
-        mass = q[rows, chosen]
+            self._lags.add(slot, intervals, q, chosen)
         self.draws += len(q)
         self.bits -= float((q * np.log2(np.where(q > 0, q, 1))).sum())
-        within = mass * [self._random.random() for _ in rows]
-        quantiles = np.minimum(spans[0] + within, 1 - 1e-12)
-        for name, edges in _HISTOGRAMS.items():
-            np.add.at(self._histograms[name], edges.searchsorted(quantiles[int("rank" in name)], "right") - 1, 1)
-        bins: NDArray[np.int64] = (quantiles * _PAIR_BINS).astype(np.int64)
-        pairs = [(bins[:, :-lag], bins[:, lag:]) for lag in _LAGS]
-        for name, (given, drawn) in zip(
-            _NEIGHBOURS, [*pairs, (neighbour, bins), (self._previous.get(slot), bins)], strict=True
-        ):
-            if given is not None and given.shape == drawn.shape:
-                for order in (0, 1):
-                    np.add.at(self._pairs[name, order], (given[order], drawn[order]), 1)
-        self._previous[slot] = bins
-        return bins
+        quantiles: Array = intervals[0] + q[np.arange(len(q)), chosen] * [self._random.random() for _ in q]
+        for (order, _), test in self._uniformity.items():
+            test.add(quantiles[order])
+        pairs = [(quantiles[:, :-lag], quantiles[:, lag:]) for lag in _LAGS]
+        others = [(neighbour, quantiles), (self._last_quantiles.get(slot), quantiles)]
+        for name, (earlier, later) in zip(_NEIGHBOURS, [*pairs, *others], strict=True):
+            if earlier is not None and earlier.shape == later.shape:
+                for order in range(len(_ORDERS)):
+                    self._dependence[name, order].add(earlier[order], later[order])
+        self._last_quantiles[slot] = quantiles
+        return quantiles
 
     def evidence(self) -> dict[str, tuple[float, str]]:
-        """For each rule, the log of its largest e-value, and what that statistic sees."""
+        """For each rule, the log likelihood ratio of its strongest test, and what that test has found."""
         follows, independent = self._bias.evidence(), [(0.0, "")]
-        for weight in _PRIOR_WEIGHTS:
-            for name, counts in self._histograms.items():
-                shares = np.diff(_HISTOGRAMS[name])
-                log_e = _log_mixture(counts, weight * shares) - float(counts @ np.log(shares))
-                follows.append((log_e, f"tokens spread unevenly over q, in order of {name}"))
-            for (name, _), table in self._pairs.items():
-                # Against the best fit without dependence, so that a steady bias alone does not show here.
-                totals = table.sum(axis=0)
-                best_fit = float(totals @ np.log(np.maximum(totals, 1) / max(totals.sum(), 1)))
-                prior = np.full(_PAIR_BINS, weight / _PAIR_BINS)
-                log_e = sum(_log_mixture(row, prior) for row in table) - best_fit
-                independent.append((log_e, f"a draw that depends on {name}"))
-        for log_e, seen in (scan.evidence() for scan in (self._lags, self._redrafts) if scan):
-            # A steady bias makes spans overlap too, but wins less here than it does above.
-            independent.append((log_e - 2 * max(max(follows)[0], 0), seen))
+        for (_, name), histogram in self._uniformity.items():
+            follows.append((histogram.log_ratio(), f"tokens spread unevenly over q, in order of {name}"))
+        for (name, _), table in self._dependence.items():
+            independent.append((table.log_ratio(), f"a draw that depends on {name}"))
+        # A steady bias makes intervals overlap too. Twice the evidence for a bias is taken off, so that it does not
+        # also count as reuse.
+        discount = 2 * max(follows)[0]
+        for log_ratio, seen in (scan.evidence() for scan in (self._lags, self._redrafts) if scan):
+            independent.append((log_ratio - discount, seen))
         return {FOLLOWS_Q: max(follows), INDEPENDENT: max(independent)}
 
     def findings(self) -> list[Finding]:
         expected = {FOLLOWS_Q: "tokens that follow q", INDEPENDENT: "independent draws"}
         return [
-            Finding(rule, expected[rule], seen, f"{self.draws} draws, odds of 10^{log_e / math.log(10):.0f} to 1")
-            for rule, (log_e, seen) in self.evidence().items()
-            if log_e >= math.log(2 * _STATISTICS[rule] / FALSE_ALARM_RATE)
+            Finding(rule, expected[rule], seen, f"{self.draws} draws, {draws.odds_in_words(log_ratio)}")
+            for rule, (log_ratio, seen) in self.evidence().items()
+            if log_ratio >= math.log(len(_TESTS) * _TESTS[rule] / draws.FALSE_ALARM_RATE)
         ]
 
 
-def _spans(q: Floats, chosen: NDArray[Any]) -> Spans:
-    mass = q[np.arange(len(q)), chosen]
-    earlier = np.arange(q.shape[1]) < chosen[:, None]
-    likelier = (q > mass[:, None]) | ((q == mass[:, None]) & earlier)
-    starts = np.array([(q * earlier).sum(axis=1), (q * likelier).sum(axis=1)])
-    return np.array([starts, starts + mass], np.float32)
-
-
 def _remember(recent: dict[K, V], key: K, value: V) -> V:
+    """Stores the value as the newest entry, and drops the oldest if there are too many."""
     recent.pop(key, None)
     recent[key] = value
-    if len(recent) > _REMEMBERED:
+    if len(recent) > _MAX_REMEMBERED:
         del recent[next(iter(recent))]
     return value
-
-
-def _log_mixture(counts: Floats, prior: Floats) -> float:
-    """The log probability of a sequence with these counts, when its distribution has a Dirichlet prior."""
-    each = sum(math.lgamma(weight + count) - math.lgamma(weight) for weight, count in zip(prior, counts, strict=True))
-    return each + math.lgamma(prior.sum()) - math.lgamma(prior.sum() + counts.sum())

@@ -1,101 +1,104 @@
-"""Looks for random numbers that serve two draws.
+"""Looks for a random number that a worker uses for two draws.
 
-A token's **span** is its share of [0, 1), with q laid out by id or by rank. Two draws from one number have spans that
-overlap. The overlap, divided by both widths, has the expected value 1 if they are independent, so a bet on it is an
-e-process. There is one bet for each way in which two draws can be related. The best counts, divided by their number.
+Two tokens that were drawn with one number have overlapping intervals (see `evidence.draws`). For independent draws,
+the overlap divided by the widths of both intervals has the expected value 1, so it gives a likelihood ratio. There is
+one such test for each way in which two draws can be related. The strongest counts, divided by the number of tests.
 """
 
 import math
-from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
-from numpy.typing import NDArray
 
+from servecheck.conformance.evidence.draws import Array
 from servecheck.reference.text import counted
 from servecheck.spec.pp3q.layouts import DEPTHS
 
 MAX_LAG = 4096
-_ORDERS, _SLOTS, _DEPTH = 2, 4, max(DEPTHS)
-_STAKES = np.array([0.15, 0.7], np.float32)[:, None, None, None]
-Spans = NDArray[np.float32]
-"""Indexed by start or end, by order and by draw. These are whole tickets, which an f32 holds exactly."""
+"""How many draws back a reused number is looked for."""
+_ORDERS, _DEPTH = 2, max(DEPTHS)
+_SLOT_GROUPS = 4
+_REUSE_RATES = np.array([0.15, 0.7], np.float32)[:, None, None, None]
+"""Each test assumes that this share of the draws reuses a number."""
 
 
-def _overlap(one: Spans, other: Spans) -> NDArray[Any]:
+def _relative_overlap(one: Array, other: Array) -> Array:
+    """Of two arrays of intervals. Their ends are multiples of 2^-24, which a float32 holds exactly."""
     overlap = np.maximum(np.minimum(one[1], other[1]) - np.maximum(one[0], other[0]), 0)
-    relative: NDArray[Any] = overlap / ((one[1] - one[0]) * (other[1] - other[0]))
+    relative: Array = overlap / ((one[1] - one[0]) * (other[1] - other[0]))
     return relative
 
 
-def _log_gains(payoffs: NDArray[Any]) -> NDArray[Any]:
-    """What each stake wins on payoffs whose expected value is 1."""
-    gains: NDArray[Any] = np.log(1 - _STAKES + _STAKES * payoffs)
-    return gains
+def _log_ratios(ratios_if_reused: Array) -> Array:
+    """From the likelihood ratios of a sure reuse, to the log likelihood ratios of each of the reuse rates."""
+    logs: Array = np.log(1 - _REUSE_RATES + _REUSE_RATES * ratios_if_reused)
+    return logs
 
 
 class LagScan:
-    """Bets that a draw repeats the one a fixed distance before it: always, or only in one slot or draft position.
+    """Tests whether a draw reuses the number from a fixed distance before it, in any slot and draft position or in one.
 
-    Regular traffic turns a stream that overlaps, restarts or cycles into such a distance. A reuse may show in only a
-    part of the traffic, so every bet is placed afresh in each epoch k, with the weight 1 / (k (k + 1)).
+    Under regular traffic, a random generator that overlaps with another, restarts or cycles gives such a distance. The
+    reuse may show in only a part of the traffic, so every test starts again in epoch k, with weight 1 / (k (k + 1)).
     """
 
     def __init__(self) -> None:
-        self._history: Spans = np.zeros((2, _ORDERS, MAX_LAG), np.float32)
-        self._history[1] = 1  # no bet wins or loses on the whole range
-        self._places = np.zeros(MAX_LAG, np.intp)
+        self._intervals = np.zeros((2, _ORDERS, MAX_LAG), np.float32)
+        self._intervals[1] = 1  # the interval [0, 1) gives no evidence either way
+        self._columns = np.zeros(MAX_LAG, np.intp)
         self._epoch = 1
-        self._gains = np.zeros((_SLOTS, _DEPTH, len(_STAKES), _ORDERS + 1, MAX_LAG), np.float32)
-        self._wealth = np.full((_SLOTS + 1, _DEPTH + 1, *self._gains.shape[2:]), math.log(1 / 2), np.float32)
+        shape = len(_REUSE_RATES), _ORDERS + 1, MAX_LAG
+        self._this_epoch = np.zeros((_SLOT_GROUPS, _DEPTH, *shape), np.float32)
+        # The extra slot and the extra position stand for "any". 1/2 is the first epoch's weight.
+        self._earlier_epochs = np.full((_SLOT_GROUPS + 1, _DEPTH + 1, *shape), math.log(1 / 2), np.float32)
 
-    def add(self, slot: int, spans: Spans, q: NDArray[Any], chosen: NDArray[Any]) -> None:
-        """A sampler that adds noise to each candidate shows no overlap, but picks the same place among the ids."""
-        places = np.concatenate([self._places, chosen])
-        before = sliding_window_view(places[:-1], MAX_LAG)
-        odds = np.array([row.take(each) for row, each in zip(q.astype(np.float32), before, strict=True)])
-        same_place = 1 - odds + (before == chosen[:, None])
-        stream = np.concatenate([self._history, spans], axis=2)
+    def add(self, slot: int, intervals: Array, q: Array, chosen: Array) -> None:
+        # A sampler that adds noise to each candidate shows no overlap. With the same noise it picks the same column.
+        columns = np.concatenate([self._columns, chosen])
+        before = sliding_window_view(columns[:-1], MAX_LAG)
+        chances = np.array([row.take(each) for row, each in zip(q.astype(np.float32), before, strict=True)])
+        same_column = 1 - chances + (before == chosen[:, None])
+        stream = np.concatenate([self._intervals, intervals], axis=2)
         earlier = sliding_window_view(stream[..., :-1], MAX_LAG, axis=2)
-        payoffs = np.concatenate([_overlap(spans[..., None], earlier), same_place[None]])
-        self._gains[slot % _SLOTS, : len(chosen)] += np.moveaxis(_log_gains(payoffs), 2, 0)
-        self._history, self._places = stream[..., -MAX_LAG:], places[-MAX_LAG:]
+        ratios = np.concatenate([_relative_overlap(intervals[..., None], earlier), same_column[None]])
+        self._this_epoch[slot % _SLOT_GROUPS, : len(chosen)] += np.moveaxis(_log_ratios(ratios), 2, 0)
+        self._intervals, self._columns = stream[..., -MAX_LAG:], columns[-MAX_LAG:]
 
     def next_epoch(self) -> None:
         self._epoch += 1
-        self._wealth = np.maximum(self._current(), -math.log(self._epoch * (self._epoch + 1)))
-        self._gains[:] = 0
+        self._earlier_epochs = np.maximum(self._totals(), -math.log(self._epoch * (self._epoch + 1)))
+        self._this_epoch[:] = 0
 
-    def _current(self) -> NDArray[Any]:
-        gains = self._gains
+    def _totals(self) -> Array:
+        logs = self._this_epoch
         for axis in (0, 1):
-            gains = np.concatenate([gains, gains.sum(axis, keepdims=True)], axis)
-        return self._wealth + gains
+            logs = np.concatenate([logs, logs.sum(axis, keepdims=True)], axis)
+        return self._earlier_epochs + logs
 
     def evidence(self) -> tuple[float, str]:
-        wealth = self._current()
-        lag = MAX_LAG - int(wealth.argmax()) % MAX_LAG
-        return float(wealth.max()) - math.log(
-            wealth.size
-        ), f"a random number that comes again {counted(lag, 'draw')} later"
+        totals = self._totals()
+        lag = counted(MAX_LAG - int(totals.argmax()) % MAX_LAG, "draw")
+        return float(totals.max()) - math.log(totals.size), f"a random number that is used again {lag} later"
 
 
 class RedraftScan:
-    """Bets that a round repeats, at another position, a number of the round before it that it overlaps.
+    """Tests whether a draft reuses, at another position, a number of the previous draft whose positions it overlaps.
 
-    A worker may keep each position's number, so only pairs of different positions count, both behind the rejected
-    token. The bet is symmetric, and so is fair whichever is the later. No position is in two pairs of rounds.
+    A worker may keep the number of each position. So only pairs of different positions count, both after the rejected
+    token. The test is symmetric, so it is valid whichever of the two draws came later. Each position takes part in at
+    most one pair of drafts.
     """
 
     def __init__(self) -> None:
-        self._wealth = np.zeros((_DEPTH, len(_STAKES), _ORDERS, _DEPTH, _DEPTH))
+        self._totals = np.zeros((_DEPTH, len(_REUSE_RATES), _ORDERS, _DEPTH, _DEPTH))
 
-    def add(self, first: Spans, second: Spans, advance: int) -> None:
+    def add(self, first: Array, second: Array, advance: int) -> None:
+        """Takes the intervals of two drafts, the second of which starts `advance` positions after the first."""
         shared = first.shape[2] - advance
-        gains = _log_gains(_overlap(first[..., advance:, None], second[..., None, :shared]))
-        self._wealth[advance, ..., :shared, :shared] += gains * (1 - np.eye(shared))
+        logs = _log_ratios(_relative_overlap(first[..., advance:, None], second[..., None, :shared]))
+        self._totals[advance, ..., :shared, :shared] += logs * (1 - np.eye(shared))
 
     def evidence(self) -> tuple[float, str]:
-        advance, _, _, first, second = np.unravel_index(self._wealth.argmax(), self._wealth.shape)
-        seen = f"draft position {second} reusing the random number of {first + advance} in the round before"
-        return float(self._wealth.max()) - math.log(self._wealth.size), f"{seen}, when the anchor moves by {advance}"
+        advance, _, _, first, second = np.unravel_index(self._totals.argmax(), self._totals.shape)
+        seen = f"draft position {second} reusing the random number of position {first + advance} in the previous draft"
+        return float(self._totals.max()) - math.log(self._totals.size), f"{seen}, when the anchor moves by {advance}"
