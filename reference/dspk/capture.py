@@ -23,7 +23,7 @@ from servecheck.reference.wire import Buffer
 from servecheck.spec.rules import rules_of
 
 FORMAT = 1
-"""A line without a `format` key has this one."""
+"""The version of the capture format. It is also assumed for a line that has no `format` key."""
 _PART_BYTES = 1 << 20
 _FAULT_KEYS = "rule", "expected", "actual"
 _TIME_KEYS = "sent_at", "round_trip_ms"
@@ -36,11 +36,11 @@ _CONNECTION = re.compile(rb'"connection"\s*:\s*(-?\d{1,18})')
 
 @dataclass(frozen=True)
 class Exchange:
-    """Whole frames, without the transport's framing. The other fields hold what only a tap can see."""
+    """A request and its reply, as whole frames without the transport's framing, and what else a tap saw."""
 
     connection: int
     request: Buffer | None
-    """None only beside `rdma`, or `faults` that belong to no frame."""
+    """None if the line only records a switch to RDMA, or transport faults that belong to no frame."""
     reply: Buffer | None = None
     pipelined: bool = False
     """The request started before the one before it was answered."""
@@ -48,13 +48,13 @@ class Exchange:
     faults: tuple[Finding, ...] = ()
     """Rules that were broken in the transport."""
     rdma: bool = False
-    """The connection has agreed on RDMA here, so its frames will not be seen."""
+    """At this point the connection switched to RDMA, so its frames bypass the tap."""
     sent_at: float | None = field(default=None, compare=False)
     """When the request began, in seconds since 1970."""
     round_trip_ms: float | None = field(default=None, compare=False)
-    """From the request's first byte to the reply's last."""
+    """The time from the first byte of the request to the last byte of the reply."""
     abandoned: bool = field(default=False, compare=False)
-    """The client had hung up before the reply came."""
+    """The client closed the connection before the reply arrived."""
     restart: bool = False
     """The recorder was restarted just before this exchange, so any amount of traffic may be missing there."""
 
@@ -74,30 +74,30 @@ class Exchange:
     def from_json(cls, row: dict[str, Any], place: str = "capture") -> "Exchange":
         """Raises InputError for a row that is not an exchange. Unknown keys are ignored."""
         if row.get("format", FORMAT) != FORMAT:
-            raise _wrong(place, "format", f"{FORMAT}, the only one that this servecheck reads", row)
+            raise _bad_value(place, "format", f"{FORMAT}, the only format that this servecheck reads", row)
         if type(row.get("connection")) not in (int, float) or row["connection"] % 1:
-            raise _wrong(place, "connection", "a whole number", row)
+            raise _bad_value(place, "connection", "a whole number", row)
         for flag in ("pipelined", "rdma"):
             if not isinstance(row.get(flag, False), bool):
-                raise _wrong(place, flag, "true or false", row)
+                raise _bad_value(place, flag, "true or false", row)
         if row.get("missing", Missing.LOST) not in list(Missing):
-            raise _wrong(place, "missing", " or ".join(Missing), row)
+            raise _bad_value(place, "missing", " or ".join(Missing), row)
         faults, missing = _faults(row, place), Missing(row.get("missing", Missing.LOST))
         exchange = cls(int(row["connection"]), None, missing=missing, faults=faults, restart=row.get("restart") is True)
         if (faults or row.get("rdma")) and "request" not in row:
             return replace(exchange, rdma=row.get("rdma", False))
         request = _frame(row, "request", place)
         reply = None if row.get("reply", "") is None else _frame(row, "reply", place)
-        # A recorder may long have used these names in its own way, so what is no time is ignored as other keys are.
+        # Another recorder may use these optional keys for something else, so a value that is not a time is ignored.
         times = {
             key: row[key] for key in _TIME_KEYS if type(row.get(key)) in (int, float) and 0 <= row[key] < _LARGEST_TIME
         }
-        flags = {flag: row.get(flag) is True for flag in ("pipelined", "abandoned")}
-        return replace(exchange, request=request, reply=reply, **(times | flags))
+        pipelined, abandoned = row.get("pipelined", False), row.get("abandoned") is True
+        return replace(exchange, request=request, reply=reply, pipelined=pipelined, abandoned=abandoned, **times)
 
 
 def read_capture(stream: IO[bytes], name: str) -> Iterator[tuple[int, Exchange]]:
-    """Each exchange with its line number, one at a time."""
+    """Yields each exchange with its line number. Raises InputError at a line that is not an exchange."""
     for number, row in json_lines(stream, name):
         yield number, Exchange.from_json(row, f"{name}, line {number}")
 
@@ -158,7 +158,7 @@ class CaptureWriter:
         line = b"\n"
         with self.path.open("rb", buffering=_PART_BYTES) as earlier:
             for line in iter(lambda: earlier.readline(MAX_LINE_BYTES), b""):
-                if not line.endswith(b"\n") and not earlier.peek() and self._is_cut_off(line):
+                if not line.endswith(b"\n") and len(line) < MAX_LINE_BYTES and self._is_cut_off(line):
                     self.dropped_bytes = len(line)
                     file.seek(file.truncate(earlier.tell() - len(line)))
                     return
@@ -198,7 +198,7 @@ def append_exchange(file: FileIO, exchange: Exchange) -> None:
 
 
 def _line_parts(exchange: Exchange) -> Iterator[bytes]:
-    """One part for most lines. A full batch goes in many, since its hex would take several times its size at once."""
+    """The bytes of an exchange's line. A large request comes in several parts, so its hex is never all in memory."""
     request = memoryview(exchange.request or b"")
     rest = exchange if exchange.request is None else replace(exchange, request=b"")
     head, opening, tail = json.dumps(rest.to_json()).encode().partition(b'"request": "')
@@ -211,7 +211,9 @@ def _line_parts(exchange: Exchange) -> Iterator[bytes]:
 
 def _frame(row: dict[str, Any], key: str, place: str) -> bytes:
     if not isinstance(row.get(key), str):
-        raise _wrong(place, key, "a frame in hex" + ", or null if none came" * (key == "reply"), row)
+        raise _bad_value(
+            place, key, "a frame in hex, or null if none came" if key == "reply" else "a frame in hex", row
+        )
     try:
         return bytes.fromhex(row[key])
     except ValueError as error:
@@ -226,10 +228,10 @@ def _faults(row: dict[str, Any], place: str) -> tuple[Finding, ...]:
         and fault["rule"] in rules_of("dspk")
         for fault in faults
     ):
-        raise _wrong(place, "faults", "a list of objects with a DSPK rule, expected and actual", row)
+        raise _bad_value(place, "faults", "a list of objects with a DSPK rule, expected and actual", row)
     return tuple(Finding(fault["rule"], fault["expected"], fault["actual"]) for fault in faults)
 
 
-def _wrong(place: str, key: str, expected: str, row: dict[str, Any]) -> InputError:
+def _bad_value(place: str, key: str, expected: str, row: dict[str, Any]) -> InputError:
     actual = printable(json.dumps(row[key]), 60) if key in row else "missing"
     return InputError(f'{place}: "{key}" must be {expected}, but is {actual}')

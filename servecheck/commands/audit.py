@@ -8,12 +8,12 @@ import typer
 
 from servecheck.commands.common import command_line
 from servecheck.commands.reporting import HtmlReport, JsonReport, conclude
-from servecheck.commands.statistics import add_statistics
-from servecheck.commands.traffic import Judge, Strict, audit_report
-from servecheck.conformance.dspk.live.audit import Audit, Side
-from servecheck.conformance.dspk.live.statistics import Statistics
+from servecheck.commands.traffic import JudgedSide, Strict
+from servecheck.conformance.dspk.live.audit import Side, TrafficAudit
+from servecheck.conformance.dspk.live.statistics import TrafficStatistics
 from servecheck.reference.dspk.capture import read_capture
 from servecheck.reference.outputs import Format, check_outputs
+from servecheck.reports.sections.traffic import add_statistics
 from servecheck.terminal import progress
 
 app = command_line()
@@ -22,16 +22,16 @@ app = command_line()
 @app.command()
 def audit(
     capture: Annotated[Path, typer.Argument(metavar="CAPTURE", help="JSON Lines, as `tap` writes; - for stdin.")],
-    judge: Judge = Side.BOTH,
+    judge: JudgedSide = Side.BOTH,
     strict: Strict = False,
     json: JsonReport = None,
     html: HtmlReport = None,
 ) -> None:
-    """Judge a capture of DSPK traffic. The configuration comes from the HELLO in it.
+    """Check a capture of DSPK traffic against the rules. It needs no profile, since the HELLO gives the model's shape.
 
     Exit code: 0 nothing failed, 1 a rule is broken or the file is not a capture, 2 bad usage or nothing to judge.
     """
-    judged, statistics, piped = Audit(judge), Statistics(), str(capture) == "-"
+    judged, statistics, piped = TrafficAudit(judge), TrafficStatistics(), str(capture) == "-"
     name = "stdin" if piped else str(capture)
     check_outputs({Format.JSON: json, Format.HTML: html}, [capture])
     with (
@@ -42,6 +42,6 @@ def audit(
             judged.add(exchange, line)
             statistics.add(exchange)
             advance(2 * (len(exchange.request or b"") + len(exchange.reply or b"")))
-    report = audit_report(judged, name, strict=strict)
+    report = judged.report(name, strict=strict)
     add_statistics(report, statistics)
     conclude(report, json, html)

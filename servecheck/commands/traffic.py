@@ -1,53 +1,32 @@
-"""What the commands that judge traffic share: their options, the judging as it passes, and its result as a report."""
+"""The options and the set-up that `tap`, `audit`, `bench`, `parity` and `worker` share."""
 
 import contextlib
 import signal
 import sys
-from collections.abc import Callable, Iterable
-from dataclasses import replace
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from servecheck.conformance.dspk.live.audit import ONE_REPLY, Audit, Side
+from servecheck.conformance.dspk.live.audit import Side, TrafficAudit
 from servecheck.conformance.dspk.live.recorder import Recorder
-from servecheck.conformance.results import CaseResult, Report, Status
-from servecheck.conformance.settings import Settings
-from servecheck.reference.text import counted
 from servecheck.terminal import warn
 
-Judge = Annotated[Side, typer.Option("--judge", case_sensitive=False, help="Whose rules to judge.")]
-Strict = Annotated[bool, typer.Option("--strict", help="A broken SHOULD fails too.")]
+WorkerUrl = Annotated[str, typer.Option("--worker", metavar="URL", help="The worker's tcp://, ofl:// or o1tcp:// URL.")]
+ProfileName = Annotated[str | None, typer.Option("--profile", metavar="NAME|FILE", help="The shape of the model.")]
+Timeout = Annotated[float, typer.Option("--timeout", metavar="SECONDS", help="How long to wait for one reply.")]
+Seed = Annotated[int, typer.Option("--seed", metavar="N", help="The random seed of the generated traffic.")]
+JudgedSide = Annotated[Side, typer.Option("--judge", case_sensitive=False, help="Which side's rules to check.")]
+Strict = Annotated[bool, typer.Option("--strict", help="Also fail if a SHOULD rule is broken.")]
 _SWITCH_SECONDS = 0.0002
-"""How long the recorder's threads may keep the interpreter from the traffic. Python's default is 5 ms."""
-
-
-def audit_report(audit: Audit, source: str, *, strict: bool, exercised: Iterable[str] = ()) -> Report:
-    """One case for each rule, named after it. `exercised` adds the rules that only a tap can see kept."""
-    target = f"{source}, {counted(audit.exchanges, 'request')}"
-    report, tested = Report(Settings(strict=strict), targets={"dspk": target}), audit.exercised.union(exercised)
-    for rule in audit.rules:
-        case = CaseResult(rule.id, (rule.id,), Status.PASSED)
-        if count := audit.counts[rule.id]:
-            first, *others = audit.findings[rule.id]
-            if count > len(others) + 1:
-                first = replace(first, where=f"{first.where}; the first of {count}")
-            case.findings = (first, *others)
-        elif rule.id == ONE_REPLY and audit.unanswered:
-            case.outcome, case.reason = Status.UNDECIDED, f"no reply was seen to {counted(audit.unanswered, 'request')}"
-        elif rule.id not in tested:
-            case.outcome, case.reason = Status.NOT_APPLICABLE, "the traffic did not put it to the test"
-        report.cases.append(case)
-    if audit.shortfall:
-        report.errors.append(f"{source}: {audit.shortfall}")
-    return report
+"""How long a recorder thread may hold Python's global lock while traffic waits. The default would be 5 ms."""
 
 
 def start_recorder(side: Side, capture: Path | None) -> Recorder:
     """A recorder that prints findings to stdout and warnings to stderr."""
     sys.setswitchinterval(_SWITCH_SECONDS)
-    return Recorder(Audit(side), capture, _show, warn)
+    return Recorder(TrafficAudit(side), capture, _show, warn)
 
 
 def _show(line: str) -> None:

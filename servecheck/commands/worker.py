@@ -13,7 +13,7 @@ import typer
 
 from servecheck.commands.common import command_line, file_option
 from servecheck.commands.reporting import HtmlReport, JsonReport, conclude
-from servecheck.commands.traffic import Strict, audit_report, start_recorder, stop_on_signals
+from servecheck.commands.traffic import Strict, start_recorder, stop_on_signals
 from servecheck.conformance.client.faulty_worker.catalogue import MISCHIEFS, schedule
 from servecheck.conformance.client.faulty_worker.server import ChaosServer
 from servecheck.conformance.client.faulty_worker.turn import Cue, FickleWorker
@@ -100,7 +100,7 @@ def _misbehave(
         stop_on_signals(server.stop)
         print(server.address, flush=True)
         server.serve()
-    report = audit_report(recorder.audit, f"traffic to {server.address}", strict=strict, exercised=server.exercised)
+    report = recorder.audit.report(f"traffic to {server.address}", strict=strict, exercised=server.exercised)
     report.errors += recorder.errors
     if all(MISCHIEFS[name].harmless for name in server.done):
         report.errors.append("the worker never misbehaved, so nothing was tested; send more STEPs, or lower --every")

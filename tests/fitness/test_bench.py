@@ -8,14 +8,12 @@ from types import SimpleNamespace
 import pytest
 
 from benchmarks import bench as benchmark
-from servecheck.commands import bench as bench_command
-from servecheck.conformance.dspk.deployment import bench
-from servecheck.conformance.dspk.deployment import timed_connection as line
+from servecheck.conformance.dspk.deployment import bench, timed_connection
 from servecheck.conformance.dspk.deployment.bench import DEADLINE, Bench
-from servecheck.conformance.dspk.live.audit import Audit
+from servecheck.conformance.dspk.live.audit import TrafficAudit
+from servecheck.conformance.settings import Settings
 from servecheck.reference.dspk import codec
 from servecheck.reference.dspk.messages import NEW_GEN
-from servecheck.reference.dspk.transport import Address
 from servecheck.reference.dspk.worker import Worker
 from servecheck.spec.dspk.layouts import FrameStatus, Op
 from tests.fitness.support import TINY, findings
@@ -30,7 +28,7 @@ SETTING_UP = 4 + 25 * 3
 def clock(monkeypatch):
     clock = SimpleNamespace(ms=0)
     clock.perf_counter = clock.monotonic = lambda: clock.ms / 1000
-    for module in (line, bench):
+    for module in (timed_connection, bench):
         monkeypatch.setattr(module, "time", clock)
     return clock
 
@@ -66,7 +64,7 @@ def test_80_ms_fail_without_a_long_wait(timed):
     code, report = timed(lambda *_: 80)
     assert (code, rules_with(report, "failed"), len(findings(report, DEADLINE))) == (1, {DEADLINE}, 25)
     assert "expected a p99 of at most 50 ms, got 80 ms" in report["out"]
-    assert report["figures"]["round_trips"]["seconds"] < bench_command.PATIENCE_SECONDS + 1
+    assert report["figures"]["round_trips"]["seconds"] < bench.GIVE_UP_SECONDS + 1
     assert timed(lambda *_: 80, "--rounds", 1, "--deadline-ms", 80)[0] == 0
 
 
@@ -83,8 +81,8 @@ def test_the_warm_up_is_reported_apart(timed):
 
 
 def test_judging_is_outside_the_timed_span(timed, clock, monkeypatch):
-    add = Audit.add
-    monkeypatch.setattr(Audit, "add", lambda *given: (setattr(clock, "ms", clock.ms + 500), add(*given))[1])
+    add = TrafficAudit.add
+    monkeypatch.setattr(TrafficAudit, "add", lambda *given: (setattr(clock, "ms", clock.ms + 500), add(*given))[1])
     assert timed(lambda *_: 1, "--rounds", 1)[1]["figures"]["round_trips"]["worst_ms"] == 1
 
 
@@ -119,7 +117,7 @@ def test_the_traffic_is_an_engines(serve, command, clock, scheme):
     worker = Recording(TINY, sampled=scheme == "ofl")
     assert command("bench", "--worker", serve(worker, scheme), "--profile", "tiny", "--rounds", 2)[0] == 0
     frames = [codec.decode_frame(each.request) for each in worker.exchanges]
-    ends, rollbacks, reuses, audit = {}, 0, 0, Audit()
+    ends, rollbacks, reuses, audit = {}, 0, 0, TrafficAudit()
     for entry in (
         entry for header, body in frames if header.op == Op.STEP for entry in codec.decode_step(body).entries
     ):
@@ -202,17 +200,14 @@ def test_a_soak_takes_flat_memory(serve, clock):
     def event(*_):
         clock.ms += 7
 
-    worker = line.Line(Address.parse(serve(OnStep(TINY, event))), 10, 0)
-    session, held = worker.discover(TINY), {}
-    worker.restart()
+    def note_memory(share):
+        held[int(4 * share)] = tracemalloc.get_traced_memory()[0]
+
+    worker, held = timed_connection.TimedConnection(Settings(worker=serve(OnStep(TINY, event)), profile="tiny")), {}
     tracemalloc.start()
-    for rounds in Bench(worker, 50, 0).run(session):
-        held[rounds // 60] = tracemalloc.get_traced_memory()[0]
-        if rounds == 239:
-            break
+    report = Bench(worker, 50).run(None, 42, note_memory, ping=False)
     tracemalloc.stop()
-    worker.close()
-    assert held[3] - held[0] < 100_000
+    assert (report.exit_code, held[3] - held[0] < 100_000) == (0, True)
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 
-from servecheck.conformance.dspk.deployment.parity import PARITY
+from servecheck.conformance.dspk.deployment.evidence import PARITY
 from servecheck.reference.dspk import codec
 from servecheck.reference.dspk.transport import Address
 from servecheck.reference.dspk.worker import Worker

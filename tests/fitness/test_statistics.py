@@ -9,9 +9,9 @@ import time
 import pytest
 
 from servecheck.conformance.dspk.entries import entry
-from servecheck.conformance.dspk.live.pairing import Wiretap
-from servecheck.conformance.dspk.live.statistics import Statistics
-from servecheck.conformance.dspk.live.timings import MOST_SPANS, Timeline, Timings
+from servecheck.conformance.dspk.live.pairing import Pairer
+from servecheck.conformance.dspk.live.statistics import TrafficStatistics
+from servecheck.conformance.dspk.live.timings import MAX_INTERVALS, Timeline, Timings
 from servecheck.reference.dspk import codec
 from servecheck.reference.dspk.capture import Exchange, read_capture
 from servecheck.reference.dspk.client import Client, Update
@@ -25,7 +25,7 @@ from tests.live.support import tap_command
 
 def counted(*rounds):
     """Each round is its entries, with None behind them if its reply is lost."""
-    worker, statistics = Worker(TINY), Statistics()
+    worker, statistics = Worker(TINY), TrafficStatistics()
     worker.handle(codec.encode_frame(Op.HELLO, 1, 1, codec.encode_hello(TINY.hello())))
     for seq, planned in enumerate(rounds, 2):
         entries = [each.wire for each in planned if each]
@@ -66,30 +66,30 @@ def test_failed_rounds_resyncs_and_partial_windows():
 
 
 def test_a_round_trip_lasts_from_the_first_byte_to_the_last():
-    wiretap, ping = Wiretap(ofl=False), b"\x20\0\0\0" + codec.encode_frame(Op.PING, 1, 1)
-    connection = wiretap.open()
+    pairer, ping = Pairer(ofl=False), b"\x20\0\0\0" + codec.encode_frame(Op.PING, 1, 1)
+    connection = pairer.open()
     for now, event, data in [
-        (100.0, wiretap.from_client, ping[:9]),
-        (100.001, wiretap.from_client, ping[9:]),
-        (100.004, wiretap.from_worker, ping[:9]),
-        (100.0075, wiretap.from_worker, ping[9:]),
+        (100.0, pairer.from_client, ping[:9]),
+        (100.001, pairer.from_client, ping[9:]),
+        (100.004, pairer.from_worker, ping[:9]),
+        (100.0075, pairer.from_worker, ping[9:]),
     ]:
-        wiretap.now = now
+        pairer.now = now
         event(connection, data)
-    (exchange,) = wiretap.ready(0)
+    (exchange,) = pairer.ready(0)
     again = Exchange.from_json(exchange.to_json())
     assert (again.sent_at, again.round_trip_ms) == (100, 7.5)
 
 
 def test_a_reply_that_the_client_did_not_wait_for_is_a_failed_round():
     _, first = next(itertools.islice(read_capture(io.BytesIO(RELEASED_CAPTURE.read_bytes()), ""), 1, None))
-    wiretap, statistics = Wiretap(ofl=False), Statistics()
-    connection, wiretap.now = wiretap.open(), 1.0
-    wiretap.from_client(connection, len(first.request).to_bytes(4, "little") + first.request)
-    wiretap.client_ended(connection)
-    wiretap.now = 1.08
-    wiretap.from_worker(connection, len(first.reply).to_bytes(4, "little") + first.reply)
-    statistics.add(Exchange.from_json(next(wiretap.ready(0)).to_json()))
+    pairer, statistics = Pairer(ofl=False), TrafficStatistics()
+    connection, pairer.now = pairer.open(), 1.0
+    pairer.from_client(connection, len(first.request).to_bytes(4, "little") + first.request)
+    pairer.client_ended(connection)
+    pairer.now = 1.08
+    pairer.from_worker(connection, len(first.reply).to_bytes(4, "little") + first.reply)
+    statistics.add(Exchange.from_json(next(pairer.ready(0)).to_json()))
     assert (statistics.failed_rounds, statistics.round_trips.percentile(100)) == (1, 80)
 
 
@@ -144,6 +144,6 @@ def test_a_timeline_merges_its_spans():
     timeline = Timeline()
     for second in range(10_000):
         timeline.add(second, None if second == 9000 else 1)
-    assert MOST_SPANS / 2 <= len(timeline.spans) <= MOST_SPANS
+    assert MAX_INTERVALS / 2 <= len(timeline.intervals) <= MAX_INTERVALS
     assert sum(timings.rounds for _, timings in timeline.in_order(7)) == 10_000
     assert [second for second, timings in timeline.in_order() if timings.failed] == [8960]

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import threading
 
-from servecheck.conformance.dspk.live.audit import Audit, Side
+from servecheck.conformance.dspk.live.audit import Side, TrafficAudit
 from servecheck.conformance.dspk.live.relay import Tap
 from servecheck.reference.dspk.capture import Exchange
 from servecheck.reference.dspk.profile import load_profile
@@ -23,7 +23,7 @@ WIRE_RULES = {rule.id for rule in rules_of("dspk").values() if rule.side == "cli
 
 
 def audited(exchanges, side=Side.BOTH):
-    audit = Audit(side)
+    audit = TrafficAudit(side)
     for exchange in exchanges:
         audit.add(exchange)
     return audit

@@ -3,7 +3,6 @@ import json
 
 import pytest
 
-from servecheck.commands.traffic import audit_report
 from servecheck.conformance.dspk.live.audit import Side
 from servecheck.conformance.results import Status
 from servecheck.reference.dspk import codec
@@ -28,7 +27,7 @@ def script():
 
 
 def report_of(exchanges, side=Side.BOTH, strict=False):
-    return audit_report(audited(exchanges, side), "capture", strict=strict)
+    return audited(exchanges, side).report("capture", strict=strict)
 
 
 def statuses(report):

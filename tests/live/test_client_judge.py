@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from servecheck.conformance.dspk.judge import client as client_judge
 from servecheck.conformance.dspk.judge.client import _fingerprint
-from servecheck.conformance.dspk.live.audit import Audit, Side
+from servecheck.conformance.dspk.live.audit import Side, TrafficAudit
 from servecheck.conformance.explain import offending_message
 from servecheck.reference.dspk.capture import Exchange
 from servecheck.reference.dspk.client import Client
@@ -184,7 +184,7 @@ def test_a_connection_that_was_forgotten_is_not_asked_for_another_hello():
 def test_memory_does_not_grow_with_the_traffic(monkeypatch):
     monkeypatch.setattr(client_judge, "REMEMBERED_STEPS", 20)
     monkeypatch.setattr(client_judge, "REMEMBERED_CONNECTIONS", 20)
-    script, audit, sizes = greeted(), Audit(), []
+    script, audit, sizes = greeted(), TrafficAudit(), []
     tracemalloc.start()
     try:
         for count in (100, 400):

@@ -7,7 +7,7 @@ from servecheck.reference.dspk.transport import OFL_HELLO, OflHello
 from servecheck.spec.dspk.layouts import OflKind, Op
 from servecheck.vectors.dspk.script import Script, rows
 from tests.live.support import write_capture
-from tests.live.test_wiretap import ofl, tcp
+from tests.live.test_pairing import ofl, tcp
 
 TITLES = [
     title

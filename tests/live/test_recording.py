@@ -11,7 +11,7 @@ import threading
 import pytest
 
 from servecheck.conformance.dspk.live import background
-from servecheck.conformance.dspk.live.audit import Audit
+from servecheck.conformance.dspk.live.audit import TrafficAudit
 from servecheck.conformance.dspk.live.recorder import Recorder
 from servecheck.reference.dspk import codec
 from servecheck.reference.dspk.capture import CaptureWriter, Exchange, read_capture
@@ -35,7 +35,7 @@ def exchanges_in(path):
 
 def record(path, exchanges):
     warnings = []
-    with contextlib.closing(Recorder(Audit(), path, print, warnings.append)) as recorder:
+    with contextlib.closing(Recorder(TrafficAudit(), path, print, warnings.append)) as recorder:
         for exchange in exchanges:
             recorder.add(exchange)
     return recorder, warnings
@@ -133,9 +133,9 @@ def test_a_pipe_that_stays_stalled_ends_the_capture_but_not_the_judging(tmp_path
 
 @pytest.mark.parametrize("stalled", ["stdout", "judge"])
 def test_stalled_printing_or_judging_delays_no_round(stalled):
-    released, audit = threading.Event(), Audit()
+    released, audit = threading.Event(), TrafficAudit()
     if stalled == "judge":
-        audit.add = lambda *given: (released.wait(), Audit.add(audit, *given))[1]
+        audit.add = lambda *given: (released.wait(), TrafficAudit.add(audit, *given))[1]
     recorder = Recorder(audit, None, lambda line: released.wait(), print)
     recorder.add(Exchange(9, b"junk"))  # this gives a finding to print
     with (

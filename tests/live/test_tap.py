@@ -15,7 +15,7 @@ from servecheck.reference.dspk.worker import Worker
 from servecheck.spec.dspk.layouts import Op
 from tests.live.engine import drive, workload
 from tests.live.support import TINY, bare_listener, broken, dial, tap_command, tapped
-from tests.live.test_wiretap import RDMA, handshake
+from tests.live.test_pairing import RDMA, handshake
 from tests.support import rules_with, servecheck
 
 

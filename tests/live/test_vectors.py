@@ -42,7 +42,7 @@ def test_the_worker_judge_accepts_each_conversation(vector):
 def test_the_judges_give_each_verdict(vector):
     audit = audited(map(Exchange.from_json, vector.input["capture"]))
     assert dict(audit.counts) == dict.fromkeys(vector.expect["broken"], 1)
-    assert not audit.shortfall
+    assert not audit.why_inconclusive
     assert set(vector.rules) <= audit.exercised
 
 

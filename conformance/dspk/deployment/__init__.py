@@ -1,7 +1,9 @@
-"""Whether a worker is fit to deploy. docs/fitness.md explains the methods.
+"""Whether a worker is fit to deploy: `servecheck bench` and `servecheck parity`. docs/fitness.md explains the methods.
 
-Both checks reach a worker over a `line`, which times and judges each exchange, and send it an `engine`'s traffic.
-`bench` holds the times against a deadline. For parity, `trials` gets drafts for the same requests from two workers,
-or `replay` from a worker and a capture; `rounding` measures each difference against the workers' own noise, and
-`parity` says whether, and in which of the `regions` of the traffic, the differences are beyond it.
+Both talk to a worker over a `timed_connection`, and send it the traffic of a simulated `engine`. `bench` compares the
+round-trip times with a deadline.
+
+`parity` collects `compared_drafts`, from two workers (`episodes`) or from a worker and a capture (`replay`).
+`differences` measures how far apart they are, next to each worker's own rounding noise. `evidence` decides whether
+that is more than noise, and in which `regions` of the traffic.
 """

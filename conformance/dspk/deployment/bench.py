@@ -1,81 +1,107 @@
-"""Timing a worker in every batch shape, and holding the times against the deadline."""
+"""Timing a worker in every batch shape, and comparing the times with the engine's deadline."""
 
-import math
 import random
 import time
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from servecheck.conformance.dspk.deployment.engine import Engine
-from servecheck.conformance.dspk.deployment.timed_connection import Line
+from servecheck.conformance.dspk.deployment.engine import SimulatedEngine
+from servecheck.conformance.dspk.deployment.timed_connection import TimedConnection
 from servecheck.conformance.dspk.entries import Planned
 from servecheck.conformance.dspk.live.timings import Timeline, Timings
 from servecheck.conformance.dspk.session import Session
-from servecheck.conformance.results import CaseResult, Status
+from servecheck.conformance.results import CaseResult, Report, Status
 from servecheck.reference.dspk.messages import APPLIED
+from servecheck.reference.dspk.profile import load_profile
 from servecheck.reference.findings import Finding
 from servecheck.reference.text import counted
 
 DEADLINE = "dspk.deployment.deadline"
-WARM_UP_ROUNDS = 3
+WARM_UP_ROUNDS, DEFAULT_ROUNDS = 3, 100
+GIVE_UP_SECONDS = 10
+"""A run of the default length ends after this long if it can no longer pass."""
+_ROUNDS_PER_MISS = 100
+"""The rule is about the p99, so one round in this many may be late or fail."""
 
 
-class Shape(NamedTuple):
+class BatchShape(NamedTuple):
+    kind: str
     requests: int
-    rows: int
-    """Of each request."""
-    kind: str = "decode"
+    rows_each: int
 
     def __str__(self) -> str:
-        each = f"{counted(self.requests, 'request')} of {counted(self.rows, 'row')}"
-        return {"decode": each, "prefill": f"a prefill of {counted(self.rows, 'row')}", "ping": "PING"}[self.kind]
+        rows = counted(self.rows_each, "row")
+        decode = f"{counted(self.requests, 'request')} of {rows}"
+        return {"decode": decode, "prefill": f"a prefill of {rows}", "ping": "PING"}[self.kind]
 
 
-PING = Shape(0, 0, "ping")
+PING = BatchShape("ping", 0, 0)
 
 
-def shapes_of(session: Session) -> list[Shape]:
-    """Every batch size up to 4 and the powers of two above, with as many rows as a round can accept; and a prefill."""
+def shapes_of(session: Session) -> list[BatchShape]:
+    """Decode rounds of 1 to N + 1 rows, for 1 to 4 requests, powers of two and the largest batch; and a prefill."""
     sizes = {3, session.batch, *(1 << power for power in range(session.batch.bit_length()))}
-    longest = min(session.window, session.terms.max_model_len)
+    window = min(session.window, session.terms.max_model_len)
     decodes = [
-        Shape(requests, rows)
+        BatchShape("decode", requests, rows)
         for requests in sorted(sizes)
-        for rows in range(1, min(session.num_spec + 1, longest) + 1)
+        for rows in range(1, min(session.num_spec + 1, window) + 1)
         if requests <= session.batch and requests * rows <= session.step_rows
     ]
-    return [*decodes, Shape(1, min(longest, session.step_rows), "prefill")]
+    return [*decodes, BatchShape("prefill", 1, min(window, session.step_rows))]
 
 
 @dataclass
-class Measured:
+class ShapeTimings:
     warm_up: Timings = field(default_factory=Timings)
     round_trips: Timings = field(default_factory=Timings)
     reported: Timings = field(default_factory=Timings)
-    """The worker's own account of its time."""
+    """The times that the worker itself reports, in the `worker_us` field of its replies."""
 
 
 class Bench:
-    """The shapes take turns in a random order, so that a slow spell of the machine falls on all alike."""
+    """Times the shapes in turn, in a random order, so that a slow period of the machine affects all of them alike."""
 
-    def __init__(self, line: Line, deadline_ms: float, seed: int) -> None:
-        self.line, self.deadline_ms = line, deadline_ms
-        self.shapes: dict[Shape, Measured] = defaultdict(Measured)
+    def __init__(self, worker: TimedConnection, deadline_ms: float) -> None:
+        self.worker, self.deadline_ms = worker, deadline_ms
+        self.shapes: dict[BatchShape, ShapeTimings] = {}
         self.timeline = Timeline()
         self.seconds = self.warm_up_seconds = 0.0
-        self._random = random.Random(seed)
-        self._engine: Engine | None = None
-        self._filled_at: int | None = None
+        self._random = random.Random(worker.settings.seed)
+        self._engine: SimulatedEngine
+        self._filled_after_losses: int | None = None
+        """The connection's `lost_sessions` when the slots were last filled."""
 
-    def run(self, session: Session | None) -> Iterator[int]:
-        """Warms up, and then goes on for ever. After each request, yields the rounds that all shapes have had.
+    def run(self, rounds: int | None, duration: float | None, show: Callable[[float], None], *, ping: bool) -> Report:
+        """Time so many rounds of each shape, or go on for so many seconds. `show` gets the share that is done."""
+        report, profile = Report(self.worker.settings), load_profile(self.worker.settings.profile)
+        with self.worker.reporting(report):
+            if ping:
+                self.worker.prepare(profile)
+            else:
+                self._engine = SimulatedEngine(self.worker.discover(profile).terms, self._random)
+                self.worker.new_session()
+            self.shapes = {shape: ShapeTimings() for shape in ([PING] if ping else shapes_of(self.worker.session))}
+            for done in self._rounds():
+                show(share := self.seconds / duration if duration else done / (rounds or DEFAULT_ROUNDS))
+                if done and (share >= 1 or (not (rounds or duration) and self._is_hopeless())):
+                    break
+        if any(each.warm_up.rounds for each in self.shapes.values()):
+            worst_first = sorted(self.shapes.items(), key=lambda item: -self.missed(item[1].round_trips))
+            report.cases += [self._case(shape, each.round_trips) for shape, each in worst_first]
+        return report
 
-        Without a session it sends PINGs.
-        """
-        self._engine = Engine(session.terms, self._random) if session else None
-        self.shapes = {shape: Measured() for shape in (shapes_of(session) if session else [PING])}
+    def missed(self, timings: Timings) -> int:
+        """How many of these rounds were late or failed."""
+        return timings.later_than(self.deadline_ms) + timings.failed
+
+    def _is_hopeless(self) -> bool:
+        too_many = (self.missed(each.round_trips) > DEFAULT_ROUNDS // _ROUNDS_PER_MISS for each in self.shapes.values())
+        return self.seconds > GIVE_UP_SECONDS and any(too_many)
+
+    def _rounds(self) -> Iterator[int]:
+        """Warm up, then time rounds without end. After each one, yield how many rounds every shape has had."""
         shapes, began = list(self.shapes), time.monotonic()
         for shape in shapes * WARM_UP_ROUNDS:
             self.shapes[shape].warm_up.add(self._round(shape)[0])
@@ -93,57 +119,36 @@ class Bench:
                 self.seconds, rounds = time.monotonic() - began, rounds + (shape is shapes[-1])
                 yield rounds
 
-    def _round(self, shape: Shape) -> tuple[float | None, float]:
-        """The round trip, or None if it brought no answer, and the worker's own time."""
-        if self._engine is None:
-            ms, body = self.line.ping()
+    def _round(self, shape: BatchShape) -> tuple[float | None, float]:
+        """The round trip in milliseconds, or None if the round failed; and the time that the worker reports."""
+        if shape is PING:
+            ms, body = self.worker.ping()
             return None if body is None else ms, 0
-        engine, session = self._engine, self.line.session
-        if self._filled_at != self.line.restarts:
-            self._filled_at = self.line.restarts
+        engine, session = self._engine, self.worker.session
+        if self._filled_after_losses != self.worker.lost_sessions:
+            self._filled_after_losses = self.worker.lost_sessions
             prefill = next(each for each in self.shapes if each.kind == "prefill")
             for slot in range(session.batch):
-                self.shapes[prefill].warm_up.add(
-                    self._step([engine.prefill(slot, prefill.rows, engine.any_position())])[0]
-                )
+                entries = [engine.prefill(slot, prefill.rows_each, engine.any_position())]
+                self.shapes[prefill].warm_up.add(self._step(entries)[0])
         slots = self._random.sample(range(session.batch), shape.requests)
         if shape.kind == "prefill":
-            return self._step([engine.prefill(slots[0], shape.rows, engine.any_position())])
-        return self._step([engine.decode(slot, shape.rows) for slot in slots])
+            return self._step([engine.prefill(slots[0], shape.rows_each, engine.any_position())])
+        return self._step([engine.decode(slot, shape.rows_each) for slot in slots])
 
     def _step(self, entries: list[Planned]) -> tuple[float | None, float]:
-        session = self.line.session
-        ms, reply = self.line.step(session.build(*entries, step_id=session.seq))
+        ms, reply = self.worker.step(self.worker.session.build(*entries, step_id=self.worker.session.seq))
         if reply is None or any(result.status not in APPLIED for result in reply.entries):
             return None, 0
         return ms, reply.header.worker_us / 1000
 
-    def missed(self, timings: Timings) -> int:
-        return timings.later_than(self.deadline_ms) + timings.failed
-
-    def misses_for_certain(self, rounds: int) -> bool:
-        """Whether a shape's p99 will miss the deadline, however well the rest of this many rounds go."""
-        return any(self.missed(each.round_trips) > _spare(rounds) for each in self.shapes.values())
-
-    def cases(self) -> list[CaseResult]:
-        """One for each shape, the worst first."""
-        ranked = sorted(self.shapes.items(), key=lambda item: -self.missed(item[1].round_trips))
-        return [self._case(shape, measured.round_trips) for shape, measured in ranked]
-
-    def _case(self, shape: Shape, timings: Timings) -> CaseResult:
-        name = f"{shape.requests}x{shape.rows}" if shape.kind == "decode" else shape.kind
+    def _case(self, shape: BatchShape, timings: Timings) -> CaseResult:
+        name = f"{shape.requests}x{shape.rows_each}" if shape.kind == "decode" else shape.kind
         case = CaseResult(f"{DEADLINE}[{name}]", (DEADLINE,), Status.PASSED if timings.rounds else Status.NOT_RUN)
-        if self.missed(timings) > _spare(timings.rounds):
-            late, failed = timings.later_than(self.deadline_ms), timings.failed
+        if self.missed(timings) > timings.rounds // _ROUNDS_PER_MISS:
             got = [f"{timings.percentile(99):g} ms"] if timings.counts else []
-            got += [f"{late} of {timings.rounds} late"] * bool(late)
-            got += [f"{failed} of {timings.rounds} without an answer"] * bool(failed)
-            case.findings = (
-                Finding(DEADLINE, f"a p99 of at most {self.deadline_ms:g} ms", ", ".join(got), str(shape)),
-            )
+            misses = {"late": timings.later_than(self.deadline_ms), "without an answer": timings.failed}
+            got += [f"{count} of {timings.rounds} {how}" for how, count in misses.items() if count]
+            expected = f"a p99 of at most {self.deadline_ms:g} ms"
+            case.findings = (Finding(DEADLINE, expected, ", ".join(got), str(shape)),)
         return case
-
-
-def _spare(rounds: int) -> int:
-    """How many of these rounds lie above their p99."""
-    return rounds - math.ceil(rounds * 99 / 100)

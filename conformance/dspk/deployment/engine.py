@@ -1,4 +1,4 @@
-"""Entries as an engine makes them: a prefill for each new request, then decode rounds with a rollback now and then."""
+"""STEP entries like a real engine's: a prefill for each new request, then decode rounds with an occasional rollback."""
 
 import random
 from dataclasses import dataclass
@@ -7,12 +7,14 @@ from servecheck.conformance.dspk.entries import ROW_IDS, Planned, entry
 from servecheck.reference.dspk.messages import Terms
 
 _ROLLBACK_SHARE = 0.15
-_DRAWN_SHARE = 0.75
-"""Of the requests in a sampled session. The others are greedy, as those with a temperature of 0 are."""
+_SAMPLED_SHARE = 0.75
+"""The share of a sampled session's requests that ask for sampling. The rest are greedy, as at a temperature of 0."""
 
 
 @dataclass
 class _Request:
+    """The request that occupies a slot. The worker holds its rows for the positions from `start` up to `end`."""
+
     generation: int
     seed: int
     mask: int
@@ -20,32 +22,32 @@ class _Request:
     end: int
 
 
-class Engine:
+class SimulatedEngine:
     def __init__(self, terms: Terms, source: random.Random) -> None:
         self._terms, self._random = terms, source
         self._requests: dict[int, _Request] = {}
 
     def any_position(self) -> int:
-        """Half of them even over the model's length, and half over its orders of magnitude."""
+        """A random position, drawn uniformly half of the time and log-uniformly otherwise, so low ones occur too."""
         longest = self._terms.max_model_len
         return self._random.choice((self._random.randrange(longest), int(longest ** self._random.random()) - 1))
 
     def prefill(self, slot: int, rows: int, first_pos: int) -> Planned:
-        """A new request takes the slot."""
+        """The first entry of a new request, which replaces the one in the slot."""
         rows = min(rows, self._terms.max_model_len)
         first_pos = min(first_pos, self._terms.max_model_len - rows)
         generation = (self._requests[slot].generation + 1) % (1 << 32) if slot in self._requests else 1
-        mask = int(self._terms.sampled and self._random.random() < _DRAWN_SHARE)
+        mask = int(self._terms.sampled and self._random.random() < _SAMPLED_SHARE)
         self._requests[slot] = _Request(generation, self._random.getrandbits(63), mask, first_pos, first_pos)
         return self._entry(slot, rows, first_pos, new_gen=True)
 
     def decode(self, slot: int, rows: int) -> Planned:
-        """The rows of the positions that a round has accepted. At the model's length, a request rolls back."""
-        request, back = self._requests[slot], 0
+        """An entry that appends rows to the slot's request. At `max_model_len` it overwrites the last rows instead."""
+        request, rolled_back = self._requests[slot], 0
         if self._random.random() < _ROLLBACK_SHARE:
-            back = min(self._random.randint(1, self._terms.num_spec), request.end - request.start - 1)
+            rolled_back = min(self._random.randint(1, self._terms.num_spec), request.end - request.start - 1)
         rows = min(rows, self._terms.max_model_len)
-        first_pos = min(request.end - back, self._terms.max_model_len - rows)
+        first_pos = min(request.end - rolled_back, self._terms.max_model_len - rows)
         return self._entry(slot, rows, first_pos, k_window=min(self._terms.num_spec, 255))
 
     def _entry(self, slot: int, rows: int, first_pos: int, *, new_gen: bool = False, k_window: int = 0) -> Planned:

@@ -1,215 +1,118 @@
-"""Whether two workers differ by more than rounding, and where.
+"""One run of `servecheck parity`: how many drafts it collects, and the verdict on them."""
 
-Rounding may move a draft far, but seldom. So each sign of a difference is a count: how many drafts differ by more than
-HEADROOM times some size, against how many twins differ by more than that size. It is taken for each value, at several
-sizes, in the whole traffic and in each region. One that is beyond chance by ODDS to 1 proves a difference.
-"""
-
+import contextlib
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
 
-import numpy as np
-
-from servecheck.conformance.dspk.deployment.regions import Region, regions_of
-from servecheck.conformance.dspk.deployment.rounding import HEADROOM, SCORES, Differences, Floats, Gaps, widest
-from servecheck.conformance.dspk.drafts.distance import Value, mask_of, shown
-from servecheck.conformance.evidence.sequential import ODDS
-from servecheck.reference.findings import Finding, Message
+from servecheck.conformance.cases import CannotRun
+from servecheck.conformance.dspk.deployment.compared_drafts import DraftPool, require_same_shape
+from servecheck.conformance.dspk.deployment.differences import Differences
+from servecheck.conformance.dspk.deployment.episodes import Episodes
+from servecheck.conformance.dspk.deployment.evidence import MIN_DRAFTS, PARITY, Evidence
+from servecheck.conformance.dspk.deployment.replay import CaptureReplay
+from servecheck.conformance.dspk.deployment.timed_connection import TimedConnection
+from servecheck.conformance.dspk.driver.link import is_must
+from servecheck.conformance.results import CaseResult, Report, Status
+from servecheck.conformance.settings import Settings
+from servecheck.reference.dspk.messages import Hello
+from servecheck.reference.dspk.profile import load_profile
+from servecheck.reference.errors import InputError, UsageError
+from servecheck.reference.progress import Progress
 from servecheck.reference.text import counted
 
-PARITY = "dspk.deployment.parity"
-FEWEST_DRAFTS = 30
-"""With fewer, a difference could not be told from chance."""
-_PROOF, _HINT = math.log(ODDS), math.log(100)
-_SIZES = {1: (0.3, 0.6), 2: (0.05, 0.35), 4: (0.015, 0.15), 12: (0.002, 0.1)}
-"""In units of the typical noise: the least share of drafts that rounding is taken to move so far, and the largest share
-that the twins of the worker under test can vouch for."""
-_FLIPS = 0.15, 0.5
-"""The same for flipped tokens, where there are no margins."""
-_LEAST_SHARPER = {Value.Q: (0.01, 1 / 3), Value.MARGIN: (0.02, 1 / 5)}
-"""The share by which scores may lean one way: at least this, and this much for each unit of noise."""
+DRAFTS_FROM_WORKER, DRAFTS_FROM_FILE = 900, 5000
+CHECKPOINTS = 1 / 4, 1, 2, 4
+"""When to evaluate the drafts from two workers, as multiples of the number asked for. The run stops at the first
+checkpoint if the workers differ in all parts of the traffic, and at a later one unless the result is still unclear."""
+_MAX_SKIPPED, _MAX_SKIPPED_OF_CAPTURE = 0.01, 0.5
+"""The share of drafts that may be impossible to compare. A capture has more, after each reply that was lost."""
 
 
-@dataclass(frozen=True)
-class Sign:
-    """One way to count. Each array says whether it holds of a trial."""
+class ParityRun:
+    def __init__(self, settings: Settings, progress: Progress, warn: Callable[[str], None]) -> None:
+        self.pool = DraftPool()
+        self.evidence: Evidence | None = None
+        """The evaluation of the pool, or None if it has no draft."""
+        self._worker, self._profile = TimedConnection(settings), load_profile(settings.profile)
+        self._progress, self._warn = progress, warn
 
-    value: Value
-    what: str
-    compared: Region
-    hits: Region
-    limits: Floats
-    """What a hit exceeds."""
-    shares: tuple[float, float] = (0.5, 0.5)
-    own: Region | None = None
-    trusted_own: Region | None = None
-
-    def chance(self, region: Region) -> float:
-        """The share of hits that rounding accounts for."""
-        region, (least, most) = region & self.compared, self.shares
-        if self.own is None or self.trusted_own is None:
-            return least
-        headroom = HEADROOM if self.value is Value.TOKENS else 1
-        own, trusted = (headroom * float(each[region].mean()) for each in (self.own, self.trusted_own))
-        return min(max(least, trusted, min(own, most)), 1)
-
-    def evidence(self, region: Region) -> float:
-        """The log of the odds against rounding."""
-        if not (count := int((region & self.compared).sum())):
-            return 0.0
-        return _contrast(int((region & self.hits).sum()), count, self.chance(region) * count, count)
-
-
-def _contrast(hits: float, count: int, other_hits: float, other_count: int) -> float:
-    """The log likelihood ratio for the first share being the larger, against both being the same."""
-
-    def fit(hits: float, count: int) -> float:
-        return sum(part * math.log(part / count) for part in (hits, count - hits) if part > 0)
-
-    if hits * other_count <= other_hits * count:
-        return 0.0
-    return fit(hits, count) + fit(other_hits, other_count) - fit(hits + other_hits, count + other_count)
-
-
-class Parity:
-    def __init__(self, differences: Differences) -> None:
-        self.differences = differences
-        self._all: Region = np.ones(len(differences.trials), np.bool_)
-        self._regions = regions_of(differences.trials, differences.window)
-        self._signs = [*self._size_signs(slice(None)), *self._lean_signs()]
-        self._evidence = [
-            max(sign.evidence(region) for region in (self._all, *self._regions.values())) for sign in self._signs
-        ]
-
-    def _size_signs(self, positions: slice) -> Iterator[Sign]:
-        for value, gaps in self.differences.gaps.items():
-            between, own, trusted_own = Gaps(*(widest(each[:, positions]) for each in gaps))
-            compared = ~np.isnan(between)
-            if value is Value.MARGIN:  # with one side's margins, a draft without a flip has no gap
-                compared |= ~np.isnan(own) | ~np.isnan(trusted_own)
-            for size, shares in _SIZES.items() if value in SCORES else [(0, _FLIPS)]:
-                noise = size * self.differences.noise[value]
-                limits, what = HEADROOM * noise, "differences" if size else "flips"
-                yield Sign(value, what, compared, between > limits, limits, shares, own > noise, trusted_own > noise)
-
-    def _lean_signs(self) -> Iterator[Sign]:
-        """Rounding has no direction, so a small but steady one shows long before its size does."""
-        sharper = self.differences.sharper
-        drawn = np.array([bool(mask_of(trial.draft)) for trial in self.differences.trials])
-        # Where the rows have no say, the same few margins come again and again, and round the same way each time.
-        varies = np.array([trial.draft.margin != trial.twin.margin for trial in self.differences.trials])
-        for value, (least, per_noise) in _LEAST_SHARPER.items():
-            compared = ~np.isnan(sharper) & (drawn if value is Value.Q else varies)
-            limits = np.maximum(least, per_noise * self.differences.noise[value])
-            yield Sign(value, "sharper", compared, compared & (sharper > limits), limits)
-            yield Sign(value, "flatter", compared, compared & (-sharper > limits), limits)
-
-    @property
-    def log10_odds(self) -> float:
-        """Against rounding, by the strongest sign."""
-        return max(self._evidence) / math.log(10)
-
-    @property
-    def differs(self) -> bool:
-        return max(self._evidence) >= _PROOF
-
-    @property
-    def differs_everywhere(self) -> bool:
-        """Whether there is nothing left to locate."""
-        return self.differs and not self._located[1]
-
-    @property
-    def is_open(self) -> bool:
-        """Whether more drafts might prove a difference."""
-        return _HINT <= max(self._evidence) < _PROOF
-
-    @property
-    def is_identical(self) -> bool:
-        return not any((gaps.between > 0).any() for gaps in self.differences.gaps.values())
-
-    @cached_property
-    def values(self) -> list[Value]:
-        """Those that differ. Once one is proved to, a weaker sign will do for the others."""
-        least = _PROOF / 2 if self.differs else math.inf
-        return list(dict.fromkeys(s.value for s, e in zip(self._signs, self._evidence, strict=True) if e >= least))
-
-    @cached_property
-    def _strongest(self) -> Sign:
-        return self._signs[int(np.argmax(self._evidence))]
-
-    @cached_property
-    def _located(self) -> tuple[Region, list[str]]:
-        """Narrows the traffic down, as long as what is cut off shows no difference."""
-        sign, inside, words = self._strongest, self._all, list[str]()
-        while True:
-            splits = {name: self._split(inside, region) for name, region in self._regions.items()}
-            telling = sorted((name for name in splits if splits[name] >= _PROOF / 2), key=lambda name: -splits[name])
-            for name in telling:
-                if self._is_rounding(inside & ~self._regions[name], list(Value)):
-                    inside = inside & self._regions[name]
-                    # A narrower region makes a wider one needless.
-                    words = [each for each in words if (self._regions[name] & ~self._regions[each]).any()] + [name]
-                    break
+    def run(self, trusted: str | Path, drafts: int | None) -> Report:
+        """Compare the worker with the worker at a URL, or with a capture. A run that ends early reports what it has."""
+        report = Report(self._worker.settings, targets={"trusted": str(trusted)}, private=isinstance(trusted, Path))
+        with self._worker.reporting(report):
+            if isinstance(trusted, Path):
+                self._compare_with_capture(trusted, drafts or DRAFTS_FROM_FILE)
             else:
-                return inside & sign.compared, [f"only {name}" for name in words] or [
-                    f"most {name}" for name in telling[:1]
-                ]
+                other = TimedConnection(replace(self._worker.settings, worker=trusted), "trusted worker")
+                with contextlib.closing(other):
+                    self._compare_with_worker(other, drafts or DRAFTS_FROM_WORKER)
+        report.cases.append(case := CaseResult(PARITY, (PARITY,)))
+        evidence = self._evaluate()
+        if evidence and evidence.differs:
+            case.outcome, case.findings = Status.PASSED, (evidence.finding(),)
+        elif evidence and not (report.errors or report.interrupted):
+            if len(self.pool.compared) < MIN_DRAFTS and not evidence.is_identical:
+                case.reason = f"it takes at least {MIN_DRAFTS} drafts to tell rounding from a fault"
+            elif evidence.is_unclear:
+                case.reason = "the differences suggest more than rounding, but do not prove it"
+            case.outcome = Status.UNDECIDED if case.reason else Status.PASSED
+            if case.reason:
+                report.errors.append(f"{case.reason}; compare more drafts")
+        return report
 
-    def _is_rounding(self, region: Region, values: list[Value]) -> bool:
-        """Not just short of proof, but with no hint of a difference."""
-        hint = max((sign.evidence(region) for sign in self._signs if sign.value in values), default=0)
-        return hint < _HINT / 2 and all((self.differences.ratio(each, region) or 0) < HEADROOM for each in values)
+    def _evaluate(self) -> Evidence | None:
+        evaluated = len(self.evidence.differences.compared) if self.evidence else 0
+        if len(self.pool.compared) > evaluated:
+            self.evidence = Evidence(Differences(list(self.pool.compared), self._profile, self._worker.session.window))
+        return self.evidence
 
-    def _split(self, inside: Region, region: Region) -> float:
-        sign = self._strongest
-        one, other = inside & region & sign.compared, inside & ~region & sign.compared
-        return _contrast(int(sign.hits[one].sum()), int(one.sum()), int(sign.hits[other].sum()), int(other.sum()))
+    def _compare_with_worker(self, trusted: TimedConnection, drafts: int) -> None:
+        worker, hello = self._worker, trusted.discover(self._profile).facts.hello
+        require_same_shape(worker.discover(self._profile, trusted.name).facts.hello, hello, "the trusted worker")
+        self._warn_of_other_identities(hello)
+        if worker.reaches_same_worker(trusted):
+            raise CannotRun(f"{worker.address} and {trusted.address} lead to one worker, which agrees with itself")
+        episodes = Episodes(worker, trusted)
+        for multiple in CHECKPOINTS:
+            with self._progress("comparing drafts", max(multiple, 1) * drafts) as advance:
+                advance(self.pool.requested)
+                while (before := self.pool.requested) < math.ceil(multiple * drafts):
+                    episodes.run_one(self.pool)
+                    advance(self.pool.requested - before)
+            evidence = self._evaluate()
+            if not evidence or (evidence.differs_everywhere if multiple < 1 else not evidence.is_unclear):
+                break
+        self._require_enough_compared(_MAX_SKIPPED)
+        if broken := next(filter(is_must, trusted.audit.counts), None):
+            raise CannotRun(f"{trusted.name} itself breaks {broken}: {trusted.audit.findings[broken][0]}")
 
-    @cached_property
-    def where(self) -> list[str]:
-        """Where the two part, in phrases such as `only past position 16384`."""
-        if not self.differs:
-            return []
-        inside, words = self._located
-        measured = {sign.value for sign in self._signs if sign.compared.any()}
-        if len(self.values) == 1 < len(measured) and self._is_rounding(inside, [*measured - {*self.values}]):
-            words = [f"only in {self.values[0]}", *words]
-        by_position = [
-            max(sign.evidence(inside) for sign in self._size_signs(slice(at, at + 1)))
-            for at in range(self.differences.depth)
-        ]
-        first = next(at for at, evidence in enumerate([*by_position, _HINT]) if evidence >= _HINT / 2)
-        if first and max(by_position) >= _PROOF:
-            words = [*words, f"only from draft position {first} on"]
-        return words if any(each.startswith("only") for each in words) else ["throughout", *words]
+    def _compare_with_capture(self, path: Path, drafts: int) -> None:
+        if path.exists() and not path.is_file():
+            raise UsageError(f"{path} is not a file; a capture is read more than once, so it cannot be a pipe")
+        try:
+            replay = CaptureReplay(path, drafts)
+            self._worker.discover(replay.profile(self._profile), str(path))
+            self._warn_of_other_identities(replay.hello)
+            with self._progress(f"replaying {path}", 2 * path.stat().st_size) as advance:
+                replay.run(self._worker, self.pool, advance)
+        except InputError as error:  # its exit code is 1, which here would mean that the worker differs
+            raise CannotRun(str(error)) from None
+        if replay.stopped_at:
+            self._warn(f"{path} was compared up to line {replay.stopped_at}; raise --drafts to compare more")
+        self._require_enough_compared(_MAX_SKIPPED_OF_CAPTURE)
 
-    def finding(self) -> Finding:
-        sign, (inside, _) = self._strongest, self._located
-        if sign.evidence(inside) < _PROOF:
-            inside = max(self._regions.values(), key=sign.evidence, default=inside) & sign.compared
-        limit, share = float(np.median(sign.limits[inside])), sign.chance(inside)
-        what = {
-            "differences": f"a {sign.value} that differs by more than {limit:.2g}",
-            "flips": "another token",
-        }.get(sign.what, f"a {sign.value} that is {sign.what} by more than {limit:.1%}")
-        got = f"{int(sign.hits[inside].sum())} of {int(inside.sum())}"
-        got += self._temperature(inside)
-        values = ", ".join(self.values)
-        where = f"they part in {values}: " * (f"only in {values}" not in self.where) + ", ".join(self.where)
-        expected = f"{what} in at most {share:.{int(share < 0.01)}%} of the drafts, as rounding gives"
-        return Finding(PARITY, expected, got, where, exchange=self._example(int((sign.hits & inside).argmax())))
+    def _warn_of_other_identities(self, trusted: Hello) -> None:
+        own = self._worker.session.facts.hello
+        if (own.drafter_identity, own.markov_identity) != (trusted.drafter_identity, trusted.markov_identity):
+            self._warn("the two drafters state different identities; comparing their drafts anyway")
 
-    def _temperature(self, inside: Region) -> str:
-        leans = [sign for sign in self._signs if sign.what in ("sharper", "flatter")]
-        if (lean := max(leans, key=lambda sign: sign.evidence(inside))).evidence(inside) < _PROOF:
-            return ""
-        share = float(np.median(self.differences.sharper[inside & lean.compared]))
-        return f", with scores that lie {(2 + share) / (2 - share):.3g} times as far apart, as at another temperature"
-
-    def _example(self, number: int) -> tuple[Message, ...]:
-        place, trusted, draft, *_ = self.differences.trials[number]
-        rows = counted(len(draft.window), "row")
-        title = f"for example {place.where}, with {rows} before position {draft.entry.anchor_pos}"
-        return tuple(map(Message, (title, f"trusted: {shown(trusted)}", f"worker:  {shown(draft)}")))
+    def _require_enough_compared(self, max_skipped_share: float) -> None:
+        if not self.pool.requested:
+            raise CannotRun("there is no draft to compare")
+        if self.pool.skipped > max_skipped_share * self.pool.requested:
+            raise CannotRun(
+                f"{self.pool.skipped} of {counted(self.pool.requested, 'draft')} could not be compared: "
+                "one side gave none, or its window had another size"
+            )

@@ -1,6 +1,6 @@
-"""Traffic that others make, on its way to the judges.
+"""Judging the traffic between someone else's client and worker, live or from a capture.
 
-`relay` passes the bytes on, `splitting` finds the messages in them and `pairing` makes exchanges of those. `capture`
-stores exchanges, `audit` has them judged, `statistics` counts them with their `timings`, and `dump` reads loose frames
-from a file.
+`relay` forwards the bytes. `splitting` cuts each direction into messages, and `pairing` matches requests with replies
+to form exchanges. `recorder` passes those to the capture file, to `audit`, which checks the rules, and to `statistics`.
+It does so on `background` threads. `timings` holds round-trip times, and `dump` reads frames for `servecheck decode`.
 """

@@ -1,4 +1,4 @@
-"""Reading frames from a file in any of the forms that people keep them in."""
+"""Reading DSPK frames from raw bytes or hex text, for `servecheck decode`."""
 
 import codecs
 from collections.abc import Iterator
@@ -33,7 +33,7 @@ class Dumped(NamedTuple):
     envelope: OflHeader | None
     payload: bytes
     problem: str = ""
-    """Set on the last one, if the bytes end inside it."""
+    """Why the message is incomplete or unreadable, if it is. No message follows such a one."""
 
     @property
     def is_frame(self) -> bool:
@@ -44,7 +44,7 @@ class Dumped(NamedTuple):
 
     @property
     def is_reply(self) -> bool:
-        """Without an ofl header it is told from the frame alone, in which an empty PING looks the same both ways."""
+        """Without an ofl header, the frame's shape decides. A PING looks the same both ways and counts as a request."""
         if self.envelope:
             return self.envelope.kind in (OflKind.HELLO_ANSWER, OflKind.RESPONSE)
         if len(self.payload) < codec.HEADER.size:
@@ -54,25 +54,19 @@ class Dumped(NamedTuple):
             return True
         if header.op == Op.STEP:
             return _step_is_reply(body)
-        sizes: dict[int, bool] = {
-            Op.HELLO: header.body_len == codec.HELLO_REPLY.size,
-            Op.RESET: not header.body_len,
-            Op.STATS: header.body_len > 0,
-        }
-        return sizes.get(header.op, False)
+        reply_sizes: dict[int, int] = {Op.HELLO: codec.HELLO_REPLY.size, Op.RESET: 0}
+        return header.body_len > 0 if header.op == Op.STATS else header.body_len == reply_sizes.get(header.op)
 
 
 def _step_is_reply(body: memoryview) -> bool:
-    """Where a request has step_flags (0 to 3), a reply has num_spec; so the lengths decide, if they can."""
-    if len(body) < codec.STEP_HEADER.size:
+    """Tries to decode the body as a request, then as a reply."""
+    if len(body) < codec.STEP_HEADER.size or not codec.read_step(body)[1]:
         return False
-    if not codec.read_step(body)[1]:
-        return False
-    reply = codec.REPLY_HEADER.unpack(body)
     try:
         codec.decode_step_reply(body)
     except CodecError:
-        return reply.num_spec > 3
+        # It is neither. A reply has num_spec at the offset where a request has step_flags, which are at most 3.
+        return codec.REPLY_HEADER.unpack(body).num_spec > 3
     return True
 
 
@@ -101,7 +95,7 @@ def read_dump(stream: BufferedReader, name: str) -> Iterator[Dumped]:
         raise InputError(f"{name}: empty, so there is nothing to decode")
     whole = b"".join(data for _, data in lines)
     if len(lines) > 1 and all(data.startswith(_DSPK) for _, data in lines):
-        # A frame on each line, so a wrong body_len in one does not spoil the next.
+        # Each line is a frame. Reading them separately keeps a wrong body_len in one from misaligning the next.
         for number, data in lines:
             yield from (each._replace(place=f"line {number}") for each in _messages(BytesIO(data), ""))
     else:
@@ -117,14 +111,15 @@ def _from_hex(line: str, place: str) -> bytes:
 
 
 def _framing(start: bytes, name: str) -> str:
+    """`ofl`, `tcp`, or an empty string for bare frames."""
     if start.startswith(_OFL):
         return "ofl"
-    # By the magic or, for a frame whose magic is what is wrong, by the version after it.
+    # Look for the magic with and without a length prefix. If it is corrupt, look for the version that follows it.
     for mark, at in ((_DSPK, 0), (_VERSION, len(_DSPK))):
         for framing, skipped in (("", 0), ("tcp", TCP_PREFIX.size)):
             if start.startswith(mark, skipped + at):
                 return framing
-    raise InputError(f"{name}: not a capture, and no DSPK or ofl magic starts it (it starts with {start[:8].hex()})")
+    raise InputError(f"{name}: not a capture, and it has no DSPK or ofl magic (it starts with {start[:8].hex()})")
 
 
 def _messages(stream: IO[bytes], framing: str) -> Iterator[Dumped]:

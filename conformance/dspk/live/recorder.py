@@ -5,9 +5,9 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from servecheck.conformance.dspk.live.audit import OVER_RDMA, Audit
+from servecheck.conformance.dspk.live.audit import OVER_RDMA, TrafficAudit
 from servecheck.conformance.dspk.live.background import BackgroundQueue
-from servecheck.conformance.dspk.live.statistics import Statistics
+from servecheck.conformance.dspk.live.statistics import TrafficStatistics
 from servecheck.reference.dspk.capture import CaptureWriter, Exchange
 from servecheck.reference.text import printable
 from servecheck.spec.rules import Level, find_rule
@@ -21,9 +21,9 @@ class Recorder:
     """
 
     def __init__(
-        self, audit: Audit, capture: Path | None, show: Callable[[str], None], warn: Callable[[str], None]
+        self, audit: TrafficAudit, capture: Path | None, show: Callable[[str], None], warn: Callable[[str], None]
     ) -> None:
-        self.audit, self.statistics = audit, Statistics()
+        self.audit, self.statistics = audit, TrafficStatistics()
         self.errors: list[str] = []
         self._show, self._warn = show, warn
         self._writer = writer = CaptureWriter(capture) if capture else None

@@ -1,4 +1,4 @@
-"""Finding the messages in one direction of a tcp or ofl stream, however its bytes arrive."""
+"""Cutting one direction of a tcp or ofl stream into messages, wherever the packet boundaries fall."""
 
 from typing import NamedTuple
 
@@ -7,16 +7,17 @@ from servecheck.spec.dspk.layouts import MAX_FRAME, OFL_MAGIC, OFL_VERSION
 
 
 class Piece(NamedTuple):
-    """One message. It has either a payload or a problem."""
+    """One message of the stream: its payload, or the problem that makes it unreadable."""
 
     envelope: OflHeader | None
+    """The ofl header, or None over tcp."""
     payload: bytearray | None
     problem: tuple[str, str] | None = None
-    """What was expected, and what came."""
+    """The `expected` and `actual` texts for a finding."""
 
 
 class Splitter:
-    """Holds at most one message, and never more than has arrived. After a problem it finds nothing more."""
+    """Buffers one message at a time, as its bytes arrive. After an invalid header it is `broken`, and of no use."""
 
     def __init__(self, *, ofl: bool) -> None:
         self.broken = False
@@ -29,13 +30,13 @@ class Splitter:
     def between_messages(self) -> bool:
         return self._length is None and not self._buffer
 
-    def shortfall(self) -> tuple[str, str]:
-        """For a stream that ends inside a message: what was expected, and what came."""
+    def truncation(self) -> tuple[str, str]:
+        """The `expected` and `actual` texts for a stream that has ended in the middle of a message."""
         expected = f"a prefix of {self._prefix_size}" if self._length is None else f"the announced {self._length}"
         return f"{expected} bytes", f"{len(self._buffer)} and the end of the stream"
 
     def take(self, data: memoryview) -> tuple[Piece | None, memoryview]:
-        """Read up to the end of the next message. Returns it, if it is whole, and the bytes after it."""
+        """Consume `data` up to the end of the next message. Returns that message, if complete, and the unused bytes."""
         if self._length is None:
             data = self._fill(data, self._prefix_size)
             if len(self._buffer) < self._prefix_size:

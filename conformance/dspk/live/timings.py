@@ -1,27 +1,31 @@
-"""Round-trip times, kept in memory that does not grow with their number."""
+"""Round-trip times, kept as histograms so that memory does not grow with their number."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-MOST_SPANS = 120
+from servecheck.reference.percentiles import percentile
+
+MAX_INTERVALS = 120
 _DIGITS = 3
+_FLOAT_ERROR = 1e-9
 
 
 @dataclass
 class Timings:
-    """Milliseconds, each rounded up to three digits."""
+    """A histogram of times in milliseconds, each rounded up to three significant digits."""
 
     counts: Counter[float] = field(default_factory=Counter)
     failed: int = 0
-    """Rounds that brought no answer. They have no time."""
+    """The rounds that got no usable reply, and so have no time."""
 
     def add(self, ms: float | None) -> None:
+        """Count one round. None stands for a failed one."""
         if ms is None:
             self.failed += 1
             return
         places = _DIGITS - 1 - math.floor(math.log10(max(ms, 0.1)))
-        self.counts[round(math.ceil(ms * 10**places - 1e-9) / 10**places, places)] += 1
+        self.counts[round(math.ceil(ms * 10**places - _FLOAT_ERROR) / 10**places, places)] += 1
 
     def __add__(self, other: "Timings") -> "Timings":
         return Timings(self.counts + other.counts, self.failed + other.failed)
@@ -31,13 +35,7 @@ class Timings:
         return self.counts.total() + self.failed
 
     def percentile(self, percent: int) -> float | None:
-        """The least time that this share of the times do not exceed."""
-        missing = math.ceil(self.counts.total() * percent / 100)
-        for ms in sorted(self.counts):
-            missing -= self.counts[ms]
-            if missing <= 0:
-                return ms
-        return None
+        return percentile(self.counts, percent)
 
     def later_than(self, ms: float) -> int:
         return sum(count for time, count in self.counts.items() if time > ms)
@@ -50,24 +48,25 @@ class Timings:
 
 
 class Timeline:
-    """Timings in equal spans of time. When there are too many, neighbours merge."""
+    """Timings for equal intervals of a run. When the run outgrows MAX_INTERVALS, the intervals double in length."""
 
     def __init__(self) -> None:
-        self.span_seconds = 1 / 16
-        self.spans: dict[int, Timings] = {}
+        self.interval_seconds = 1 / 16
+        self.intervals: dict[int, Timings] = defaultdict(Timings)
 
     def add(self, seconds: float, ms: float | None) -> None:
-        """`seconds` count from the start."""
-        while seconds >= MOST_SPANS * self.span_seconds:
-            earlier, self.spans = self.spans, {}
-            for number, timings in earlier.items():
-                self.spans[number // 2] = self.spans.get(number // 2, Timings()) + timings
-            self.span_seconds *= 2
-        self.spans.setdefault(int(max(seconds, 0) / self.span_seconds), Timings()).add(ms)
+        """Count a round that began `seconds` after the start of the run."""
+        while seconds >= MAX_INTERVALS * self.interval_seconds:
+            self.intervals, self.interval_seconds = self._merged(2), 2 * self.interval_seconds
+        self.intervals[int(max(seconds, 0) / self.interval_seconds)].add(ms)
 
-    def in_order(self, most: int = MOST_SPANS) -> list[tuple[float, Timings]]:
-        """At most this many spans, each with the second at which it starts."""
-        step, merged = max(self.spans, default=0) // most + 1, dict[int, Timings]()
-        for number, timings in sorted(self.spans.items()):
-            merged[number // step] = merged.get(number // step, Timings()) + timings
-        return [(number * step * self.span_seconds, timings) for number, timings in merged.items()]
+    def in_order(self, limit: int = MAX_INTERVALS) -> list[tuple[float, Timings]]:
+        """The intervals with their start times in seconds, merged so that there are at most `limit` of them."""
+        factor = max(self.intervals, default=0) // limit + 1
+        return [(number * factor * self.interval_seconds, each) for number, each in self._merged(factor).items()]
+
+    def _merged(self, factor: int) -> dict[int, Timings]:
+        merged: dict[int, Timings] = defaultdict(Timings)
+        for number, timings in sorted(self.intervals.items()):
+            merged[number // factor] += timings
+        return merged

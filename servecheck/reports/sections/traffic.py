@@ -1,23 +1,23 @@
-"""The figures, tables and plots that `tap` and `audit` give of the traffic."""
+"""The figures, tables and plots that `tap` and `audit` add to their report."""
 
 from collections import Counter
 from functools import partial
 from typing import TYPE_CHECKING
 
-from servecheck.commands.figures import table_of, time_plots
-from servecheck.conformance.dspk.live.statistics import Statistics
+from servecheck.conformance.dspk.live.statistics import TrafficStatistics
 from servecheck.conformance.results import Plot, Report
 from servecheck.reference.text import counted
+from servecheck.reports.sections.round_trips import table_of, time_plots
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-def add_statistics(report: Report, traffic: Statistics) -> None:
+def add_statistics(report: Report, traffic: TrafficStatistics) -> None:
     if not traffic.rounds:
         return
     if timed := traffic.round_trips.rounds:
-        own = f" By its own account the worker took {traffic.worker_times}." * bool(traffic.worker_times.counts)
+        own = f" The worker itself reported {traffic.worker_times}." if traffic.worker_times.counts else ""
         summary = f"{counted(timed, 'round trip')} took {traffic.round_trips}.{own}"
         worker = {f"worker_{name}": ms for name, ms in traffic.worker_times.figures().items()}
         report.figures["round_trips"] = {"summary": summary, "rounds": timed, **traffic.round_trips.figures(), **worker}
@@ -30,8 +30,8 @@ def add_statistics(report: Report, traffic: Statistics) -> None:
     if checked := traffic.accepted.total():
         tokens = sum(accepted * count for accepted, count in traffic.accepted.items())
         report.figures["accepted"] = {
-            "summary": f"The engine accepted {tokens / checked:.2f} draft tokens a round for each request, "
-            f"{tokens / traffic.offered:.1%} of those that it checked, in {counted(checked, 'draft')}.",
+            "summary": f"The engine accepted {tokens / checked:.2f} tokens per draft in {counted(checked, 'draft')}, "
+            f"which is {tokens / traffic.offered:.1%} of the draft tokens that it checked.",
             "drafts": checked,
             "per_round": tokens / checked,
             "share": tokens / traffic.offered,
@@ -43,9 +43,9 @@ def add_statistics(report: Report, traffic: Statistics) -> None:
         "partial_windows": (traffic.partial_windows, traffic.drafts, "drafts had a partial window"),
     }
     said = [f"{part} of {whole} {what} ({part / whole:.1%})" for part, whole, what in shares.values() if whole]
+    untimed = " The capture has no times." if not timed and traffic.failed_rounds < traffic.rounds else ""
     report.figures["traffic"] = {
-        "summary": f"{', '.join(said)}."
-        + " The capture has no times." * (not timed and traffic.failed_rounds < traffic.rounds),
+        "summary": f"{', '.join(said)}.{untimed}",
         "rounds": traffic.rounds,
         "entries": traffic.entries,
         "drafts": traffic.drafts,

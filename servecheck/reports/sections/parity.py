@@ -7,14 +7,21 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from servecheck.commands.figures import GREY, RED, legend_above, table_of
-from servecheck.conformance.dspk.deployment.parity import Parity
-from servecheck.conformance.dspk.deployment.regions import Region
-from servecheck.conformance.dspk.deployment.rounding import SCORES, Differences, Floats, first_mismatch, widest
-from servecheck.conformance.dspk.deployment.trials import SHORT
+from servecheck.conformance.dspk.deployment.compared_drafts import SHORT_WINDOW
+from servecheck.conformance.dspk.deployment.differences import (
+    SCORES,
+    Differences,
+    Floats,
+    first_mismatch,
+    largest_per_draft,
+)
+from servecheck.conformance.dspk.deployment.evidence import Evidence
 from servecheck.conformance.dspk.drafts.distance import Value, mask_of
 from servecheck.conformance.results import Plot, Report
+from servecheck.reference.percentiles import percentile
 from servecheck.reference.text import counted
+from servecheck.reports.sections.round_trips import GREY, RED, legend_above, table_of
+from servecheck.reports.tables import print_columns
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -24,44 +31,50 @@ _PLOTTED_DRAFTS = 700
 Row = dict[str, Any]
 
 
-def add_agreement(report: Report, parity: Parity, skipped: int) -> None:
-    differences = parity.differences
+def add_agreement(report: Report, evidence: Evidence, skipped: int) -> None:
+    """Add the section to the report, and print its two summary tables."""
+    differences = evidence.differences
     mismatches = list(_mismatches(differences))
     positions = [_position(differences, at, mismatches) for at in range(differences.depth)]
-    drafts, near_ties = len(differences.trials), sum(row["near_tie"] == "yes" for row in mismatches)
+    drafts, near_ties = len(differences.compared), sum(row["near_tie"] == "yes" for row in mismatches)
     summary = f"{drafts - len(mismatches)} of {counted(drafts, 'draft')} have the same tokens."
     if mismatches:
-        summary += f" Of the other {len(mismatches)}, {near_ties} part at a near-tie"
-        summary += " or by a draw from q that agree" * any(row["drawn"] == "yes" for row in mismatches)
+        sampled = " or at a token sampled from matching q" if any(row["drawn"] == "yes" for row in mismatches) else ""
+        summary += f" Of the other {len(mismatches)}, {near_ties} first differ at a near-tie{sampled}"
         unknown = sum(row["near_tie"] is None for row in mismatches)
         summary += f", and {unknown} have no margins to tell by." if unknown else "."
-    summary += f" {skipped} more could not be compared." * bool(skipped)
+    if skipped:
+        summary += f" {skipped} more could not be compared."
     report.figures["agreement"] = {
         "summary": summary,
         "drafts": drafts,
         "skipped": skipped,
         "mismatches": len(mismatches),
         "near_ties": near_ties,
-        "log10_odds": round(parity.log10_odds, 1),
-        "differing": parity.values,
-        "where": parity.where,
+        "log10_odds": round(evidence.log10_odds, 1),
+        "differing": evidence.values,
+        "where": evidence.where,
     }
     report.figures["positions"] = positions
-    measured = [value for value in SCORES if differences.ratio(value) is not None]
+    measured = [value for value in SCORES if differences.times_noise(value) is not None]
     report.figures |= {value: _sizes(differences, value) for value in measured}
     report.tables += [table_of("draft_positions", positions), table_of("parts_of_the_traffic", _parts(differences))]
+    for table in report.tables:
+        print_columns(table)
     if mismatches:
         clear_first = sorted(mismatches, key=lambda row: row["near_tie"] == "yes")
         report.tables.append(table_of("first_mismatches", clear_first[:_LISTED_MISMATCHES]))
     report.plots.append(Plot("Where the first mismatch falls", partial(_draw_mismatches, positions)))
     if measured:
-        clearest = max(measured, key=lambda value: differences.ratio(value) or 0)
+        clearest = max(measured, key=lambda value: differences.times_noise(value) or 0)
         for title, by_rows in ("position", False), ("window size", True):
             report.plots.append(
                 Plot(f"Differences in {clearest} by {title}", partial(_draw_drafts, differences, clearest, by_rows))
             )
     for value in measured:
-        report.plots.append(Plot(f"Differences in {value}, beside rounding", partial(_draw_sizes, differences, value)))
+        report.plots.append(
+            Plot(f"Differences in {value}, next to the noise", partial(_draw_sizes, differences, value))
+        )
 
 
 def _known(values: Floats) -> Floats:
@@ -74,14 +87,14 @@ def _mean(values: Floats) -> float | None:
 
 
 def _noise(differences: Differences, value: Value) -> float:
-    return float(np.median(differences.noise[value][~np.isnan(widest(differences.gaps[value].between))]))
+    return float(np.median(differences.noise[value][~np.isnan(largest_per_draft(differences.gaps[value].between))]))
 
 
 def _mismatches(differences: Differences) -> Iterator[Row]:
-    for number, (place, trusted, draft, *_) in enumerate(differences.trials):
+    for number, (origin, trusted, draft, *_) in enumerate(differences.compared):
         if (at := first_mismatch(draft, trusted)) is not None:
             yield {
-                "where": place.where,
+                "where": origin.where,
                 "anchor_pos": draft.entry.anchor_pos,
                 "window_rows": len(draft.window),
                 "draft_position": at,
@@ -95,10 +108,10 @@ def _mismatches(differences: Differences) -> Iterator[Row]:
 
 
 def _position(differences: Differences, at: int, mismatches: list[Row]) -> Row:
-    """Of the drafts that agree up to this position."""
+    """The row for one position in the draft. It counts only the drafts whose earlier tokens all agree."""
     reached = sum(
-        len(trial.draft.tokens) > at and trial.draft.tokens[:at] == trial.trusted.tokens[:at]
-        for trial in differences.trials
+        len(each.draft.tokens) > at and each.draft.tokens[:at] == each.trusted.tokens[:at]
+        for each in differences.compared
     )
     here = [row["near_tie"] for row in mismatches if row["draft_position"] == at]
     return {
@@ -112,9 +125,9 @@ def _position(differences: Differences, at: int, mismatches: list[Row]) -> Row:
 
 
 def _sizes(differences: Differences, value: Value) -> Row:
-    between, ratio = _known(differences.gaps[value].between), differences.ratio(value)
-    mean, p99, worst = float(between.mean()), float(np.quantile(between, 0.99)), float(between.max())
-    sizes = f"by {mean:.2g} in the mean, {p99:.2g} at p99 and {worst:.2g} at worst: {ratio:.1f} times the noise"
+    between, ratio = _known(differences.gaps[value].between), differences.times_noise(value)
+    mean, p99, worst = float(between.mean()), percentile(between.tolist(), 99), float(between.max())
+    sizes = f"by {mean:.2g} on average, {p99:.2g} at p99 and {worst:.2g} at worst, or {ratio:.1f} times the noise"
     return {
         "summary": f"In {value} they differ {sizes if worst else 'not at all'}.",
         "mean": mean,
@@ -127,29 +140,30 @@ def _sizes(differences: Differences, value: Value) -> Row:
 
 def _parts(differences: Differences) -> list[Row]:
     rows, position = _rows_and_positions(differences)
-    agree = np.array([trial.draft.tokens == trial.trusted.tokens for trial in differences.trials])
+    agree = np.array([each.draft.tokens == each.trusted.tokens for each in differences.compared])
     window, last = differences.window, int(position.max())
-    parts: list[tuple[str, Region]] = []
-    for name, values, edges in (
-        ("window rows", rows, {0, 2, SHORT + 1, window // 2 + 1, window, window + 1}),
-        ("positions", position, {0, last + 1, *(1 << power for power in range(8, last.bit_length(), 3))}),
-    ):
-        for low, high in pairwise(sorted(edges)):
-            parts.append((f"{name} {low}" + f" to {high - 1}" * (high > low + 1), (low <= values) & (values < high)))
+    parts = {
+        f"{name} {low} to {high - 1}" if high > low + 1 else f"{name} {low}": (low <= values) & (values < high)
+        for name, values, edges in (
+            ("window rows", rows, {0, 2, SHORT_WINDOW + 1, window // 2 + 1, window, window + 1}),
+            ("positions", position, {0, last + 1, *(1 << power for power in range(8, last.bit_length(), 3))}),
+        )
+        for low, high in pairwise(sorted(edges))
+    }
     return [
         {
             "part": name,
             "drafts": int(region.sum()),
             "same_tokens": float(agree[region].mean()),
-            **{f"{value}_times_noise": differences.ratio(value, region) for value in SCORES},
+            **{f"{value}_times_noise": differences.times_noise(value, region) for value in SCORES},
         }
-        for name, region in parts
+        for name, region in parts.items()
         if region.any()
     ]
 
 
 def _rows_and_positions(differences: Differences) -> Floats:
-    return np.array([(len(trial.draft.window), trial.draft.entry.anchor_pos) for trial in differences.trials]).T
+    return np.array([(len(each.draft.window), each.draft.entry.anchor_pos) for each in differences.compared]).T
 
 
 def _draw_mismatches(positions: list[Row], axes: "Axes") -> None:
@@ -166,7 +180,7 @@ def _draw_mismatches(positions: list[Row], axes: "Axes") -> None:
 
 
 def _size_axis(differences: Differences, value: Value, axes: "Axes") -> None:
-    """Logarithmic, with room for 0."""
+    """Make the y axis logarithmic, with a linear part at the bottom so that it can show 0."""
     axes.set_yscale("symlog", linthresh=10 ** np.floor(np.log10(_noise(differences, value) / 2)), linscale=0.4)
     axes.yaxis.set_major_formatter("{x:g}")
     axes.set_ylim(bottom=0)
@@ -175,10 +189,10 @@ def _size_axis(differences: Differences, value: Value, axes: "Axes") -> None:
 
 
 def _draw_drafts(differences: Differences, value: Value, by_rows: bool, axes: "Axes") -> None:
-    some = slice(None, None, len(differences.trials) // _PLOTTED_DRAFTS + 1)
+    some = slice(None, None, len(differences.compared) // _PLOTTED_DRAFTS + 1)
     along = np.maximum(_rows_and_positions(differences)[0 if by_rows else 1], 1)[some]
-    between, own, _ = (widest(each)[some] for each in differences.gaps[value])
-    axes.plot(along, own, ".", color=GREY, alpha=0.5, markersize=3, label="the worker's own rounding")
+    between, own, _ = (largest_per_draft(each)[some] for each in differences.gaps[value])
+    axes.plot(along, own, ".", color=GREY, alpha=0.5, markersize=3, label="the worker's noise")
     axes.plot(along, between, ".", alpha=0.7, markersize=3, label="between the two")
     axes.set(xscale="log", xlabel="rows in the window" if by_rows else "anchor position")
     axes.xaxis.set_major_formatter("{x:,.0f}")
@@ -186,12 +200,11 @@ def _draw_drafts(differences: Differences, value: Value, by_rows: bool, axes: "A
 
 
 def _draw_sizes(differences: Differences, value: Value, axes: "Axes") -> None:
-    percents = np.arange(101)
-    labels = "between the two", "the worker's rounding", "the trusted one's"
-    for label, gaps in zip(
-        labels[: 2 + bool(differences.trials[0].trusted_twin)], differences.gaps[value], strict=False
-    ):
-        if (known := _known(widest(gaps))).size:
-            axes.plot(percents, np.percentile(known, percents), label=label)
+    percents = range(101)
+    labels = "between the two", "the worker's noise", "trusted noise"
+    curves = 3 if differences.compared[0].trusted_perturbed else 2
+    for label, gaps in zip(labels[:curves], differences.gaps[value], strict=False):
+        if known := _known(largest_per_draft(gaps)).tolist():
+            axes.plot(percents, np.array([percentile(known, each) for each in percents]), label=label)
     axes.set_xlabel("percentile")
     _size_axis(differences, value, axes)

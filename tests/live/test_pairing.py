@@ -4,7 +4,7 @@ import pytest
 
 from servecheck.conformance.dspk.live import pairing
 from servecheck.conformance.dspk.live.audit import Side
-from servecheck.conformance.dspk.live.pairing import Wiretap
+from servecheck.conformance.dspk.live.pairing import Pairer
 from servecheck.reference.dspk import codec
 from servecheck.reference.dspk.capture import Exchange
 from servecheck.reference.dspk.messages import Missing
@@ -37,7 +37,7 @@ def collected(tap, now=0.0):
 
 
 def played(*events, is_ofl=False):
-    tap = Wiretap(ofl=is_ofl)
+    tap = Pairer(ofl=is_ofl)
     number = tap.open()
     for who, data in events:
         if data is None:
@@ -108,7 +108,7 @@ def test_a_worker_may_answer_before_the_request_has_all_arrived():
 
 
 def test_a_request_lost_to_a_newer_connection_comes_first_and_is_nobody_s_fault():
-    tap = Wiretap(ofl=False)
+    tap = Pairer(ofl=False)
     tap.from_client(tap.open(), tcp(ping(1))[:5])
     tap.from_client(tap.open(), tcp(ping(2)))
     tap.from_worker(2, tcp(ping(2)))
@@ -119,14 +119,14 @@ def test_a_request_lost_to_a_newer_connection_comes_first_and_is_nobody_s_fault(
 
 
 def test_a_silent_connection_holds_up_the_others_only_for_a_while():
-    tap = Wiretap(ofl=False)
+    tap = Pairer(ofl=False)
     tap.from_client(tap.open(), tcp(ping(1)))
     assert collected(tap, 0) == collected(tap, 1000) == []
     tap.from_client(tap.open(), tcp(ping(2)))
     tap.from_worker(2, tcp(ping(2)))
     assert collected(tap, 1000) == []
     given_up = Exchange(1, ping(1), missing=Missing.UNSEEN)
-    assert collected(tap, 1000 + pairing.PATIENCE) == [given_up, Exchange(2, ping(2), ping(2))]
+    assert collected(tap, 1000 + pairing.MAX_WAIT_SECONDS) == [given_up, Exchange(2, ping(2), ping(2))]
     tap.from_worker(1, tcp(ping(1)))
     tap.from_client(1, tcp(ping(3)))
     tap.from_worker(1, tcp(ping(3)))
@@ -135,7 +135,7 @@ def test_a_silent_connection_holds_up_the_others_only_for_a_while():
 
 @pytest.mark.parametrize(("size", "count", "held"), [(0, 1500, 0), (1 << 20, 60, 48)])
 def test_unanswered_requests_are_not_kept_without_bound(size, count, held):
-    tap, seen = Wiretap(ofl=False), 0
+    tap, seen = Pairer(ofl=False), 0
     number = tap.open()
     for seq in range(count):
         tap.from_client(number, tcp(codec.encode_frame(Op.PING, seq, 1, bytes(size))))
@@ -201,7 +201,7 @@ def test_ofl_faults(events, expected):
 def test_only_an_accepted_rdma_handshake_hides_the_traffic():
     hidden = played(*handshake(RDMA), (">", b"R" * 99), ("<", b"R"), is_ofl=True)
     assert hidden == [Exchange(1, None, rdma=True)]
-    assert "never crosses the socket" in audited([*hidden, Exchange(2, ping(7), ping(7))], Side.CLIENT).shortfall
+    assert "never crosses the socket" in audited([*hidden, Exchange(2, ping(7), ping(7))], Side.CLIENT).why_inconclusive
     assert played(*handshake(RDMA, status=-11, text=b"no"), is_ofl=True) == []
 
 

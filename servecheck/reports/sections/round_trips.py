@@ -1,4 +1,4 @@
-"""Showing what was measured: tables in the terminal, and plots of round-trip times."""
+"""Plots of round-trip times, and the helpers that the sections on DSPK traffic share."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -12,27 +12,15 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 RED, GREY = "#d6455d", "#8a8f98"
-_PLOTTED_SPANS = 60
+_PLOTTED_INTERVALS = 60
 
 
 def table_of(name: str, rows: Sequence[dict[str, Any]]) -> Table:
     return Table(name, tuple(rows[0]), [tuple(row.values()) for row in rows])
 
 
-def print_table(table: Table, *columns: str) -> None:
-    """These columns, without those that are empty throughout."""
-    shown = []
-    for name in columns or table.columns:
-        values = [row[table.columns.index(name)] for row in table.rows]
-        if any(value is not None for value in values):
-            cells = ["-" if v is None else f"{float(f'{v:.3g}'):g}" if isinstance(v, float) else str(v) for v in values]
-            cells.insert(0, name.replace("_", " "))
-            shown.append([cell.rjust(max(map(len, cells))) for cell in cells])
-    print(*("  ".join(line) for line in zip(*shown, strict=True)), "", sep="\n", flush=True)
-
-
 def time_axis(axes: "Axes", deadline_ms: float | None) -> None:
-    """Milliseconds upwards, on a scale that has room for the deadline."""
+    """Make the y axis a logarithmic scale of milliseconds, with a line at the deadline."""
     from matplotlib.ticker import LogLocator
 
     if deadline_ms:
@@ -52,21 +40,20 @@ def legend_above(axes: "Axes") -> None:
 def over_time(timeline: Timeline) -> list[dict[str, Any]]:
     return [
         {"from_second": second, "rounds": timings.rounds, **timings.figures(), "failed": timings.failed}
-        for second, timings in timeline.in_order(_PLOTTED_SPANS)
+        for second, timings in timeline.in_order(_PLOTTED_INTERVALS)
     ]
 
 
 def time_plots(timings: Timings, timeline: Timeline, deadline_ms: float | None = None) -> list[Plot]:
     def draw_over_time(axes: "Axes") -> None:
-        spans = over_time(timeline)
+        intervals = over_time(timeline)
         for name in ("p50", "p99", "worst"):
-            values = np.array([span[f"{name}_ms"] for span in spans], float)
+            values = np.array([each[f"{name}_ms"] for each in intervals], float)
             style: dict[str, Any] = {"linestyle": "none", "color": GREY} if name == "worst" else {}
-            axes.plot([span["from_second"] for span in spans], values, marker=".", label=name, **style)
-        if failed := [span["from_second"] for span in spans if span["failed"]]:
-            axes.plot(
-                failed, [0.03] * len(failed), "x", color=RED, transform=axes.get_xaxis_transform(), label="failed"
-            )
+            axes.plot([each["from_second"] for each in intervals], values, marker=".", label=name, **style)
+        if failed := [each["from_second"] for each in intervals if each["failed"]]:
+            near_bottom = [0.03] * len(failed)
+            axes.plot(failed, near_bottom, "x", color=RED, transform=axes.get_xaxis_transform(), label="failed")
         axes.set_xlabel("seconds")
         time_axis(axes, deadline_ms)
 
@@ -76,6 +63,6 @@ def time_plots(timings: Timings, timeline: Timeline, deadline_ms: float | None =
         axes.set_xlabel("percentile")
         time_axis(axes, deadline_ms)
 
-    plots = [Plot("Round trips over time", draw_over_time)] if timeline.spans else []
+    plots = [Plot("Round trips over time", draw_over_time)] if timeline.intervals else []
     plots.append(Plot("Round trips by percentile", draw_spread))
     return plots if timings.counts else []
