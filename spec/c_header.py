@@ -24,12 +24,12 @@ _OPENING = """\
 #error "these layouts are little-endian"
 #endif
 """
-# C has no portable half float, so its bits stand for it.
+# C has no portable 16-bit float, so such a field is declared as its bits.
 _FLOAT_TYPES = {"e": "uint16_t", "f": "float", "d": "double"}
 
 
 def c_header(contracts: Iterable[str] = BINARY_CONTRACTS) -> str:
-    """Every name starts with its contract's: `dspk_header`, `DSPK_OP_STEP`."""
+    """The header's text. Each name in it starts with its contract's name, as in `dspk_header` and `DSPK_OP_STEP`."""
     return "\n".join([_OPENING, *(line for contract in contracts for line in _contract(contract))])
 
 

@@ -1,4 +1,4 @@
-"""What a contract declares, and a fingerprint of it by which a change is noticed."""
+"""Lists what a contract defines, and computes digests of it, so that a change to a released version is noticed."""
 
 import ast
 import hashlib
@@ -60,7 +60,10 @@ def _is_docstring(node: object) -> bool:
 
 
 def _syntax(node: object) -> object:
-    """Layouts hold lambdas, so syntax is what we compare. Unlike `ast.dump`, it is the same in every Python."""
+    """A syntax tree as JSON, without docstrings and field notes.
+
+    Layouts are compared by syntax because they contain lambdas. `ast.dump` would differ between Python versions.
+    """
     if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult) and _is_text(node.right):
         return _syntax(node.left)
     if isinstance(node, ast.Constant):

@@ -3,19 +3,19 @@ from collections.abc import Iterator
 import pytest
 
 from servecheck.conformance.cases import Case
-from servecheck.conformance.client.director import Director, Theatre
+from servecheck.conformance.client.runner import AdapterSession, ScenarioRunner
 from servecheck.conformance.client.target import ClientAdapter
 from servecheck.conformance.process.command import Command
 from servecheck.conformance.settings import Settings
 
 
 @pytest.fixture(scope="session")
-def client_theatre(servecheck_settings: Settings) -> Iterator[Theatre]:
-    theatre = Theatre(ClientAdapter(Command.for_suite(servecheck_settings, "client")))
-    yield theatre
-    theatre.close()
+def client_adapter(servecheck_settings: Settings) -> Iterator[AdapterSession]:
+    session = AdapterSession(ClientAdapter(Command.for_suite(servecheck_settings, "client")))
+    yield session
+    session.close()
 
 
 @pytest.fixture
-def director(client_theatre: Theatre, servecheck_case: Case, servecheck_settings: Settings) -> Director:
-    return Director(client_theatre, servecheck_case, servecheck_settings.effort)
+def runner(client_adapter: AdapterSession, servecheck_case: Case, servecheck_settings: Settings) -> ScenarioRunner:
+    return ScenarioRunner(client_adapter, servecheck_case, servecheck_settings.effort)

@@ -1,4 +1,4 @@
-"""A made-up engine, which knows the true rows of its requests; and the shapes and batches that it is tried with."""
+"""A simulated engine that knows the true rows of its requests, and the model shapes and rounds that the cases use."""
 
 import itertools
 import random
@@ -31,7 +31,7 @@ SHAPES = (
         markov_identity=bytes(range(255, 223, -1)),
     ),
 )
-"""Rows are small, so that a round is quick. The second differs in every number that a client could take for fixed."""
+"""Two model shapes with small rows, for speed. They differ in every number that a client might hard-code."""
 ODD_SHAPES = {
     "one-slot": replace(_SMALL, max_slots=1, max_rows_per_step=8, tap_layer_ids=(3,), hidden=1),
     "many-slots": replace(_SMALL, max_slots=36, max_rows_per_step=288, tap_layer_ids=(0, 1, 2, 3)),
@@ -41,45 +41,45 @@ ODD_SHAPES = {
 }
 DEPLOYED_SHAPE = replace(_SMALL, hidden=5120, window=128)
 _SEEDS = 0, 1, -1, (1 << 63) - 1, -(1 << 63), (1 << 53) + 1, 1 << 32
-_LANDMARKS = 1 << 8, 1 << 15, 1 << 16, 1 << 24, 1 << 31
+_INTEGER_BOUNDARIES = 1 << 8, 1 << 15, 1 << 16, 1 << 24, 1 << 31
 _FINITE = bytes(byte & 0xBF for byte in range(256))
-"""Without the top bit of its exponent, a bfloat16 is finite."""
+"""A byte table that clears the top exponent bit of a bfloat16, so that random bytes become finite numbers."""
 
 
-class Kind(Enum):
-    """Where a round's rows lie. From NEW on, they are another request's."""
+class RowPattern(Enum):
+    """Where a round's rows lie relative to the slot's window. NEW and the patterns after it start a new request."""
 
     GROW = auto()
     REDO = auto()
-    """The same anchor again, with other rows before it."""
+    """The anchor position stays, and the last few rows before it are replaced."""
     ROLLBACK = auto()
     REWIND = auto()
-    """A rollback to the window's start, or beyond it."""
+    """A rollback to the start of the window, or to before it."""
     GAP = auto()
     PREFILL = auto()
-    """W rows or more."""
+    """At least W rows, which continue the window."""
     NEW = auto()
     """A prompt of W rows or more."""
     SHORT = auto()
-    """A prompt of fewer."""
+    """A prompt of fewer than W rows."""
     HEIR = auto()
-    """A hit in the prefix cache whose rows would fit onto the last request's."""
+    """A prefix-cache hit whose rows start where the slot's previous request had rows, or where they ended."""
     FAR = auto()
-    """A hit in the prefix cache at a large position."""
+    """A prefix-cache hit at a large position, such as just around a power of two."""
 
 
-class Move(NamedTuple):
-    kind: Kind = Kind.GROW
+class RequestPlan(NamedTuple):
+    kind: RowPattern = RowPattern.GROW
     draft: bool = True
     draw: bool = True
-    """It counts only for a draft in a sampled session."""
+    """Whether the draft is to be sampled. Ignored in a greedy session, and if no draft is wanted."""
 
 
-Batch: TypeAlias = Mapping[int, Move]
-"""A round's moves by slot, in the order of its requests."""
+RoundPlan: TypeAlias = Mapping[int, RequestPlan]
+"""What each slot does in one round, in the order of the round's requests."""
 
 
-class Ask(NamedTuple):
+class RoundRequest(NamedTuple):
     """One request in one round."""
 
     slot: int
@@ -101,31 +101,32 @@ class Ask(NamedTuple):
 class Request:
     name: str
     rows: dict[int, bytes] = field(default_factory=dict)
-    """Every row that is still true, by position. A client may keep more of them than it has to."""
+    """All rows of the request that were not rolled back, by position. A client may keep more than the last W."""
     lo: int = 0
     end: int = 0
-    """Had nothing failed, the worker would hold the positions [lo, end)."""
+    """If no STEP had failed, the worker would hold the positions from `lo` up to but excluding `end`."""
 
 
-class Engine:
+class SimulatedEngine:
     def __init__(self, profile: Profile, sampled: bool, rng: random.Random) -> None:
         self.profile, self.random, self._sampled = profile, rng, sampled
-        self._noise = random.Random(rng.random())
-        """For the rows, which stay fresh when `random` is wound back."""
+        self._row_random = random.Random(rng.random())
+        """Generates the rows' bytes, which must differ even when a round is repeated by resetting `random`."""
         self.requests: dict[int, Request] = {}
-        self.asks: dict[int, Ask] = {}
-        """Each slot's latest."""
-        self._turns = [0] * profile.max_slots
+        self.asks: dict[int, RoundRequest] = {}
+        """The latest request of each slot."""
+        self._requests_started = [0] * profile.max_slots
 
-    def ask(self, slot: int, move: Move) -> Ask:
+    def ask(self, slot: int, move: RequestPlan) -> RoundRequest:
+        """Advance the slot by one round, and return the request to hand to the client."""
         profile, rng, old = self.profile, self.random, self.requests.get(slot)
         first, count = self._place(move.kind, old or Request(""))
-        is_new = move.kind.value >= Kind.NEW.value
+        is_new = move.kind.value >= RowPattern.NEW.value
         if first + count > profile.max_model_len:
             first, is_new = profile.max_model_len - 3 * profile.window - count, True
         if old is None or is_new:
-            self._turns[slot] += 1  # a name comes back, as that of a request that was preempted does
-            self.requests[slot] = Request(f"request-{slot}-{self._turns[slot] % 3}")
+            self._requests_started[slot] += 1  # names are reused, as when a preempted request returns
+            self.requests[slot] = Request(f"request-{slot}-{self._requests_started[slot] % 3}")
         request, rows = self.requests[slot], [self._row() for _ in range(count)]
         joins = bool(request.rows) and first <= request.end
         if first < request.end:
@@ -137,56 +138,50 @@ class Engine:
         seed = None
         if self._sampled and move.draft and move.draw:
             seed = rng.choice(_SEEDS) if rng.random() < 0.5 else rng.getrandbits(64) - (1 << 63)
-        self.asks[slot] = Ask(slot, request.name, rows, request.end, token, move.draft, seed)
+        self.asks[slot] = RoundRequest(slot, request.name, rows, request.end, token, move.draft, seed)
         return self.asks[slot]
 
     def _row(self) -> bytes:
         size = self.profile.row_bytes
-        return self._noise.randbytes(size).translate(_FINITE) if self._noise.random() > 0.02 else bytes(size)
+        return self._row_random.randbytes(size).translate(_FINITE) if self._row_random.random() > 0.02 else bytes(size)
 
-    def _place(self, kind: Kind, old: Request) -> tuple[int, int]:
-        """The first position, and the count of rows."""
+    def _place(self, kind: RowPattern, old: Request) -> tuple[int, int]:
+        """Choose the position of the first row and the number of rows."""
         rng, window, longest = self.random, self.profile.window, self.profile.max_model_len
         few, many = rng.choice((1, 1, 2, 3, self.profile.num_spec + 1)), window + rng.choice((0, 1, 2, window + 3))
         some = many if rng.random() < 0.15 else few
         inside = rng.randint(min(old.lo + 1, old.end), max(old.end - 1, min(old.lo + 1, old.end)))
         match kind:
-            case Kind.GROW:
+            case RowPattern.GROW:
                 first, count = old.end, few
-            case Kind.REDO:
+            case RowPattern.REDO:
                 first, count = old.end - few, few
-            case Kind.ROLLBACK:
+            case RowPattern.ROLLBACK:
                 first, count = min(inside, old.end - 1), some
-            case Kind.REWIND:
+            case RowPattern.REWIND:
                 first, count = old.lo - rng.choice((0, 1, 2, window + 1)), few
-            case Kind.GAP:
+            case RowPattern.GAP:
                 first, count = old.end + rng.choice((1, 1, 2, window, 1 << 16)), some
-            case Kind.PREFILL:
+            case RowPattern.PREFILL:
                 first, count = old.end, many
-            case Kind.NEW:
+            case RowPattern.NEW:
                 first, count = 0, many
-            case Kind.SHORT:
+            case RowPattern.SHORT:
                 first, count = 0, min(few, window - 1)
-            case Kind.HEIR:
+            case RowPattern.HEIR:
                 first, count = rng.choice((old.end, old.end, inside)), few
-            case Kind.FAR:
+            case RowPattern.FAR:
                 count = rng.choice((few, many))
-                ends = [mark + rng.randint(-2, count) for mark in _LANDMARKS if mark < longest]
+                ends = [mark + rng.randint(-2, count) for mark in _INTEGER_BOUNDARIES if mark < longest]
                 first = rng.choice((*ends[-3:], longest - 2 * window, longest)) - count
         return max(0, first), count
 
 
-def alike(slots: Sequence[int], kind: Kind = Kind.GROW, *, draft: bool = True) -> dict[int, Move]:
-    """The same for each slot. Every other request wants a draw."""
-    return {slot: Move(kind, draft, draw=index % 2 == 0) for index, slot in enumerate(slots)}
+def same_for(slots: Sequence[int], kind: RowPattern = RowPattern.GROW, *, draft: bool = True) -> dict[int, RequestPlan]:
+    """A round with the same pattern in each slot. Every second request wants a sampled draft."""
+    return {slot: RequestPlan(kind, draft, draw=index % 2 == 0) for index, slot in enumerate(slots)}
 
 
-def deck(rng: random.Random, cards: Sequence[T]) -> Iterator[T]:
-    """Without end, and each card once before any comes again."""
-    return itertools.chain.from_iterable(rng.sample(cards, len(cards)) for _ in itertools.count())
-
-
-def mixed(rng: random.Random, slots: Sequence[int]) -> dict[int, Move]:
-    """Any move for each slot, though half of them only grow."""
-    kinds = [*Kind, *[Kind.GROW] * (len(Kind) - 2)]
-    return {slot: Move(rng.choice(kinds), rng.random() < 0.8, rng.random() < 0.3) for slot in slots}
+def shuffled_forever(rng: random.Random, items: Sequence[T]) -> Iterator[T]:
+    """Yield the items in random order, again and again."""
+    return itertools.chain.from_iterable(rng.sample(items, len(items)) for _ in itertools.count())

@@ -1,4 +1,7 @@
-"""Holds a client to the engine's true rows and the worker's true answers. The rules of the wire are `ClientJudge`'s."""
+"""Checks the rows that a client sends against the engine's, and the drafts that it returns against the worker's.
+
+The rules that can be judged from the wire alone are left to `ClientJudge`.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -7,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from servecheck.conformance.client.generated import Ask, Engine
-from servecheck.conformance.client.target import shown
+from servecheck.conformance.client.generated import RoundRequest, SimulatedEngine
 from servecheck.conformance.dspk.judge.client import ClientJudge
 from servecheck.conformance.dspk.judge.reading import Reading
+from servecheck.conformance.process.adapter import shown
 from servecheck.reference.dspk import codec
 from servecheck.reference.dspk.capture import Exchange
 from servecheck.reference.dspk.describe import describe
@@ -25,21 +28,21 @@ TRUE_DRAFT, INVALID_REPLY = "dspk.client.true-draft", "dspk.client.invalid-reply
 _PARTS = "tokens", "confidence", "ids", "q"
 
 
-class Crossing(NamedTuple):
-    """Something that crossed the wire."""
+class WireEvent(NamedTuple):
+    """One exchange on the wire, with the name of the fault that was injected into it, if any."""
 
     exchange: Exchange
-    mischief: str
+    fault: str
     reading: Reading | None
 
 
 @dataclass
 class Round:
     number: int
-    asks: list[Ask]
-    wire: list[Crossing] = field(default_factory=list)
+    asks: list[RoundRequest]
+    wire: list[WireEvent] = field(default_factory=list)
     items: list[dict[str, Any] | None] = field(default_factory=list)
-    """What the engine got."""
+    """The adapter's answer: a draft or None for each request."""
     seconds: float = 0.0
 
     @property
@@ -51,23 +54,23 @@ class Round:
         return {ask.slot for ask, item in zip(self.asks, self.items, strict=False) if item is not None}
 
 
-class Judge:
-    def __init__(self, engine: Engine) -> None:
+class RoundJudge:
+    def __init__(self, engine: SimulatedEngine) -> None:
         self._engine, self._wire = engine, ClientJudge(sees_engine=True)
         self._session = 0
         self._slots: dict[int, Slot] = defaultdict(Slot)
-        """What the client may count on the worker to hold. A loss counts once a reply has shown it."""
+        """The rows that the client may assume the worker holds. Lost rows stay until a reply has shown the loss."""
 
-    def crossing(self, exchange: Exchange, mischief: str) -> tuple[Crossing, list[Finding]]:
+    def event(self, exchange: Exchange, fault: str) -> tuple[WireEvent, list[Finding]]:
         findings, reading = list(exchange.faults), None
         if (request := exchange.request) is not None:
             options: dict[str, Any] = {"pipelined": exchange.pipelined, "missing": exchange.missing}
             findings += self._wire.observe(exchange.connection, request, exchange.reply, **options)
             reading = self._wire.last
-            for fault in self._request(reading, request[codec.HEADER.size :]) if reading else ():
+            for error in self._request(reading, request[codec.HEADER.size :]) if reading else ():
                 evidence = describe(request, reply=False)
-                findings.append(replace(fault.finding(), where=evidence.title[2:], exchange=(evidence,)))
-        return Crossing(exchange, mischief, reading), findings
+                findings.append(replace(error.finding(), where=evidence.title[2:], exchange=(evidence,)))
+        return WireEvent(exchange, fault, reading), findings
 
     def _request(self, reading: Reading, body: Any) -> Iterator[CodecError]:
         header = reading.header
@@ -108,15 +111,16 @@ class Judge:
         for position, row in enumerate(slot.rows, lo):
             if request.rows.get(position) != row:
                 home = next((at for at, true in request.rows.items() if true == row), None)
-                actual = "a row that it does not have, or no longer" if home is None else f"its row of position {home}"
-                yield CodecError(WINDOW, f"{part}first_pos", f"to leave {ask.request}'s row at {position}", actual)
+                actual = "a row that is not one of its current rows" if home is None else f"its row of position {home}"
+                expected = f"to leave the worker with {ask.request}'s row of position {position} at that position"
+                yield CodecError(WINDOW, f"{part}first_pos", expected, actual)
                 return
         if lo > request.lo:
             held = f"only those from {lo} on" if slot.rows else "none"
-            yield CodecError(WINDOW, f"{part}n_rows", f"to leave the rows {request.lo} to {request.end - 1}", held)
+            yield CodecError(WINDOW, f"{part}n_rows", f"to give the worker rows {request.lo}-{request.end - 1}", held)
 
 
-def _seed_faults(entry: Entry, meta: SampleMeta, ask: Ask, part: str) -> Iterator[CodecError]:
+def _seed_faults(entry: Entry, meta: SampleMeta, ask: RoundRequest, part: str) -> Iterator[CodecError]:
     draws = ask.seed is not None
     if meta.mask != draws and (meta.mask or entry.req_flags & NEED_DRAFT):
         yield CodecError(SEED, f"{part}mask", f"{draws:d}, as the engine gave {'a' if draws else 'no'} seed", meta.mask)
@@ -125,7 +129,7 @@ def _seed_faults(entry: Entry, meta: SampleMeta, ask: Ask, part: str) -> Iterato
 
 
 def draft_findings(played: Round) -> Iterator[Finding]:
-    """Whatever the engine got has to be what a valid reply of this round brought for that request."""
+    """Check that each draft given to the engine came in a valid reply of this round, for that request."""
     for ask, item in zip(played.asks, played.items, strict=True):
         if item is None:
             continue
@@ -142,13 +146,13 @@ def draft_findings(played: Round) -> Iterator[Finding]:
 
 
 def _without_a_draft(played: Round, slot: int) -> Finding:
-    for exchange, mischief, reading in played.wire:
+    for exchange, fault, reading in played.wire:
         if reading and reading.step and any(entry.slot == slot for entry in reading.step.entries):
             if flaw := reading.flaw:
                 evidence = (describe(exchange.reply or b"", reply=True),)
                 return Finding(INVALID_REPLY, f"null, as the reply breaks {flaw.rule}", "", "", flaw.field, evidence)
             if exchange.missing is Missing.REFUSED:
-                return Finding(INVALID_REPLY, f"null, as the transport spoilt the reply ({mischief})", "")
+                return Finding(INVALID_REPLY, f"null, as the transport's framing was invalid ({fault})", "")
     return Finding(TRUE_DRAFT, "null, as no reply of this round brought a draft for it", "")
 
 
@@ -164,11 +168,11 @@ def _true_drafts(played: Round, slot: int) -> Iterator[dict[str, Any]]:
 
 
 def _difference(item: dict[str, Any], draft: dict[str, Any]) -> tuple[str, str] | None:
-    """What was expected and what came, in the first part that differs."""
+    """The expected and the actual value of the first part that differs, or None if the drafts are equal."""
     for name in _PARTS:
         got, true = item.get(name), draft.get(name)
         if true is None and got is not None:
-            return f"no {name}, as the draft is no draw", shown(got)
+            return f"no {name}, as the draft was not sampled", shown(got)
         if true is not None and not _same(got, true):
             if true.ndim > 1 and isinstance(got, list) and len(got) == len(true):
                 at = next(at for at, row in enumerate(true) if not _same(got[at], row))
@@ -178,7 +182,7 @@ def _difference(item: dict[str, Any], draft: dict[str, Any]) -> tuple[str, str] 
 
 
 def _same(got: object, true: Any) -> bool:
-    """A float may be spelt in any way that rounds to the same float32."""
+    """Compare JSON values with an array. Floats are equal if they round to the same float32."""
     if got == true.tolist():
         return True
     try:

@@ -1,22 +1,23 @@
 """Drives a client's adapter, and reads its answers."""
 
-import json
 import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from servecheck.conformance.cases import CannotRun, fail
 from servecheck.conformance.client.faulty_worker.server import ChaosServer
-from servecheck.conformance.client.generated import Ask
-from servecheck.conformance.codec.target import Adapter
+from servecheck.conformance.client.generated import RoundRequest
+from servecheck.conformance.process.adapter import Adapter, shown
 from servecheck.conformance.process.command import Command
 from servecheck.reference.dspk.profile import Profile
 from servecheck.reference.dspk.transport import SCHEMES
-from servecheck.reference.text import printable
 
 SURVIVES, DEADLINE = "dspk.client.survives", "dspk.client.deadline"
 MODES = "greedy", "sampled"
-_NOT_THE_MODEL = "name", "confidence_tolerance", "margin_tolerance", "states_tolerance"
+PROFILE_KEYS = (
+    *("hidden", "tap_layer_ids", "noise_token_id", "vocab_size", "max_model_len", "num_spec", "window"),
+    *("max_slots", "max_rows_per_step", "tp_size", "drafter_identity", "markov_identity"),
+)
 
 
 class Setup(NamedTuple):
@@ -28,8 +29,8 @@ class Setup(NamedTuple):
         return self.mode == "sampled"
 
 
-class Policy(NamedTuple):
-    """The settings of `start`. The default deadline is far off, for scenes in which the worker answers at once."""
+class ClientSettings(NamedTuple):
+    """The settings sent with `start`. The default deadline is long, for scenarios in which the worker never stalls."""
 
     deadline_ms: int = 1000
     backoff_ms: int = 1
@@ -39,27 +40,26 @@ class Policy(NamedTuple):
 
 
 class ClientAdapter:
-    """The server runs while an answer is awaited. An answer that breaks the adapter's protocol raises a Violation."""
+    """Sends `start` and `round`, and runs the faulty worker while it waits. A malformed answer raises a Violation."""
 
     def __init__(self, command: Command) -> None:
         self._adapter = Adapter(command, _declared)
-        declared = self._adapter.jobs
+        declared = self._adapter.declared
         self.setups = [Setup(scheme, mode) for scheme in SCHEMES for mode in MODES if {scheme, mode} <= declared]
         self.log = ""
-        """The end of what it wrote to stderr, if its last answer was no proper one."""
+        """The end of the adapter's stderr, if its last answer was not valid."""
 
     def close(self) -> None:
         self._adapter.close()
 
-    def start(self, server: ChaosServer, profile: Profile, sampled: bool, policy: Policy) -> None:
-        shape = {key: value.hex() if isinstance(value, bytes) else value for key, value in vars(profile).items()}
-        shape = {key: value for key, value in shape.items() if key not in _NOT_THE_MODEL}
-        request = {"op": "start", "url": str(server.address), "profile": shape, "sampled": sampled, **policy._asdict()}
+    def start(self, server: ChaosServer, profile: Profile, sampled: bool, settings: ClientSettings) -> None:
+        shape = {key: v.hex() if isinstance(v := getattr(profile, key), bytes) else v for key in PROFILE_KEYS}
+        request = {"op": "start", "url": str(server.address), "profile": shape, "sampled": sampled} | settings._asdict()
         if (answer := self._ask(request, server)) is not True:
             fail("true for `start`", shown(answer), rule=SURVIVES)
 
-    def round(self, server: ChaosServer, asks: Sequence[Ask]) -> tuple[list[dict[str, Any] | None], float]:
-        """An item for each ask, and the seconds that the answer took."""
+    def round(self, server: ChaosServer, asks: Sequence[RoundRequest]) -> tuple[list[dict[str, Any] | None], float]:
+        """Return the draft or None for each request, and the seconds that the adapter took."""
         request = {"op": "round", "requests": [ask.to_json() for ask in asks]}
         began = time.monotonic()
         items = self._ask(request, server)
@@ -73,19 +73,14 @@ class ClientAdapter:
         self.log = "" if answer.outcome == "ok" else answer.log
         if answer.outcome != "ok":
             actual = answer.value if answer.outcome == "broke" else f"{answer.outcome}: {shown(answer.value)}"
-            hung = request["op"] == "round" and actual.startswith("a hang")
+            hung = request["op"] == "round" and answer.hung
             fail(f"an answer to `{request['op']}`", actual, rule=DEADLINE if hung else SURVIVES)
         return answer.value
 
 
-def shown(value: object) -> str:
-    return printable(json.dumps(value), 200)
-
-
 def _declared(declared: object) -> frozenset[str]:
     advice = f"list at least one of {' and '.join(SCHEMES)}, at least one of {' and '.join(MODES)}, and nothing else"
-    known = isinstance(declared, list) and all(name in (*SCHEMES, *MODES) for name in declared)
-    names = frozenset(declared) if known and isinstance(declared, list) else frozenset()
-    if names.isdisjoint(SCHEMES) or names.isdisjoint(MODES):
+    names = frozenset(map(str, declared if isinstance(declared, list) else ()))
+    if names.isdisjoint(SCHEMES) or names.isdisjoint(MODES) or names.difference(SCHEMES, MODES):
         raise CannotRun(f"the adapter declares {shown(declared)}: {advice}")
     return names

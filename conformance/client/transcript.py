@@ -1,13 +1,13 @@
-"""The rounds and the wire, side by side."""
+"""Formats the last rounds of a failed scenario: the engine's requests on the left, the wire on the right."""
 
 from collections.abc import Iterable, Iterator
 from itertools import zip_longest
 
-from servecheck.conformance.client.judge import Crossing, Round
-from servecheck.conformance.client.target import shown
-from servecheck.reference.dspk.describe import name_of
+from servecheck.conformance.client.judge import Round, WireEvent
+from servecheck.conformance.process.adapter import shown
 from servecheck.reference.findings import Message
 from servecheck.spec.dspk.layouts import EntryFlag, EntryStatus, FrameStatus, Op
+from servecheck.spec.layout import name_of
 
 _COLUMN, _MOST_LINES = 56, 24
 
@@ -15,7 +15,7 @@ _COLUMN, _MOST_LINES = 56, 24
 def side_by_side(rounds: Iterable[Round]) -> Iterator[Message]:
     yield Message(f"{'The engine':{_COLUMN}} | The wire")
     for played in rounds:
-        wire = (line for crossing in played.wire for line in _wire_lines(crossing))
+        wire = (line for event in played.wire for line in _wire_lines(event))
         for left, right in zip_longest(_few(_engine_lines(played)), _few(wire), fillvalue=""):
             yield Message(f"{left[:_COLUMN]:{_COLUMN}} | {right}".rstrip())
 
@@ -39,11 +39,11 @@ def _engine_lines(played: Round) -> Iterator[str]:
             yield f"  slot {ask.slot} got {'no draft' if item is None else shown(item.get('tokens'))}"
 
 
-def _wire_lines(crossing: Crossing) -> Iterator[str]:
-    exchange, mischief, reading = crossing
-    done = f" [{mischief}]" * bool(mischief)
+def _wire_lines(event: WireEvent) -> Iterator[str]:
+    exchange, fault, reading = event
+    done = f" [{fault}]" if fault else ""
     if not reading:
-        if mischief or exchange.request is not None or exchange.faults:
+        if fault or exchange.request is not None or exchange.faults:
             yield f"connection {exchange.connection}{done or ': something unreadable'}"
         return
     header = reading.header

@@ -14,25 +14,25 @@ from servecheck.spec.layout import Field, Layout
 from servecheck.spec.pp3q.layouts import DEPTHS, MASS, SAMPLE_META, SUPPORT
 from servecheck.vectors.dspk import samples
 from servecheck.vectors.dspk.forms import Form, as_json, build, integer_range, stated_fields
-from servecheck.vectors.dspk.replies import Exchange
+from servecheck.vectors.dspk.replies import ReplySample
 
 _F32, _BITS = struct.Struct("<f"), struct.Struct("<I")
 _ONE_BITS, _INFINITY_BITS = 0x3F800000, 0x7F800000
 
 
-class Sample(NamedTuple):
+class GeneratedMessage(NamedTuple):
     message: str
     form: Form
     limits: Form | None = None
 
     def question(self, data: bytes | None = None) -> Form:
-        """What a decoder is given: this message, or other bytes in its place."""
+        """The adapter request that decodes this message, or that decodes `data` in its place."""
         data = build(self.message, self.form) if data is None else data
         return {"message": self.message, **({"limits": self.limits} if self.limits else {}), "hex": data.hex()}
 
 
 def _between(rng: random.Random, lowest: int, highest: int) -> int:
-    """Often an end of the range or a small number."""
+    """A random integer in the range, biased towards both ends and towards small numbers."""
     small = min(max(rng.randrange(300), lowest), highest)
     return rng.choice([lowest, highest, small, rng.randint(lowest, highest), rng.randint(lowest, highest)])
 
@@ -54,7 +54,7 @@ def _float_below(rng: random.Random, bits: int) -> float:
     return float(_F32.unpack(_BITS.pack(_between(rng, 0, bits - 1)))[0])
 
 
-def sample(rng: random.Random, message: str) -> Sample:
+def sample(rng: random.Random, message: str) -> GeneratedMessage:
     match message:
         case "frame":
             op, status = int(rng.choice(list(Op))), int(rng.choice(list(FrameStatus)))
@@ -76,11 +76,11 @@ def sample(rng: random.Random, message: str) -> Sample:
             return _step(rng, message)
         case _:
             form = exchange(rng, sampled=message.startswith("sampled")).reply
-    return Sample(message, form)
+    return GeneratedMessage(message, form)
 
 
-def _step(rng: random.Random, message: str) -> Sample:
-    """Well-formed, though a worker would find most of its entries bad."""
+def _step(rng: random.Random, message: str) -> GeneratedMessage:
+    """A well-formed STEP. Its positions are random, so a worker would answer most entries with BAD_ENTRY."""
     sampled, max_slots, row_bytes = message == "sampled_step", rng.choice([1, 4, 4, 7, 32]), 2 * rng.randint(1, 12)
     slots = rng.sample(range(max_slots), rng.randint(1, min(max_slots, 7)))
     entries = [
@@ -95,25 +95,27 @@ def _step(rng: random.Random, message: str) -> Sample:
     form["metas"] = [_record(rng, SAMPLE_META, mask=rng.randint(0, 1)) for _ in entries if sampled]
     form["rows"] = rng.randbytes(n_rows * row_bytes).hex()
     limits = {"row_bytes": row_bytes, "max_slots": max_slots, "max_rows_per_step": max(1, n_rows + rng.randrange(3))}
-    return Sample(message, form, limits)
+    return GeneratedMessage(message, form, limits)
 
 
-def full_batch(rng: random.Random) -> Sample:
+def full_batch(rng: random.Random) -> GeneratedMessage:
     """The largest STEP of the default profile: 15.7 MB."""
     limits = {"row_bytes": 30720, "max_slots": 4, "max_rows_per_step": 512}
     form = samples.step(*(samples.entry(slot, 128, 128) for slot in range(4)))
-    return Sample("step", form | {"row_bytes": 30720, "rows": rng.randbytes(512 * 30720).hex()}, limits)
+    return GeneratedMessage("step", form | {"row_bytes": 30720, "rows": rng.randbytes(512 * 30720).hex()}, limits)
 
 
-def every_slot(message: str) -> Sample:
-    """256 entries, which is one more than a byte can count."""
+def every_slot(message: str) -> GeneratedMessage:
+    """A STEP or its reply with 256 entries, to catch a count that is kept in one byte."""
     step = samples.step(*(samples.entry(slot, 0, 9) for slot in reversed(range(256))))
     if message == "step":
-        return Sample(message, step, {**samples.LIMITS, "max_slots": 256})
-    return Sample(message, samples.reply(step, *[(EntryStatus.BAD_ENTRY, 0)] * 255, (EntryStatus.STALE_GENERATION, 0)))
+        return GeneratedMessage(message, step, {**samples.LIMITS, "max_slots": 256})
+    return GeneratedMessage(
+        message, samples.reply(step, *[(EntryStatus.BAD_ENTRY, 0)] * 255, (EntryStatus.STALE_GENERATION, 0))
+    )
 
 
-def exchange(rng: random.Random, *, sampled: bool) -> Exchange:
+def exchange(rng: random.Random, *, sampled: bool) -> ReplySample:
     """A session, a STEP, and a reply that keeps every rule."""
     num_spec = rng.choice(DEPTHS) if sampled else rng.randint(1, 8)
     window, vocabulary = rng.choice([4, 128, 300]), rng.choice([SUPPORT + 8, samples.VOCABULARY, 1 << 24])
@@ -137,7 +139,7 @@ def exchange(rng: random.Random, *, sampled: bool) -> Exchange:
 
     reply = samples.reply(step, *results, num_spec=num_spec, margins=margins_offered and margins_asked)
     reply |= {"worker_us": rng.getrandbits(32), "recv_to_send_us": rng.getrandbits(32)}
-    made = Exchange(session, step, reply)
+    made = ReplySample(session, step, reply)
     for index, count in enumerate(made.consumed()):
         reply["draft_ids"][index][:count] = [_between(rng, 0, vocabulary - 1) for _ in range(count)]
         reply["confidence"][index][:count] = [_float_below(rng, _ONE_BITS + 1) for _ in range(count)]
@@ -148,7 +150,7 @@ def exchange(rng: random.Random, *, sampled: bool) -> Exchange:
     return made
 
 
-def _add_trailer(rng: random.Random, made: Exchange) -> None:
+def _add_trailer(rng: random.Random, made: ReplySample) -> None:
     reply, vocabulary = made.reply, range(made.session["vocab_size"])
     masks = [meta["mask"] if count else 0 for meta, count in zip(made.step["metas"], made.consumed(), strict=True)]
     trailer: Form = {"mask": masks, "ids": [[] for _ in masks], "q": [[] for _ in masks]}
@@ -165,7 +167,7 @@ def _add_trailer(rng: random.Random, made: Exchange) -> None:
 
 
 def damaged(rng: random.Random, data: bytes) -> bytes:
-    """With a bit flipped, or bytes overwritten, lost or added: mostly near the start, where the counts are."""
+    """Flip a bit, or overwrite, remove or add bytes. The damage is mostly near the start, where the counts are."""
     at = rng.randrange(min(len(data), rng.choice([32, 32, 128, len(data)])))
     size = min(rng.choice([1, 2, 4]), len(data) - at)
     replacement = rng.choice(
@@ -182,7 +184,7 @@ class Defect(NamedTuple):
     path: str
     value: object
 
-    def applied_to(self, valid: Exchange) -> Exchange:
+    def applied_to(self, valid: ReplySample) -> ReplySample:
         return valid.but({self.path: self.value})
 
     @property
@@ -190,7 +192,7 @@ class Defect(NamedTuple):
         return {"result": "invalid", "rule": self.rule, "field": f"{self.path} = {self.value}"}
 
 
-def reply_defects(rng: random.Random, valid: Exchange) -> Iterator[Defect]:
+def reply_defects(rng: random.Random, valid: ReplySample) -> Iterator[Defect]:
     session, reply = valid.session, valid.reply
     index, at = rng.randrange(len(reply["entries"])), rng.randrange(session["num_spec"])
     request, count = valid.step["entries"][index], valid.consumed()[index]
@@ -214,7 +216,7 @@ def reply_defects(rng: random.Random, valid: Exchange) -> Iterator[Defect]:
         yield from trailer_defects(rng, valid)
 
 
-def trailer_defects(rng: random.Random, valid: Exchange) -> Iterator[Defect]:
+def trailer_defects(rng: random.Random, valid: ReplySample) -> Iterator[Defect]:
     trailer, vocabulary = valid.reply["trailer"], valid.session["vocab_size"]
     index, at = rng.randrange(len(trailer["mask"])), rng.randrange(valid.session["num_spec"])
     ids, q, column = trailer["ids"][index][at], trailer["q"][index][at], rng.randrange(SUPPORT)

@@ -1,6 +1,6 @@
 """The golden vectors, as cases of the codec's own rules.
 
-A vector also names the rule that its bytes break, which binds a worker: this suite does not test that one.
+A vector also names the worker's rule that its bytes break. This suite tests no worker, so it drops that rule.
 """
 
 from collections.abc import Callable

@@ -1,6 +1,5 @@
-"""Puts one case's questions to the adapter, and finds where an answer differs from what the rules require."""
+"""Sends a case's requests to the codec's adapter, and finds where an answer differs from what the rules require."""
 
-import json
 import math
 import re
 import struct
@@ -9,10 +8,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from servecheck.conformance.cases import Case, fail, not_applicable, undecided
-from servecheck.conformance.codec.target import Adapter, Answer
+from servecheck.conformance.process.adapter import Adapter, Answer, shown
 from servecheck.reference.findings import Finding, Message
 from servecheck.reference.gate.values import same
-from servecheck.reference.text import printable
 from servecheck.spec.dspk import layouts
 from servecheck.spec.layout import fields
 from servecheck.vectors.dspk.forms import DEFINED_BITS, Form, build, padding_offset, parse
@@ -31,17 +29,8 @@ class Difference(NamedTuple):
     actual: str
 
 
-def shown(value: object) -> str:
-    if isinstance(value, str):
-        return printable(value, 200) or '""'
-    try:
-        return "nothing" if value is None else printable(json.dumps(value), 200)
-    except RecursionError:
-        return "deeply nested JSON"
-
-
 def differences(expected: Any, actual: Any, path: str = "", name: str = "") -> Iterator[Difference]:
-    """Between a form and a decoder's answer, which may have more keys, and may leave out those that are empty."""
+    """Compare the expected fields with a decoder's answer. The answer may add keys, and may omit empty values."""
     if name == "stats":
         if not same(expected, actual):
             yield Difference(path, shown(expected), shown(actual))
@@ -55,7 +44,7 @@ def differences(expected: Any, actual: Any, path: str = "", name: str = "") -> I
             yield from differences(*pair, f"{path}[{index}]", name)
     elif name in _HEX and isinstance(actual, str):
         if actual.lower() != expected:
-            yield _first_byte_apart(path, expected, actual.lower())
+            yield _first_differing_byte(path, expected, actual.lower())
     elif not _same_value(expected, actual, name):
         yield Difference(path or "fields", shown(expected), shown(actual))
 
@@ -71,11 +60,11 @@ def _same_value(expected: Any, actual: Any, name: str) -> bool:
         return expected == actual or (type(actual) is int and str(actual) == expected)
     if not _is_number(expected):
         return False
-    if not math.isfinite(expected):  # JSON has no way to say it
+    if not math.isfinite(expected):  # JSON cannot represent NaN or infinity, so any answer is accepted
         return True
     if not _is_number(actual):
         return False
-    if name in _FLOATS:  # 0.1 is a fair way to print the f32 nearest to it
+    if name in _FLOATS:  # compare after rounding to float32, so that 0.1 matches the float32 nearest to 0.1
         try:
             return bool(_F32.unpack(_F32.pack(actual))[0] == expected)
         except (OverflowError, struct.error):
@@ -85,8 +74,8 @@ def _same_value(expected: Any, actual: Any, name: str) -> bool:
     return bool(expected == actual)
 
 
-def _first_byte_apart(path: str, expected: str, actual: str) -> Difference:
-    # By halving, since the rows of a full batch are too long for a loop.
+def _first_differing_byte(path: str, expected: str, actual: str) -> Difference:
+    # A binary search, because a Python loop over the 31 million hex digits of a full batch would be slow.
     same_digits = bisect_left(range(len(expected)), True, key=lambda last: not actual.startswith(expected[: last + 1]))
     at = same_digits - same_digits % 2
     wanted, got = (text[at : at + 16] or "the end" for text in (expected, actual))
@@ -94,7 +83,7 @@ def _first_byte_apart(path: str, expected: str, actual: str) -> Difference:
 
 
 def encoding_difference(message: str, form: Form, data: bytes) -> Difference | None:
-    """An encoder is free in its spelling of JSON, and in its choice of a valid rows_offset."""
+    """The first difference between an encoder's bytes and the right ones. JSON formatting and rows_offset may vary."""
     offset = None
     if message.endswith("step"):
         chosen = int.from_bytes(data[_ROWS_OFFSET.offset :][: _ROWS_OFFSET.size], "little")
@@ -107,11 +96,11 @@ def encoding_difference(message: str, form: Form, data: bytes) -> Difference | N
     in_values = understood and next(differences(form, understood), None)
     if message == "stats" and understood:
         return in_values or None
-    return in_values or _first_byte_apart("bytes", expected.hex(), data.hex())
+    return in_values or _first_differing_byte("bytes", expected.hex(), data.hex())
 
 
-class Examiner:
-    """`about` says in a finding what the question was meant to catch."""
+class CodecChecker:
+    """Checks a codec's answers. Each method's `about` describes the input, and is shown in any finding."""
 
     def __init__(self, adapter: Adapter, case: Case) -> None:
         self._adapter, self._case = adapter, case
@@ -119,15 +108,15 @@ class Examiner:
         case.exchange = self._evidence
 
     def needs(self, operation: str, message: str) -> None:
-        """End the case unless the adapter can be asked this."""
+        """End the case if the adapter does not support this operation on this message, or keeps failing on it."""
         job = f"{operation}:{message}"
-        if job not in self._adapter.jobs:
+        if job not in self._adapter.declared:
             not_applicable(f"the adapter does not declare {job}")
         if self._adapter.has_exhausted(job):
             undecided(f"not asked, since the adapter hung or died too often on {job}")
 
     def decodes(self, question: Form, expect: Form, about: str) -> None:
-        """`question` and `expect` are as in a vector of one message."""
+        """Check one decoding. `question` and `expect` have the form of `input` and `expect` in a golden vector."""
         answer = self._ask("decode", question)
         self._judge_outcome(answer, expect, DECODE, "the message's fields", about)
         if answer.outcome == "ok" and (difference := next(differences(expect["fields"], answer.value), None)):
@@ -172,7 +161,7 @@ class Examiner:
         fail(wanted, actual, rule=valid_rule if result == "valid" else CLEAN_ERROR, where=about, field=answer.outcome)
 
     def _note(self, difference: Difference, rule: str, about: str) -> None:
-        field = re.sub(r"(\[\d+\])+$", "", difference.path)  # an array of numbers is one field in the evidence
+        field = re.sub(r"(\[\d+\])+$", "", difference.path)  # without indexes, since the evidence shows an array whole
         self._case.note(Finding(rule, f"{difference.path} {difference.expected}", difference.actual, about, field))
 
     def _evidence(self) -> list[Message]:

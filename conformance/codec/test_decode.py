@@ -5,7 +5,7 @@ import pytest
 from servecheck.conformance.cases import Case, rule
 from servecheck.conformance.codec import generated
 from servecheck.conformance.codec.golden import about, each, expecting
-from servecheck.conformance.codec.judge import Examiner
+from servecheck.conformance.codec.judge import CodecChecker
 from servecheck.reference.dspk.adapter import decode
 from servecheck.reference.wire import CodecError
 from servecheck.spec.dspk.layouts import ROWS_ALIGNMENT
@@ -15,7 +15,7 @@ from servecheck.vectors.store import Vector
 
 
 def _invalid(question: Form) -> Form:
-    """The layouts have found the message malformed. The reference codec only puts the reason into words."""
+    """The expected result for a malformed message. The reference codec is run only to name the rule and field."""
     try:
         decode(question)
     except CodecError as error:
@@ -23,28 +23,28 @@ def _invalid(question: Form) -> Form:
     return {"result": "invalid"}
 
 
-def _valid(sample: generated.Sample) -> Form:
+def _valid(sample: generated.GeneratedMessage) -> Form:
     return {"result": "valid", "fields": sample.form}
 
 
 @each("messages", expecting("valid"), DECODE)
-def test_decode(codec: Examiner, vector: Vector) -> None:
+def test_decode(codec: CodecChecker, vector: Vector) -> None:
     codec.decodes(vector.input, vector.expect, about(vector))
 
 
 @each("messages", expecting("invalid"), CLEAN_ERROR)
-def test_refuse(codec: Examiner, vector: Vector) -> None:
+def test_refuse(codec: CodecChecker, vector: Vector) -> None:
     codec.decodes(vector.input, vector.expect, about(vector))
 
 
 @each("messages", expecting("either"), CLEAN_ERROR)
-def test_decode_or_refuse(codec: Examiner, vector: Vector) -> None:
+def test_decode_or_refuse(codec: CodecChecker, vector: Vector) -> None:
     codec.decodes(vector.input, vector.expect, about(vector))
 
 
 @rule(DECODE)
 @pytest.mark.parametrize("message", MESSAGES)
-def test_decode_generated(codec: Examiner, servecheck_case: Case, codec_rounds: range, message: str) -> None:
+def test_decode_generated(codec: CodecChecker, servecheck_case: Case, codec_rounds: range, message: str) -> None:
     rng = servecheck_case.random()
     for number in codec_rounds:
         sample, offset = generated.sample(rng, message), None
@@ -57,13 +57,13 @@ def test_decode_generated(codec: Examiner, servecheck_case: Case, codec_rounds: 
 
 @rule(DECODE)
 @pytest.mark.parametrize("message", ["step", "step_reply"])
-def test_decode_every_slot(codec: Examiner, message: str) -> None:
+def test_decode_every_slot(codec: CodecChecker, message: str) -> None:
     sample = generated.every_slot(message)
     codec.decodes(sample.question(), _valid(sample), "256 entries")
 
 
 @rule(DECODE)
-def test_decode_full_batch(codec: Examiner, servecheck_case: Case) -> None:
+def test_decode_full_batch(codec: CodecChecker, servecheck_case: Case) -> None:
     codec.needs("decode", "step")
     sample = generated.full_batch(servecheck_case.random())
     codec.decodes(sample.question(), _valid(sample), "a STEP of 15.7 MB")
@@ -71,7 +71,7 @@ def test_decode_full_batch(codec: Examiner, servecheck_case: Case) -> None:
 
 @rule(CLEAN_ERROR)
 @pytest.mark.parametrize("message", MESSAGES)
-def test_refuse_truncated(codec: Examiner, servecheck_case: Case, codec_rounds: range, message: str) -> None:
+def test_refuse_truncated(codec: CodecChecker, servecheck_case: Case, codec_rounds: range, message: str) -> None:
     rng = servecheck_case.random()
     sample = generated.sample(rng, message)
     data = build(message, sample.form)
@@ -82,7 +82,7 @@ def test_refuse_truncated(codec: Examiner, servecheck_case: Case, codec_rounds: 
 
 @rule(CLEAN_ERROR)
 @pytest.mark.parametrize("message", MESSAGES)
-def test_damaged(codec: Examiner, servecheck_case: Case, codec_rounds: range, message: str) -> None:
+def test_damaged(codec: CodecChecker, servecheck_case: Case, codec_rounds: range, message: str) -> None:
     rng = servecheck_case.random()
     for number in codec_rounds:
         sample = generated.sample(rng, message)
@@ -90,12 +90,12 @@ def test_damaged(codec: Examiner, servecheck_case: Case, codec_rounds: range, me
         for attempt in range(2):
             data = generated.damaged(rng, whole)
             if message == "sampled_step_reply" and attempt:
-                data = resealed(data)  # or the CRC would hide every other check
+                data = resealed(data)  # with a wrong CRC, the decoder would never reach its other checks
             form = parse(message, data, sample.limits)
             if form and not _is_of_kind(form, message):
                 continue
             if form and message == "stats":
-                form = {}  # parsers may differ on a repeated key or an odd number
+                form = {}  # compare no values: JSON parsers differ on repeated keys and on huge numbers
             question = sample.question(data)
             expect = _invalid(question) if form is None else {"result": "either", "fields": form}
             codec.decodes(question, expect, f"damaged message {number}")
@@ -107,6 +107,6 @@ def _is_of_kind(form: Form, message: str) -> bool:
 
 
 @rule(CLEAN_ERROR)
-def test_refuse_endless_nesting(codec: Examiner) -> None:
+def test_refuse_endless_nesting(codec: CodecChecker) -> None:
     question = {"message": "stats", "hex": (b'{"a":' + b"[" * 60_000).hex()}
     codec.decodes(question, _invalid(question), "arrays that are opened 60,000 deep and never closed")

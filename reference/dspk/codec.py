@@ -1,7 +1,8 @@
 """Encoding and decoding every DSPK message.
 
-Decoders raise CodecError and nothing else, return views rather than copies of rows and arrays, and ignore reserved
-fields. Encoders write what they are given, so they can also build a message that is wrong on purpose.
+Decoders raise only CodecError, return views of rows and arrays instead of copies, and ignore reserved fields. Encoders
+write whatever they are given, so they can also build a message that is wrong on purpose. They raise CodecError only for
+a value that does not fit its field.
 """
 
 import json
@@ -41,23 +42,24 @@ ENTRY_RESULT = Packer(layouts.ENTRY_RESULT, EntryResult)
 RESET = Packer(layouts.RESET_REQUEST, Reset)
 
 _SAMPLED, _HAS_MARGIN, _HAS_TRAILER = int(StepFlag.SAMPLED), int(ReplyFlag.HAS_MARGIN), int(ReplyFlag.SAMPLED)
-# Looked up once: a STEP and its reply are decoded in every round.
+# Module-level aliases save attribute lookups on the hot path: a STEP and its reply are decoded in every round.
 _new, _array, _WORD = tuple.__new__, np.ndarray, I32.itemsize
 _step_values, _reply_values = STEP_HEADER.values, REPLY_HEADER.values
 
 
 def encode_frame(op: int, seq: int, session: int, *body: Buffer, status: int = 0) -> bytes:
+    """Return a frame: a header with these fields and the right `body_len`, followed by the parts of `body`."""
     return b"".join(frame_parts(op, seq, session, *body, status=status))
 
 
 def frame_parts(op: int, seq: int, session: int, *body: Buffer, status: int = 0) -> list[Buffer]:
-    """A frame as pieces to send one after the other, with nothing copied."""
+    """Like `encode_frame`, but return the header and the parts of `body` as a list, so that nothing is copied."""
     header = Header(op=op, seq=seq, session=session, body_len=sum(map(len, body)), status=status)
     return [HEADER.pack(header), *body]
 
 
 def decode_frame(frame: Buffer) -> tuple[Header, memoryview]:
-    """The header, and a view of the body."""
+    """Return a frame's header and a view of its body. Raises CodecError for a wrong length, magic or version."""
     rule = "dspk.frame.unreadable"
     if len(frame) < HEADER.size:
         raise CodecError(rule, "length", f"at least {HEADER.size}", len(frame))
@@ -78,30 +80,37 @@ def decode_whole(packer: Packer[R], body: Buffer, rule: str) -> R:
 
 
 def encode_hello(hello: Hello) -> bytes:
+    """Return the body of a HELLO request."""
     return HELLO.pack(hello)
 
 
 def decode_hello(body: Buffer) -> Hello:
+    """Decode the body of a HELLO request. Raises CodecError if its length is wrong."""
     return decode_whole(HELLO, body, "dspk.hello.length")
 
 
 def encode_hello_reply(reply: HelloReply) -> bytes:
+    """Return the body of a reply to HELLO."""
     return HELLO_REPLY.pack(reply)
 
 
 def decode_hello_reply(body: Buffer) -> HelloReply:
+    """Decode the body of a reply to HELLO. Raises CodecError if its length is wrong."""
     return decode_whole(HELLO_REPLY, body, "dspk.hello.reply")
 
 
 def encode_reset(slot_mask: int) -> bytes:
+    """Return the body of a RESET that empties slot i for each bit i of `slot_mask`."""
     return RESET.pack(Reset(slot_mask=slot_mask))
 
 
 def decode_reset(body: Buffer) -> int:
+    """Return the slot mask in the body of a RESET. Raises CodecError if its length is wrong."""
     return decode_whole(RESET, body, "dspk.reset.length").slot_mask
 
 
 def encode_stats(stats: dict[str, Any]) -> bytes:
+    """Return the body of a reply to STATS. Raises CodecError if `stats` cannot be written as JSON."""
     try:
         return json.dumps(stats, allow_nan=False).encode()
     except (ValueError, TypeError, RecursionError) as error:
@@ -109,6 +118,8 @@ def encode_stats(stats: dict[str, Any]) -> bytes:
 
 
 def decode_stats(body: Buffer) -> dict[str, Any]:
+    """Decode the body of a reply to STATS. Raises CodecError unless it is one JSON object in UTF-8."""
+
     def refuse(constant: str) -> NoReturn:
         raise ValueError(f"{constant} is not JSON")
 
@@ -131,7 +142,10 @@ def make_step(
     metas: Sequence[SampleMeta] = (),
     extra_padding: int = 0,
 ) -> Step:
-    """A STEP whose header follows from its parts. With `metas` it is a sampled one."""
+    """Build a `Step`, and derive its header from the parts. With `metas`, one for each entry, it is a sampled STEP.
+
+    `rows` holds all entries' rows back to back. Raises CodecError if its length or the number of metas is wrong.
+    """
     if not isinstance(rows, bytes):
         view = memoryview(rows)
         rows = view.cast("B") if view.nbytes else b""
@@ -148,17 +162,18 @@ def make_step(
 
 
 def step_parts(step: Step) -> tuple[bytes, Buffer]:
-    """A STEP body as what precedes the rows, and the rows themselves."""
+    """Encode a STEP's body as two parts: everything before the rows, and the rows, which are not copied."""
     tables = [*map(ENTRY.pack, step.entries), *map(META.pack, step.metas)]
     return b"".join([STEP_HEADER.pack(step.header), *tables, step.padding]), step.rows
 
 
 def encode_step(step: Step) -> bytes:
+    """Return a STEP's body, with a copy of its rows."""
     return b"".join(step_parts(step))
 
 
 def decode_step(body: Buffer, limits: Limits | None = None) -> Step:
-    """A STEP body. Without `limits`, only what holds in every session is checked."""
+    """Decode a STEP's body, or raise CodecError. With `limits`, the session's limits are checked as well."""
     step, faults = read_step(body, limits)
     if step is None or faults:
         raise faults[0]
@@ -166,7 +181,7 @@ def decode_step(body: Buffer, limits: Limits | None = None) -> Step:
 
 
 def read_step(body: Buffer, limits: Limits | None = None) -> tuple[Step | None, list[CodecError]]:
-    """As much of a STEP as can be read, and every fault in it. There is no step only if there is a fault."""
+    """Return the STEP, or None if its entries cannot be read, and a list of all its faults."""
     size, entries_at = len(body), STEP_HEADER.size
     if size < entries_at:
         return None, [CodecError("dspk.step.length", "body_len", f"at least {entries_at}", size)]
@@ -229,7 +244,7 @@ def _slot_fault(index: int, slot: int, max_slots: int) -> CodecError:
 
 
 def encode_step_reply(reply: StepReply) -> bytes:
-    """The header is written as given: its counts and flags are the caller's to set."""
+    """Encode a STEP reply's body. The header is written as given, so the caller must set its counts and flags."""
     parts = [REPLY_HEADER.pack(reply.header), *map(ENTRY_RESULT.pack, reply.entries)]
     parts += array_bytes("draft_ids", reply.draft_ids, I32), array_bytes("confidence", reply.confidence, F32)
     if reply.margin is not None:
@@ -238,7 +253,7 @@ def encode_step_reply(reply: StepReply) -> bytes:
 
 
 def decode_step_reply(body: Buffer) -> StepReply:
-    """A STEP reply body, with its trailer if it has one. `validate_step_reply` checks the values."""
+    """Decode a STEP reply's body and any trailer, or raise CodecError. `validate_step_reply` checks the values."""
     reply, end = read_step_reply(body)
     header = reply.header
     if header.reply_flags & _HAS_TRAILER:
@@ -249,7 +264,7 @@ def decode_step_reply(body: Buffer) -> StepReply:
 
 
 def read_step_reply(body: Buffer) -> tuple[StepReply, int]:
-    """A STEP reply up to where its trailer would start, and that offset."""
+    """Decode a STEP reply without its trailer. Also return the offset at which a trailer would start."""
     size, entries_at = len(body), REPLY_HEADER.size
     if size < entries_at:
         raise CodecError("dspk.reply.length", "body_len", f"at least {entries_at}", size)

@@ -1,4 +1,4 @@
-"""The drafter that a worker is built around, and the default one: a hash of the window."""
+"""The interface between the reference worker and a drafter, and the default drafter, which hashes the window."""
 
 import hashlib
 import struct
@@ -13,38 +13,41 @@ from servecheck.spec.pp3q.layouts import SUPPORT
 
 
 class Context(NamedTuple):
-    """All that a draft may depend on."""
+    """The only inputs that a draft may depend on."""
 
     rows: Sequence[Any]
-    """What `absorb` made of each row in the window, oldest first. The last is at `anchor_pos - 1`."""
+    """The result of `absorb` for each row in the window, oldest first. The last is at `anchor_pos - 1`."""
     anchor_token: int
     anchor_pos: int
 
 
 class Prediction(NamedTuple):
     logits: NDArray[np.float32]
-    """At least 32 of them."""
+    """The scores of at least 32 candidate tokens."""
     confidence: float
     ids: NDArray[np.int32] | None = None
     """The distinct token of each logit, ascending. None if the logits cover the whole vocabulary."""
 
 
 class Batch(NamedTuple):
-    """The shape of a STEP. It may change how a drafter rounds, and nothing else."""
+    """The size of a STEP. A drafter's rounding may depend on it, but nothing else may."""
 
     rows: int
     drafts: int
-    """The entries with NEED_DRAFT."""
+    """The number of entries with NEED_DRAFT."""
 
 
 class Drafter(Protocol):
-    """One that also has `begin_step(batch)` is told each STEP's `Batch` before any of its rows."""
+    """What `servecheck worker --drafter` needs. If a method raises, the entry gets INTERNAL and its slot is emptied.
+
+    A drafter may also have `begin_step(batch)`, which is called with each STEP's `Batch` before any of its rows.
+    """
 
     def absorb(self, row: memoryview, position: int) -> Any:
-        """What to keep of one row. The view is part of the request, and keeping it keeps the whole request."""
+        """Return what the slot should store for this row. Storing the view itself keeps the whole request in memory."""
 
     def predict(self, context: Context, drafted: Sequence[int]) -> Prediction:
-        """The next draft position, after the tokens `drafted`."""
+        """Return the scores for the next draft token, given the tokens `drafted` so far."""
 
 
 class HashDrafter:

@@ -1,4 +1,4 @@
-"""DSPK messages as named tuples. Those of a fixed layout take their fields from it, through `records`."""
+"""DSPK messages as named tuples. A fixed-size message gets its fields from its layout, in `wire/records.py`."""
 
 from collections.abc import Sequence
 from enum import StrEnum
@@ -11,7 +11,7 @@ from servecheck.reference.pp3q.trailer import Trailer
 from servecheck.reference.wire import Buffer, records
 from servecheck.spec.dspk.layouts import EntryFlag, EntryStatus, FrameStatus, SampleMode
 
-# Plain ints: an operation on an IntFlag costs a microsecond.
+# Plain ints for the hot path, since each operation on an IntFlag takes about a microsecond.
 NEW_GEN, NEED_DRAFT = int(EntryFlag.NEW_GEN), int(EntryFlag.NEED_DRAFT)
 APPLIED = (EntryStatus.OK, EntryStatus.PARTIAL_WINDOW)
 FATAL = FrameStatus.BAD_VERSION, FrameStatus.IDENTITY_MISMATCH, FrameStatus.CONFIG_MISMATCH, FrameStatus.UNSUPPORTED_OP
@@ -40,7 +40,7 @@ class Entry(records.Entry):
     __slots__ = ()
 
     def consumed(self, status: int, num_spec: int) -> int:
-        """How many draft positions count, given the entry's status."""
+        """How many draft tokens this entry gets if its result has this status: 0, its `n_out`, or all `num_spec`."""
         if self.req_flags & NEED_DRAFT and status in APPLIED:
             return min(self.n_out or num_spec, num_spec)
         return 0
@@ -74,7 +74,7 @@ class StepReply(NamedTuple):
 
 
 class Limits(NamedTuple):
-    """What a STEP is decoded against."""
+    """The session's limits, against which a STEP is checked when it is decoded."""
 
     row_bytes: int
     max_slots: int
@@ -82,7 +82,7 @@ class Limits(NamedTuple):
 
 
 class Terms(NamedTuple):
-    """What an accepted HELLO settles for a session."""
+    """The values that an accepted HELLO fixes for its session."""
 
     limits: Limits
     num_spec: int
@@ -105,13 +105,13 @@ class Missing(StrEnum):
     """Why an exchange has no reply."""
 
     LOST = "lost"
-    """None came."""
+    """No reply arrived."""
     REFUSED = "refused"
     """The ofl transport answered with an error in its place."""
     UNSEEN = "unseen"
-    """The tap stopped looking for it, so one may have come. Without a request: the same goes for requests."""
+    """The tap stopped waiting, so a reply may have come. With no request, requests may have been missed too."""
 
 
 def generation_distance(generation: int, base: int) -> int:
-    """How far `generation` is ahead of `base` as serial numbers: negative if older, and -2^31 if neither."""
+    """How far `generation` is ahead of `base`, modulo 2^32: negative if older, and -2^31 if exactly opposite."""
     return (generation - base + (1 << 31)) % (1 << 32) - (1 << 31)

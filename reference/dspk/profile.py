@@ -16,7 +16,7 @@ BF16_BYTES = 2
 
 @dataclass(frozen=True, kw_only=True)
 class Profile:
-    """`spec/dspk/schemas/profile.schema.json` describes the fields."""
+    """A model's shape and a worker's limits. `spec/dspk/schemas/profile.schema.json` describes each field."""
 
     name: str = "unnamed"
     hidden: int
@@ -34,7 +34,7 @@ class Profile:
     confidence_tolerance: float = 0.01
     margin_tolerance: float = 0.25
     states_tolerance: bool = False
-    """Whether the file gives either tolerance. If not, the suite goes by the noise that it measures."""
+    """Whether the profile's file states a tolerance. If not, the suite uses the noise that it measures."""
     test_double: bool = False
 
     @property
@@ -53,7 +53,7 @@ class Profile:
 
 
 def load_profile(name_or_file: str | Path | None = None) -> Profile:
-    """A built-in profile or a user's file; the default profile if neither is given."""
+    """Load a built-in profile by name, a JSON file by path, or else the default. Raises UsageError if it is invalid."""
     source = DEFAULT_PROFILE if name_or_file is None else name_or_file
     values: dict[str, Any] = {"name": Path(source).stem}
     for key, value in read_profile("dspk", source).items():
@@ -66,7 +66,6 @@ def load_profile(name_or_file: str | Path | None = None) -> Profile:
                 raise UsageError(f"profile {source}, at /{key}: {value} is not a finite number")
             values[key], values["states_tolerance"] = value, True
         elif key != "$schema":
-            values[key] = (
-                value if key in ("name", "test_double") else int(value)
-            )  # JSON Schema takes 128.0 for an integer
+            # `int`, because the schema accepts 128.0 as an integer.
+            values[key] = value if key in ("name", "test_double") else int(value)
     return Profile(**values)

@@ -27,11 +27,11 @@ def listen(address: Address) -> tuple[socket.socket, Address]:
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
         raise UsageError(f"cannot listen on {address}: {reason}") from None
-    return listener, address._replace(port=listener.getsockname()[1])
+    return listener, Address(address.scheme, address.host, listener.getsockname()[1])
 
 
 class Server:
-    """A thread for each connection, and one request at a time in the worker."""
+    """Serves each connection in its own thread, and passes the worker one request at a time."""
 
     def __init__(self, worker: Worker, address: Address) -> None:
         self._listener, self.address = listen(address)
@@ -40,7 +40,7 @@ class Server:
         self._closed = False
 
     def serve_forever(self) -> None:
-        """Returns after `close`."""
+        """Accept connections until `close` is called."""
         while not self._closed:
             with contextlib.suppress(OSError):  # a client may be gone before it is accepted
                 self._admit(Stream(self._listener.accept()[0], None))
@@ -127,7 +127,7 @@ def _write_message(stream: Stream, header: OflHeader, payload: Buffer) -> None:
 
 @contextlib.contextmanager
 def serving(worker: Worker, url: str = "tcp://127.0.0.1:0") -> Iterator[Address]:
-    """Serve a worker in the background for the length of the block."""
+    """Serve a worker in a background thread for the length of the `with` block, and yield its address."""
     server = Server(worker, Address.parse(url))
     threading.Thread(target=server.serve_forever, daemon=True).start()
     try:

@@ -9,7 +9,7 @@ import ipaddress
 import socket
 import struct
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, Self
 from urllib.parse import urlsplit
 
@@ -25,15 +25,12 @@ SCHEMES = ("tcp", "ofl")
 _JOIN_BELOW = 1 << 16
 
 
-class _Endpoint(NamedTuple):
+class Address(NamedTuple):
     scheme: str
     host: str
     port: int
-
-
-class Address(_Endpoint):
-    bind = ""
-    """The local IP address that a client connects from; any, if empty. Not a field, so an address unpacks as three."""
+    bind: str = ""
+    """The local IP address to connect from, or empty for any."""
 
     @classmethod
     def parse(cls, url: str) -> Self:
@@ -53,16 +50,15 @@ class Address(_Endpoint):
             raise refusal
         if parts.query and (scheme != "ofl" or not parts.query.startswith("bind=")):
             raise refusal
-        address = cls(scheme, host, port)
         try:
-            address.bind = parts.query and str(ipaddress.ip_address(parts.query.removeprefix("bind=").strip("[]")))
+            bind = parts.query and str(ipaddress.ip_address(parts.query.removeprefix("bind=").strip("[]")))
         except ValueError:
             raise UsageError(f"{shown}: bind takes one IP address of this machine, and is the only option") from None
-        return address
+        return cls(scheme, host, port, bind)
 
     @property
     def source(self) -> tuple[str, int] | None:
-        """What a client's socket binds to."""
+        """The `source_address` argument for `socket.create_connection`."""
         return (self.bind, 0) if self.bind else None
 
     def __str__(self) -> str:
@@ -82,7 +78,7 @@ class OflHello(records.OflHello):
         if (service := self.service.rstrip(b"\0")) != layouts.OFL_SERVICE:
             return f"unknown service: theirs {repr(service)[1:][:70]}, ours {layouts.OFL_SERVICE.decode()!r}"
         if self.backend != layouts.OFL_BACKEND:
-            rdma = " (RDMA)" * (self.backend == layouts.OFL_BACKEND_RDMA)
+            rdma = " (RDMA)" if self.backend == layouts.OFL_BACKEND_RDMA else ""
             return f"unknown backend: theirs {self.backend}{rdma}, ours {layouts.OFL_BACKEND} (TCP)"
         for name, limit in (("max_req", MAX_FRAME), ("max_resp", OFL_MAX_RESPONSE)):
             if getattr(self, name) > limit:
@@ -90,7 +86,7 @@ class OflHello(records.OflHello):
         return "" if self.max_inflight else "unsupported limits: max_inflight theirs 0, ours 1"
 
     def grant_faults(self, answer: "OflHello") -> Iterator[Finding]:
-        """What makes a client give up on an answer that accepts this handshake."""
+        """The limits in an accepting answer that a client cannot work with, given that it sent this handshake."""
         rule = "dspk.ofl.granted-limits"
         for name in ("max_req", "max_resp"):
             if getattr(answer, name) < getattr(self, name):
@@ -109,23 +105,26 @@ class OflRefusedError(ConnectionError):
 
 
 class Stream:
-    """A connected socket that reads exact counts. `timeout` bounds a whole message, however it trickles."""
+    """A socket that reads exact byte counts. `timeout` limits the time to read a whole message, not each read."""
 
     def __init__(self, sock: socket.socket, timeout: float | None) -> None:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.socket, self.timeout = sock, timeout
+        self.time_limit: Callable[[], float | None] = lambda: self.timeout
+        """Gives the seconds allowed for the next write or message. Replace it to make them share one deadline."""
         self.received = 0
         """The bytes of the current message that have arrived."""
         self._deadline: float | None = None
 
     def write(self, *parts: Buffer) -> None:
-        self.socket.settimeout(self.timeout)
         for part in [b"".join(parts)] if sum(map(len, parts)) < _JOIN_BELOW else parts:
+            self.socket.settimeout(self.time_limit())
             self.socket.sendall(part)
 
     def begin_message(self) -> None:
         self.received = 0
-        self._deadline = None if self.timeout is None else time.monotonic() + self.timeout
+        limit = self.time_limit()
+        self._deadline = None if limit is None else time.monotonic() + limit
 
     def read(self, size: int) -> bytearray:
         data = bytearray(size)
@@ -152,7 +151,7 @@ class Connection:
         self.stream = stream
 
     def wrap(self, *parts: Buffer) -> list[Buffer]:
-        """A frame, given in parts, as it goes on the wire."""
+        """The pieces to write for a frame that is given in parts: the transport's prefix, then the parts."""
         return [TCP_PREFIX.pack(TcpPrefix(length=sum(map(len, parts)))), *parts]
 
     def send(self, *parts: Buffer) -> None:
@@ -179,7 +178,7 @@ class OflConnection(Connection):
         self._request = OflHeader()
 
     def handshake(self, hello: OflHello) -> OflHello:
-        """The answer, whatever its verdict."""
+        """Send the handshake and return the answer, even if it is a refusal."""
         self.stream.write(
             OFL_HEADER.pack(OflHeader(kind=OflKind.HELLO, payload_len=OFL_HELLO.size)), OFL_HELLO.pack(hello)
         )
@@ -192,11 +191,11 @@ class OflConnection(Connection):
         return OFL_HELLO.unpack(self.stream.read(OFL_HELLO.size))
 
     def wrap(self, *parts: Buffer, op: int | None = None) -> list[Buffer]:
-        """`op` replaces the ofl op, which is otherwise the frame's."""
+        """Put an ofl header before the frame. Its op is `op` if given, and otherwise the frame's own."""
         frame = HEADER.unpack(b"".join(part[: HEADER.size] for part in parts).ljust(HEADER.size, b"\0"))
         self._request = OflHeader(
             kind=OflKind.REQUEST,
-            op=(frame.op or max(Op) + 1) if op is None else op,  # ofl keeps op 0 for its echo
+            op=(frame.op or max(Op) + 1) if op is None else op,  # ofl op 0 would ask for an echo
             req_id=self._request.req_id + 1,
             generation=frame.seq,
             payload_len=sum(map(len, parts)),

@@ -1,4 +1,4 @@
-"""What a client checks in a reply. None of it depends on the worker's slots."""
+"""The checks that a client makes on a reply. They need only the request and the session's terms."""
 
 import math
 from collections.abc import Iterator
@@ -8,16 +8,8 @@ from functools import lru_cache
 from servecheck.reference.dspk.messages import Entry, Header, Hello, HelloReply, Step, StepReply, Terms
 from servecheck.reference.pp3q.trailer import trailer_faults
 from servecheck.reference.wire import CodecError
-from servecheck.spec.dspk.layouts import (
-    WIRE_VERSION,
-    Capability,
-    EntryStatus,
-    FrameStatus,
-    PayloadKind,
-    ReplyFlag,
-    SampleMode,
-    StepFlag,
-)
+from servecheck.spec.dspk import layouts
+from servecheck.spec.dspk.layouts import WIRE_VERSION, Capability, EntryStatus, PayloadKind, ReplyFlag, StepFlag
 from servecheck.spec.pp3q.layouts import DEPTHS
 
 
@@ -35,12 +27,12 @@ def header_faults(request: Header, reply: Header) -> Iterator[CodecError]:
     for name in ("op", "seq", "session"):
         if getattr(reply, name) != getattr(request, name):
             yield CodecError("dspk.frame.echo", name, getattr(request, name), getattr(reply, name))
-    if not 0 <= reply.status <= max(FrameStatus):
+    if not 0 <= reply.status <= max(layouts.FrameStatus):
         yield CodecError("dspk.frame.header", "status", "to be a defined one", reply.status)
 
 
 def hello_reply_faults(hello: Hello, reply: HelloReply) -> Iterator[CodecError]:
-    """The MUSTs that the reply to an accepted HELLO breaks."""
+    """An error for each way in which an OK reply to this HELLO breaks a MUST rule."""
     rule = "dspk.hello.reply"
     if reply.proto != WIRE_VERSION:
         yield CodecError(rule, "proto", WIRE_VERSION, reply.proto)
@@ -55,7 +47,7 @@ def hello_reply_faults(hello: Hello, reply: HelloReply) -> Iterator[CodecError]:
             yield CodecError(rule, name, "at least 1", 0)
     if not reply.capabilities & payload_capability(hello.payload_kind):
         yield CodecError(rule, "capabilities", f"to cover payload kind {hello.payload_kind}", reply.capabilities)
-    if hello.sample_mode == SampleMode.TOP32:
+    if hello.sample_mode == layouts.SampleMode.TOP32:
         if not reply.capabilities & Capability.TOP32:
             yield CodecError("pp3q.mode.hello", "capabilities", "to have TOP32", reply.capabilities)
         if reply.num_spec not in DEPTHS:
@@ -63,7 +55,7 @@ def hello_reply_faults(hello: Hello, reply: HelloReply) -> Iterator[CodecError]:
 
 
 def validate_step_reply(step: Step, reply: StepReply, terms: Terms) -> None:
-    """Raise CodecError for the first MUST that the reply breaks."""
+    """Check a decoded `reply` against its `step` and the session's `terms`. Raises CodecError if it is invalid."""
     for fault in step_reply_faults(step, reply, terms):
         raise fault
 
@@ -98,7 +90,7 @@ def step_reply_faults(step: Step, reply: StepReply, terms: Terms) -> Iterator[Co
 def _section_faults(step: Step, flags: int, terms: Terms) -> Iterator[CodecError]:
     asked = step.header.step_flags
     margins = bool(asked & StepFlag.WANT_MARGIN and terms.capabilities & Capability.HAS_MARGIN)
-    # A worker should refuse what does not fit the session's mode; if it does not, either form of reply will do.
+    # A STEP whose flags contradict the session's mode should be refused. If it was accepted, allow either reply.
     if bool(flags & ReplyFlag.HAS_MARGIN) != margins and not (terms.sampled and margins):
         yield CodecError("dspk.reply.sections", "reply_flags", f"with{'' if margins else 'out'} HAS_MARGIN", flags)
     if bool(flags & ReplyFlag.SAMPLED) != terms.sampled == bool(asked & StepFlag.SAMPLED):

@@ -1,4 +1,4 @@
-"""The keyed draw, which anyone can recompute from the wire."""
+"""The keyed draw: the random choice of a draft token, which anyone who sees the traffic can recompute."""
 
 import hashlib
 
@@ -16,6 +16,7 @@ _KEY_STEPS = 0x9E3779B9, 0xBB67AE85
 
 
 def draw_key(session: int, slot: int, generation: int, seed: int) -> int:
+    """The 64-bit key of an entry's draws. Raises CodecError if an argument does not fit its field on the wire."""
     data = _KEY.pack(KeyInput(session, slot, generation, seed))
     return int.from_bytes(hashlib.blake2b(data, digest_size=KEY_BYTES, person=KEY_PERSON).digest(), "little")
 
@@ -32,11 +33,11 @@ def philox4x32(key: int, counter: tuple[int, int, int, int]) -> tuple[int, int, 
 
 
 def draw_ticket(key: int, step_id: int, position: int) -> int:
-    """A number below 2^24 for the draft position `anchor_pos + j`."""
+    """The random number below 2^24 for one draft token. `position` is `anchor_pos + j` for the draft's token j."""
     counter = step_id & _WORD, step_id >> 32, position & _WORD, (position >> 32 & _WORD) ^ COUNTER_TAG
     return philox4x32(key, counter)[0] % MASS
 
 
 def pick(q: ArrayLike, ticket: int) -> int:
-    """The index of the first id whose running count exceeds the ticket."""
+    """The index that a ticket selects: the first at which the cumulative sum of q, times 2^24, exceeds the ticket."""
     return int(np.searchsorted(np.cumsum(q, dtype=np.float64) * MASS, ticket, side="right"))

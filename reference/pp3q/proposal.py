@@ -1,4 +1,4 @@
-"""Semantic 1, `dyadic24-floor-first-v1`: from logits to q."""
+"""Turns logits into the probabilities q, by the method that the PP3Q spec calls semantic 1."""
 
 import math
 
@@ -10,9 +10,10 @@ from servecheck.spec.pp3q.layouts import MASS, SUPPORT, TEMPERATURE
 
 
 def dyadic24(logits: ArrayLike, ids: ArrayLike | None = None) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
-    """The 32 ascending ids and their q, from the logits of the whole vocabulary or of the distinct tokens `ids`.
+    """Return the 32 likeliest token ids in ascending order, and their q as multiples of 2^-24 that sum to 1.
 
-    A logit of minus infinity rules its token out.
+    `logits` covers the whole vocabulary, or else the distinct tokens `ids`. A logit of minus infinity rules its token
+    out. Raises CodecError for fewer than 32 logits, or if the largest is not finite.
     """
     scores = np.asarray(logits, np.float32)
     tokens = np.arange(scores.size, dtype=np.int32) if ids is None else np.asarray(ids, np.int32)

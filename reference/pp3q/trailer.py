@@ -36,7 +36,7 @@ def trailer_size(n: int, depth: int) -> int:
 
 
 def append_trailer(body: bytes, trailer: Trailer) -> bytes:
-    """The STEP reply body with the trailer and its CRC after it."""
+    """Append the trailer and the CRC to a STEP reply's body. Raises CodecError if the arrays' shapes do not match."""
     arrays = [array_bytes(f"trailer.{name}", getattr(trailer, name), dtype) for name, dtype in _ARRAYS]
     mask, ids, q = map(np.shape, trailer)
     if len(ids) != 3 or ids != q or (ids[:1], ids[2]) != (mask, SUPPORT):
@@ -47,7 +47,10 @@ def append_trailer(body: bytes, trailer: Trailer) -> bytes:
 
 
 def decode_trailer(body: Buffer, offset: int, n: int, depth: int) -> Trailer:
-    """The trailer that starts at `offset` in a STEP reply body. Its arrays are views of `body`."""
+    """Decode the trailer at `offset` in a STEP reply's body, for `n` entries of `depth` draft tokens.
+
+    The arrays are views of `body`. Raises CodecError for a wrong length, header or CRC.
+    """
     if len(body) != (size := offset + trailer_size(n, depth)):
         raise CodecError("dspk.reply.length", "body_len", size, len(body))
     header, wanted = _checked_fields(HEADER.unpack(body, offset)), (TRAILER_MAGIC, SEMANTIC, n, depth)
@@ -75,7 +78,11 @@ def validate_trailer(
     vocab_size: int,
     requested_masks: Sequence[int] | None = None,
 ) -> None:
-    """Raise CodecError for the first MUST that the trailer breaks. `tokens` are the reply's draft ids."""
+    """Raise CodecError for the first MUST rule that the trailer's values break.
+
+    `tokens` are the reply's draft ids. `drafted` and `requested_masks` say for each entry whether it got a draft, and
+    which mask its request had.
+    """
     if tokens.shape[-1] not in DEPTHS:
         raise CodecError("pp3q.mode.hello", "trailer.depth", " or ".join(map(str, DEPTHS)), tokens.shape[-1])
     for fault in trailer_faults(trailer, tokens, drafted, vocab_size, requested_masks):
@@ -91,9 +98,9 @@ def trailer_faults(
     *,
     consumed: Sequence[int] | None = None,
 ) -> Iterator[CodecError]:
-    """One error for each MUST that the trailer's values break.
+    """Yield one error for each MUST rule that the trailer's values break.
 
-    `consumed` counts each entry's positions that have a token, in case a worker has taken an n_out below N.
+    `consumed` is each entry's number of draft tokens. It matters only if the worker accepted an n_out below N.
     """
     mask, ids, q = trailer
     if not (ids.shape == q.shape == (*tokens.shape, SUPPORT) and len(mask) == len(drafted) == len(tokens)):
@@ -109,10 +116,12 @@ def trailer_faults(
         elif (bit == 0 or not drafted[index]) and q[index].any():
             yield CodecError("pp3q.q.unused-zero", f"entries[{index}].q", "all 0", q[index][q[index] != 0][0])
     everyone = range(len(mask))
-    if ids.size and ids.astype(I32, copy=False).view(U32).max() >= vocab_size:  # a negative id is a huge unsigned one
+    if (
+        ids.size and ids.astype(I32, copy=False).view(U32).max() >= vocab_size
+    ):  # viewed as unsigned, a negative id is huge
         yield _fault("pp3q.trailer.ids", "ids", f"below {vocab_size}", (ids < 0) | (ids >= vocab_size), ids, everyone)
     if consumed and any(consumed[index] < tokens.shape[1] for index in sampled):
-        # Nothing is sampled past n_out, so each such position is checked as a repeat of the entry's first.
+        # Positions past n_out may hold anything. Replace each by the entry's first position, so that it passes.
         positions = np.arange(tokens.shape[1])
         places = np.arange(len(mask))[:, None], positions * (positions < np.array(consumed)[:, None])
         ids, q, tokens = ids[places], q[places], tokens[places]
@@ -134,7 +143,7 @@ def _distribution_faults(
         else:
             yield _fault("pp3q.q.sum", "q", "at most 1", q > 1, q, entries)
         return
-    counts = q * np.float32(MASS)  # exact: a power of two
+    counts = q * np.float32(MASS)  # exact, since MASS is a power of two
     whole = counts.astype(np.int32)
     if np.count_nonzero(fractional := np.floor(counts) != counts):
         yield _fault("pp3q.q.dyadic", "q", "a whole number of 2^-24", fractional, counts, entries)

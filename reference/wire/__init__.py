@@ -1,4 +1,4 @@
-"""What the DSPK and PP3Q codecs share: their error, and the fast path for a fixed layout."""
+"""What the DSPK and PP3Q codecs share: their exception, and fast packing of the fixed layouts."""
 
 import reprlib
 import struct
@@ -19,10 +19,10 @@ _new = tuple.__new__
 
 
 class CodecError(InputError):
-    """The one error that the DSPK and PP3Q codecs raise for a message that is wrong.
+    """The only exception that the DSPK and PP3Q codecs raise for a bad message.
 
-    `field` names the culprit, `rule` the rule that it breaks, and `status` is what a worker answers to a request
-    with this fault.
+    `field` is the field at fault, `expected` and `actual` describe its value, and `rule` is the rule that it breaks.
+    `status` is what a worker answers to a request with this fault.
     """
 
     def __init__(
@@ -39,12 +39,12 @@ class CodecError(InputError):
 
 
 def pinned(data: Buffer) -> Any:
-    """A buffer for `numpy.ndarray`, which by itself would let a bytearray be resized under its views."""
+    """Wrap a buffer so that it cannot be resized while arrays view it. `numpy.ndarray` alone does not prevent that."""
     return data if type(data) is bytes else np.frombuffer(data, np.uint8)
 
 
 def array_bytes(field: str, values: Any, dtype: np.dtype[Any]) -> bytes:
-    """The values as `dtype`. Integers must fit it; floats are rounded."""
+    """Encode the values as `dtype`. Floats are rounded. Raises CodecError if an integer does not fit."""
     try:
         given = np.asarray(values)
         if given.dtype == dtype:
@@ -61,7 +61,7 @@ def array_bytes(field: str, values: Any, dtype: np.dtype[Any]) -> bytes:
 class Packer(Generic[R]):
     """Converts between a fixed layout's bytes and a named tuple with the same fields.
 
-    It checks no value but for range, so it can also build messages that are wrong on purpose.
+    It checks only that each value fits its field, so it can also build messages that are wrong on purpose.
     """
 
     def __init__(self, layout: Layout, record: type[R]) -> None:
@@ -72,17 +72,17 @@ class Packer(Generic[R]):
         self._only_numbers = all(field.code != "s" and field.length == 1 for field in self.fields)
         self._records = repeat(record)
         self.values: Callable[[Buffer], tuple[Any, ...]] = self.unpack if self._arrays else self.struct.unpack_from
-        """The fields' values, by the fastest way."""
+        """The fastest function that reads the fields' values. It may return a plain tuple."""
 
     def unpack(self, data: Buffer, offset: int = 0) -> R:
-        """The caller has checked that `size` bytes are there."""
+        """Read one record at `offset`. The caller must have checked that `size` bytes are there."""
         values = self.struct.unpack_from(data, offset)
         for at, length in self._arrays:
             values = (*values[:at], values[at : at + length], *values[at + length :])
         return _new(self.record, values)
 
     def unpack_all(self, data: Buffer) -> list[R]:
-        """Records that stand back to back."""
+        """Read all the consecutive records in `data`."""
         if self._arrays:
             return [self.unpack(data, at) for at in range(0, len(data), self.size)]
         return [*map(_new, self._records, self.struct.iter_unpack(data))]
@@ -92,7 +92,7 @@ class Packer(Generic[R]):
             try:
                 return self.struct.pack(*record)
             except struct.error:
-                pass  # field by field, the error can name its culprit
+                pass  # pack the fields one by one below, to find the one that does not fit
         parts = []
         for field, value in zip(self.fields, record, strict=True):
             try:

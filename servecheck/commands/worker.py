@@ -14,9 +14,9 @@ import typer
 from servecheck.commands.common import command_line, file_option
 from servecheck.commands.reporting import HtmlReport, JsonReport, conclude
 from servecheck.commands.traffic import Strict, start_recorder, stop_on_signals
-from servecheck.conformance.client.faulty_worker.catalogue import MISCHIEFS, schedule
+from servecheck.conformance.client.faulty_worker.catalogue import FAULTS, schedule
+from servecheck.conformance.client.faulty_worker.injection import ForgetfulWorker, PlannedFault
 from servecheck.conformance.client.faulty_worker.server import ChaosServer
-from servecheck.conformance.client.faulty_worker.turn import Cue, FickleWorker
 from servecheck.conformance.dspk.live.audit import Side
 from servecheck.conformance.results import Report
 from servecheck.reference.dspk.drafter import Drafter, HashDrafter
@@ -78,7 +78,7 @@ def worker(
     _log.setLevel(logging.INFO)
     if chaos:
         check_outputs({Format.CAPTURE: capture, Format.JSON: json, Format.HTML: html}, [profile])
-        fickle = FickleWorker(shape, sampled=sampled, drafter=plugged, clock=time.monotonic_ns)
+        fickle = ForgetfulWorker(shape, sampled=sampled, drafter=plugged, clock=time.monotonic_ns)
         cues = schedule(seed or 0, address.scheme, sampled=sampled, every=every or EVERY, fatal=fatal)
         report = _misbehave(fickle, address, cues, (deadline_ms or DEADLINE_MS) / 1000, capture, strict=strict)
         conclude(report, json, html)
@@ -91,7 +91,13 @@ def worker(
 
 
 def _misbehave(
-    fickle: FickleWorker, address: Address, cues: Iterable[Cue], deadline: float, capture: Path | None, *, strict: bool
+    fickle: ForgetfulWorker,
+    address: Address,
+    cues: Iterable[PlannedFault],
+    deadline: float,
+    capture: Path | None,
+    *,
+    strict: bool,
 ) -> Report:
     server = ChaosServer(fickle, address, lambda exchange, fault: recorder.add(exchange, fault), deadline=deadline)
     server.plan(cues)
@@ -102,7 +108,7 @@ def _misbehave(
         server.serve()
     report = recorder.audit.report(f"traffic to {server.address}", strict=strict, exercised=server.exercised)
     report.errors += recorder.errors
-    if all(MISCHIEFS[name].harmless for name in server.done):
+    if all(FAULTS[name].harmless for name in server.done):
         report.errors.append("the worker never misbehaved, so nothing was tested; send more STEPs, or lower --every")
     summary = f"The worker misbehaved {counted(server.done.total(), 'time')}, in {counted(len(server.done), 'way')}."
     report.figures["chaos"] = {"summary": summary, **server.done}

@@ -11,7 +11,7 @@ import time
 
 import pytest
 
-from servecheck.conformance.client.faulty_worker.catalogue import MISCHIEFS, schedule
+from servecheck.conformance.client.faulty_worker.catalogue import FAULTS, schedule
 from servecheck.reference.dspk.client import Client, Update
 from servecheck.reference.dspk.client.engine import EngineClient, Policy
 from servecheck.reference.dspk.server import serving
@@ -69,12 +69,12 @@ def test_options_of_chaos_need_it():
     assert (done.returncode, "need --chaos" in done.stderr) == (2, True)
 
 
-def test_the_schedule_follows_its_seed_and_has_every_passing_mischief():
+def test_the_schedule_follows_its_seed_and_has_every_recoverable_fault():
     def names(seed):
-        return [cue.mischief.name for cue in itertools.islice(schedule(seed, "ofl", sampled=True, every=5), 300)]
+        return [planned.fault.name for planned in itertools.islice(schedule(seed, "ofl", sampled=True, every=5), 300)]
 
     assert names(1) == names(1) != names(2)
-    assert set(names(1)) == {name for name, mischief in MISCHIEFS.items() if not mischief.final}
+    assert set(names(1)) == {name for name, fault in FAULTS.items() if not fault.final}
 
 
 def test_a_round_gives_no_draft_and_keeps_the_error_when_the_worker_is_silent():
@@ -116,6 +116,6 @@ def test_the_plain_client_sends_nothing_after_an_ofl_handshake_that_grants_too_l
 
 
 @pytest.mark.parametrize("fields", [{"deadline": 0}, {"trip": 0}, {"backoff": -1}, {"deadline": float("nan")}])
-def test_a_senseless_policy_is_refused(fields):
+def test_an_invalid_policy_is_refused(fields):
     with pytest.raises(ValueError, match="needs a deadline"):
         EngineClient("tcp://127.0.0.1:1", TINY, policy=Policy(**fields))

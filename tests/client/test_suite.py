@@ -9,7 +9,7 @@ import pytest
 from tests.mutants.client import faulty, legal, score, variant
 from tests.support import ROOT, rules_with, run_suite, servecheck
 
-EVERYONE = faulty.FAULTS | faulty.LAPSES | legal.LEGAL
+ALL_CLIENTS = faulty.FAULTS | faulty.SHOULD_VIOLATIONS | legal.LEGAL
 BAD_ADAPTER = """
 import json, os, subprocess, sys, time
 child = subprocess.Popen(["sleep", "600"], stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
@@ -44,7 +44,7 @@ def run_bad_adapter(tmp_path, op, statement):
 
 
 def test_every_variant_still_fits_the_source():
-    for name, each in EVERYONE.items():
+    for name, each in ALL_CLIENTS.items():
         for _, source in variant.sources(each.edits).values():
             assert compile(source, name, "exec")
 
@@ -107,10 +107,10 @@ def test_the_state_machine_shrinks_a_failure(tmp_path):
 
 @pytest.mark.parametrize("name", ["gap-closed", "seed-zero-is-none", "no-breaker"])
 def test_a_faulty_client_is_caught_by_its_rule(name):
-    assert score.complaint(name) == ""
+    assert score.wrong_verdict(name) == ""
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["connects-in-the-background", "tries-again-within-the-round", "pauses-now-and-then"])
 def test_a_legal_client_passes(name):
-    assert score.complaint(name) == ""
+    assert score.wrong_verdict(name) == ""

@@ -4,6 +4,7 @@ import contextlib
 import random
 import tracemalloc
 
+import construct
 import numpy as np
 import pytest
 from hypothesis import given
@@ -15,6 +16,7 @@ from servecheck.reference import dspk, pp3q
 from servecheck.reference.dspk import CodecError, adapter, codec, transport
 from servecheck.reference.pp3q import draw, trailer
 from servecheck.reference.wire import Packer
+from servecheck.spec.dspk import layouts
 from servecheck.spec.layout import fields
 from servecheck.vectors.dspk import forms, samples
 from servecheck.vectors.pp3q.sampled import MIXED
@@ -164,3 +166,33 @@ def test_the_short_ways_to_a_frame_and_a_reset_write_what_the_layouts_do():
     )
     reset = forms.build("reset", forms.completed(codec.RESET.layout, {"slot_mask": 0x01020305}))
     assert (dspk.encode_reset(0x01020305), dspk.decode_reset(reset)) == (reset, 0x01020305)
+
+
+@pytest.mark.parametrize(("op", "shown"), [("STEP", "STEP"), (layouts.Op.STEP, "STEP"), (2, "STEP"), (99, "99")])
+def test_a_frame_builds_without_its_length_and_parses_to_names(op, shown):
+    data = layouts.FRAME.build({"header": {"op": op, "seq": 3, "session": 4, "status": "CAPACITY"}, "body": b"ab"})
+    parsed = layouts.FRAME.parse(data)
+    assert data == dspk.encode_frame(parsed.header.op, 3, 4, b"ab", status=7)
+    assert f"op = {shown}\n" in str(parsed)
+    assert (parsed.header.op.name, f"{parsed.header.status}") == (shown, "CAPACITY")
+    assert layouts.FRAME.parse(layouts.FRAME.build({**parsed, "body": b"abc"})).header.body_len == 3
+
+
+def test_flags_parse_to_names_and_keep_their_undefined_bits():
+    data = codec.ENTRY.pack(dspk.Entry(req_flags=0x83))
+    parsed = layouts.STEP_ENTRY.parse(data)
+    assert (str(parsed.req_flags), parsed.req_flags) == ("NEW_GEN|NEED_DRAFT|0x80", 0x83)
+    assert layouts.STEP_ENTRY.build(parsed) == data
+    assert layouts.STEP_ENTRY.build({**parsed, "req_flags": "RESYNC|NEW_GEN"})[1] == 5
+
+
+def test_a_flag_that_is_given_by_name_selects_its_section():
+    step = layouts.STEP_REQUEST.parse(forms.build("sampled_step", MIXED.step))
+    named = {**step, "header": {"step_id": step.header.step_id, "step_flags": "SAMPLED", "row_bytes": 6}}
+    assert layouts.STEP_REQUEST.build(named) == forms.build("sampled_step", MIXED.step)
+
+
+@pytest.mark.parametrize("op", ["STPE", "HELLO|STEP", 1 << 16])
+def test_an_op_that_cannot_be_built_is_refused(op):
+    with pytest.raises(construct.ConstructError):
+        layouts.FRAME.build({"header": {"op": op, "seq": 1, "session": 1}})

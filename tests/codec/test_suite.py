@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from servecheck.conformance.codec import target
+from servecheck.conformance.process import adapter
 from servecheck.conformance.results import Status
 from servecheck.conformance.settings import Settings
 from servecheck.runner import run
@@ -104,7 +104,7 @@ def test_a_command_that_is_no_adapter_gets_one_line(words):
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
 
 
-BREAKDOWNS = {
+ADAPTER_FAILURES = {
     "exit": ("sys.exit(0)", "a crash (exit code 0)"),
     "signal": ("os.kill(os.getpid(), signal.SIGKILL)", "a crash (SIGKILL)"),
     "child-keeps-pipes": ("os._exit(3) if os.fork() else time.sleep(60)", "a crash (exit code 3)"),
@@ -123,9 +123,9 @@ BREAKDOWNS = {
 }
 
 
-@pytest.mark.parametrize("name", BREAKDOWNS)
-def test_a_breakdown_fails_its_own_case_and_no_other(tmp_path, name):
-    statement, cause = BREAKDOWNS[name]
+@pytest.mark.parametrize("name", ADAPTER_FAILURES)
+def test_an_adapter_failure_fails_its_own_case_and_no_other(tmp_path, name):
+    statement, cause = ADAPTER_FAILURES[name]
     timeout = 1 if "hang" in cause else 10
     report = judge(tmp_path, answering(statement, FIRST_RESET), keyword=RESETS, timeout=timeout)
     assert statuses(report) == [Status.FAILED, Status.PASSED, Status.PASSED]
@@ -134,7 +134,7 @@ def test_a_breakdown_fails_its_own_case_and_no_other(tmp_path, name):
 
 
 @pytest.mark.parametrize("value", ["7", "'zz'", "[[]]", "{'entries': [1, {}], 'draft_ids': 3}", "False", "10**400"])
-def test_a_senseless_answer_is_a_finding(tmp_path, value):
+def test_a_nonsensical_answer_is_a_finding(tmp_path, value):
     variant = answering(f"print(json.dumps({{'id': request['id'], 'ok': {value}}}), flush=True)")
     report = judge(tmp_path, variant, keyword="typical")
     assert (set(statuses(report)), report.errors) == ({Status.FAILED}, [])
@@ -143,7 +143,7 @@ def test_a_senseless_answer_is_a_finding(tmp_path, value):
 def test_hangs_cost_a_bounded_number_of_timeouts(tmp_path):
     report = judge(tmp_path, answering("time.sleep(60)"), timeout=0.05)
     assert report.exit_code == 1
-    assert statuses(report).count(Status.FAILED) == target.RUN_BUDGET // target.HANG_COST
+    assert statuses(report).count(Status.FAILED) == adapter.RUN_BUDGET // adapter.HANG_COST
     assert Status.PASSED not in statuses(report)
 
 

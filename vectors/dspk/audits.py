@@ -1,17 +1,15 @@
-"""Captures on the `tiny` profile (W 8, 32 rows a STEP), each with its verdict: legal, or with one fault a side."""
+"""Captures to audit, each with its verdict. They use the `tiny` profile, with W 8 and 32 rows a STEP."""
 
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from servecheck.reference.dspk import codec
-from servecheck.reference.dspk.messages import NEED_DRAFT, NEW_GEN, Missing, StepReply
-from servecheck.spec.dspk.layouts import EntryStatus, FrameStatus, Op
-from servecheck.vectors.dspk.script import Catalogue, Script, rollback, rows
+from servecheck.reference.dspk.messages import Missing, StepReply
+from servecheck.spec.dspk.layouts import FrameStatus, Op
+from servecheck.vectors.dspk.script import BAD, PARTIAL, RESTART, STALE, Catalogue, Script, rollback, rows
 from servecheck.vectors.store import Vector
 
-PARTIAL, STALE, BAD = EntryStatus.PARTIAL_WINDOW, EntryStatus.STALE_GENERATION, EntryStatus.BAD_ENTRY
-RESTART = NEW_GEN | NEED_DRAFT
 SESSION, SEQ, ONE_OUTSTANDING = "dspk.client.session", "dspk.client.seq", "dspk.client.one-outstanding"
 HELLO_FIRST, WELL_FORMED = "dspk.client.hello-first", "dspk.client.well-formed"
 RESERVED_ZERO, GENERATION, NO_REPEAT = "dspk.client.reserved-zero", "dspk.client.generation", "dspk.client.no-repeat"
@@ -27,13 +25,12 @@ def vectors() -> Iterator[Vector]:
         for each in cases:
             capture = [exchange.to_json() for exchange in each.played().exchanges]
             broken = list(each.rules) if cases is FAULTY else []
-            yield Vector(
-                each.id, each.rules, each.catches, {"capture": capture}, {"verdict": verdict, "broken": broken}
-            )
+            expect = {"verdict": verdict, "broken": broken}
+            yield Vector(each.id, each.rules, each.catches, {"capture": capture}, expect)
 
 
 def _lose_a_step(s: Script) -> None:
-    """Slot 0 has been sent the positions up to 7, the last two of them without a reply."""
+    """Send positions 0 to 6 to slot 0, lose the reply for the last two, and reconnect."""
     s.step(rows(0, 5, 5))
     s.step(rows(5, 7, 7))
     s.amend(reply=None)
@@ -50,12 +47,17 @@ def _change_result(s: Script, **fields: int) -> None:
 
 
 def _get_stale_legally(s: Script) -> None:
-    """Half a cycle on, a generation is neither older nor newer: the one way to STALE_GENERATION that breaks no rule."""
+    """Provoke STALE_GENERATION without breaking a client's rule.
+
+    A generation that is 2^31 ahead is neither older nor newer, so a client may send it and a worker may refuse it.
+    """
     s.step(rows(0, 2, 2, generation=0))
     s.step(rows(0, 2, STALE, generation=1 << 31, req_flags=RESTART))
 
 
-@legal(SEQ, SESSION, HELLO_FIRST, WELL_FORMED, RESERVED_ZERO, ONE_OUTSTANDING, catches="A judge that fails everyone.")
+@legal(
+    SEQ, SESSION, HELLO_FIRST, WELL_FORMED, RESERVED_ZERO, ONE_OUTSTANDING, catches="A judge that fails every client."
+)
 def every_op(s: Script) -> None:
     s.step(rows(0, 5, 5, req_flags=RESTART), rows(0, 8, 8, slot=3), want_margin=True, extra_padding=64)
     s.seq += 1000

@@ -1,31 +1,23 @@
-"""Whole conversations on the `tiny` profile (W 8, N 5, 4 slots, 32 rows a STEP), and the captures to audit.
+"""Whole conversations on the `tiny` profile (W 8, N 5, 4 slots, 32 rows a STEP).
 
-No conversation goes where the rules leave a choice, so every status and window_rows here binds every worker.
+The conversations avoid everything that the spec leaves free, so every worker must give these statuses and window_rows.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from servecheck.reference.dspk import codec
-from servecheck.reference.dspk.messages import NEED_DRAFT, NEW_GEN
-from servecheck.spec.dspk.layouts import EntryFlag, EntryStatus, FrameStatus, Op
-from servecheck.vectors.dspk import audits
-from servecheck.vectors.dspk.script import PROFILE, Catalogue, Script, rollback, rows
+from servecheck.spec.dspk.layouts import EntryFlag, FrameStatus, Op
+from servecheck.vectors.dspk.script import BAD, PARTIAL, PROFILE, RESTART, STALE, Catalogue, Script, rollback, rows
 from servecheck.vectors.store import Vector
 
-PARTIAL, STALE, BAD = EntryStatus.PARTIAL_WINDOW, EntryStatus.STALE_GENERATION, EntryStatus.BAD_ENTRY
 MALFORMED, NO_SESSION, STALE_SEQ = FrameStatus.MALFORMED, FrameStatus.NO_SESSION, FrameStatus.STALE_SEQ
-RESTART = NEW_GEN | NEED_DRAFT
 U32_MAX, U64_MAX = (1 << 32) - 1, (1 << 64) - 1
 
 CASES = Catalogue()
 case = CASES.case
 
 
-def groups() -> dict[str, Iterable[Vector]]:
-    return {"conversations": _vectors(), "audits": audits.vectors()}
-
-
-def _vectors() -> Iterator[Vector]:
+def vectors() -> Iterator[Vector]:
     for each in CASES:
         script = each.played()
         lines = [exchange.to_json() for exchange in script.exchanges]

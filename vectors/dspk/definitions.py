@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from servecheck.vectors.dspk import conversations, messages, replies, transports
+from servecheck.vectors.dspk import audits, conversations, messages, replies, transports
 from servecheck.vectors.dspk.schema import spelt_out
 from servecheck.vectors.store import Vector
 
@@ -10,9 +10,5 @@ schema_object = spelt_out
 
 
 def groups() -> dict[str, Iterable[Vector]]:
-    return {
-        "messages": messages.vectors(),
-        "replies": replies.vectors(),
-        "transports": transports.vectors(),
-        **conversations.groups(),
-    }
+    modules = messages, replies, transports, conversations, audits
+    return {module.__name__.rpartition(".")[2]: module.vectors() for module in modules}

@@ -1,7 +1,8 @@
-"""Messages as JSON, turned into bytes and back by the `construct` layouts alone, never by a codec under test.
+"""Converts between a message's bytes and its *form*: the JSON object that the vectors and codec adapters use for it.
 
-A form has the layout's field names. It leaves out constants, reserved fields, padding, and the counts and lengths
-that follow from the rest. 64-bit numbers are strings, names are text, and other bytes are hex.
+The conversion uses only the `construct` layouts, so it does not depend on any codec. A form has the layout's field
+names, without constants, reserved fields, padding, and the counts and lengths that follow from the rest. 64-bit numbers
+are strings, names are text, and other bytes are hex.
 """
 
 import copy
@@ -14,7 +15,7 @@ from typing import Any, NoReturn, TypeAlias
 import construct
 
 from servecheck.spec.dspk import layouts
-from servecheck.spec.dspk.layouts import ROWS_ALIGNMENT, ReplyFlag, StepFlag
+from servecheck.spec.dspk.layouts import ReplyFlag, StepFlag
 from servecheck.spec.layout import Field, Layout, fields
 from servecheck.spec.pp3q.layouts import SAMPLE_META, TRAILER_HEADER
 
@@ -54,7 +55,7 @@ def as_json(field: Field, value: Any) -> Any:
 
 def _from_json(field: Field, value: Any) -> Any:
     if field.code == "s":
-        return value.encode("latin-1").ljust(field.length, b"\0") if field.name in TEXTS else bytes.fromhex(value)
+        return value.encode("latin-1") if field.name in TEXTS else bytes.fromhex(value)
     return value if field.length > 1 else int(value)
 
 
@@ -63,14 +64,14 @@ def form_of(layout: Layout, values: Mapping[str, Any]) -> Form:
 
 
 def completed(layout: Layout, form: Form) -> Form:
-    """The form, with a blank for each field that it does not name, such as one that the layout has just gained."""
+    """The form, with a zero for each field that it lacks. So the vectors still build after a layout gains a field."""
     missing = [field for field in stated_fields(layout) if field.name not in form]
     return form | {f.name: as_json(f, f.blank.ljust(f.length, b"\0") if f.code == "s" else f.blank) for f in missing}
 
 
-def values_of(layout: Layout, form: Form, **implied: int) -> dict[str, Any]:
-    """What the layout builds the form from."""
-    return {field.name: _from_json(field, form[field.name]) for field in stated_fields(layout)} | implied
+def values_of(layout: Layout, form: Form) -> dict[str, Any]:
+    """Convert a form's JSON values into the values that the layout's `build` takes."""
+    return {field.name: _from_json(field, form[field.name]) for field in stated_fields(layout)}
 
 
 def build(message: str, form: Form, *, rows_offset: int | None = None) -> bytes:
@@ -81,7 +82,7 @@ def build(message: str, form: Form, *, rows_offset: int | None = None) -> bytes:
         return json.dumps(form["stats"], ensure_ascii=False).encode()
     if message == "frame":
         body = bytes.fromhex(form["body"])
-        return bytes(layouts.FRAME.build({"header": values_of(layouts.HEADER, form, body_len=len(body)), "body": body}))
+        return bytes(layouts.FRAME.build({"header": values_of(layouts.HEADER, form), "body": body}))
     return _build_reply(form) if message.endswith("reply") else _build_step(form, rows_offset)
 
 
@@ -94,30 +95,24 @@ def padding_offset(step: Form) -> int:
 
 
 def _build_step(form: Form, rows_offset: int | None) -> bytes:
-    entries, end = form["entries"], padding_offset(form)
-    offset = end + -end % ROWS_ALIGNMENT if rows_offset is None else rows_offset
-    implied = {"n_req": len(entries), "n_rows": sum(entry["n_rows"] for entry in entries), "rows_offset": offset}
     parts = {
-        "header": values_of(layouts.STEP_HEADER, form, **implied),
-        "entries": [values_of(layouts.STEP_ENTRY, entry) for entry in entries],
+        "header": values_of(layouts.STEP_HEADER, form) | {"rows_offset": rows_offset or 0},
+        "entries": [values_of(layouts.STEP_ENTRY, entry) for entry in form["entries"]],
         "metas": [values_of(SAMPLE_META, meta) for meta in form["metas"]],
-        "padding": bytes(offset - end),
-        "rows": bytes.fromhex(form["rows"]),
     }
-    return bytes(layouts.STEP_REQUEST.build(parts))
+    return bytes(layouts.STEP_REQUEST.build({**parts, "rows": bytes.fromhex(form["rows"])}))
 
 
 def _build_reply(form: Form) -> bytes:
-    count = len(form["entries"])
-    counts = completed(TRAILER_HEADER, {"n": count, "depth": form["num_spec"]})
-    trailer = form["trailer"] and {"header": values_of(TRAILER_HEADER, counts), **form["trailer"]}
-    header = values_of(layouts.REPLY_HEADER, form, n_req=count)
+    blank_header = values_of(TRAILER_HEADER, completed(TRAILER_HEADER, {}))
+    trailer = form["trailer"] and {"header": blank_header, **form["trailer"]}
+    header = values_of(layouts.REPLY_HEADER, form)
     entries = [values_of(layouts.ENTRY_RESULT, entry) for entry in form["entries"]]
     return bytes(layouts.STEP_REPLY.build({**form, "header": header, "entries": entries, "trailer": trailer}))
 
 
 def parse(message: str, data: bytes, limits: Form | None = None) -> Form | None:
-    """The values that a decoder owes for these bytes, or None if they are malformed."""
+    """The form that a decoder must return for these bytes, or None if they are malformed."""
     try:
         if message in FIXED:
             whole = construct.Struct("body" / FIXED[message], construct.Terminated)
@@ -138,7 +133,7 @@ def _not_json(constant: str) -> NoReturn:
 
 
 def _without_free_values(form: Form) -> Form:
-    """A decoder may do as it likes with a name that is not NUL-padded ASCII, and with unused tap ids."""
+    """Drop the fields that a decoder may return in any way: names that are not NUL-padded ASCII, and unused tap ids."""
     free = {name for name in TEXTS if not form.get(name, "").isascii() or "\0" in form.get(name, "")}
     if "n_taps" in form and any(form["tap_layer_ids"][form["n_taps"] :]):
         free.add("tap_layer_ids")
@@ -188,7 +183,7 @@ def changed(form: Form, changes: Mapping[str, Any]) -> Form:
 
 
 def patched(data: bytes, layout: Layout, at: int = 0, **values: Any) -> bytes:
-    """The bytes with fields of the fixed layout at `at` overwritten: the way to values that a layout will not build."""
+    """Overwrite fields of the fixed layout that starts at byte `at`, even with values that `build` would refuse."""
     result, by_name = bytearray(data), {field.name: field for field in fields(layout)}
     for name, value in values.items():
         struct.pack_into("<" + by_name[name].format, result, at + by_name[name].offset, value)
@@ -196,7 +191,7 @@ def patched(data: bytes, layout: Layout, at: int = 0, **values: Any) -> bytes:
 
 
 def sealed(covered: bytes) -> bytes:
-    """A sampled reply without its CRC, completed by the right one."""
+    """Append the correct CRC to a sampled reply that has none yet."""
     return covered + bytes(construct.Int32ul.build(zlib.crc32(covered)))
 
 

@@ -38,33 +38,33 @@ class MessageVectors:
         return self._vector(name, (DECODE, ENCODE), catches, build(self.message, form), expect)
 
     def unusual(self, name: str, catches: str, data: bytes, rule: str) -> Vector:
-        """Valid, but not what an encoder would write."""
+        """A valid message whose bytes differ from what an encoder would normally write."""
         expect = {"result": "valid", "canonical": False, "fields": parse(self.message, data)}
         return self._vector(name, (DECODE, rule), catches, data, expect)
 
     def either(self, name: str, catches: str, data: bytes, rule: str = IGNORED) -> Vector:
-        """A decoder may refuse it. If it does not, it owes the right values."""
+        """A message that a decoder may refuse. If it accepts it, it must return the right values."""
         expect = {"result": "either", "fields": parse(self.message, data)}
         return self._vector(name, (CLEAN_ERROR, DECODE, rule), catches, data, expect)
 
     def invalid(
         self, name: str, catches: str, data: bytes, rule: str, field: str, *statuses: FrameStatus, request: bool = True
     ) -> Vector:
-        """`statuses` are a worker's possible answers to a request: MALFORMED unless given."""
+        """A message to refuse. For a request, `statuses` are a worker's possible answers; by default MALFORMED."""
         expect: Form = {"result": "invalid", "rule": rule, "field": field}
         if request and not self.message.endswith(("reply", "stats")):
             expect["statuses"] = [status.name for status in statuses or [FrameStatus.MALFORMED]]
         return self._vector(name, (CLEAN_ERROR, rule), catches, data, expect)
 
     def wrong_lengths(self, rule: str, **cuts: int) -> Iterator[Vector]:
-        """Empty, a byte short, a byte long, and cut at each of the named lengths."""
+        """Invalid vectors: the message empty, a byte too short, a byte too long, and cut at each length in `cuts`."""
         data = self.data
         for name, length in {"empty": 0, **cuts, "one_byte_short": len(data) - 1}.items():
             yield self.invalid(name, "Reading past the end of the body.", data[:length], rule, "body_len")
         yield self.invalid("one-byte-long", "Ignoring bytes after the message.", data + b"\0", rule, "body_len")
 
     def integer_ends(self, layout: Layout, names: Sequence[str], path: str = "", label: str = "") -> Iterator[Vector]:
-        """Each named field at both ends of its width, and a 64-bit one where a double first loses a digit."""
+        """Valid vectors with each field at its minimum and maximum, and at 2^53 + 1, which a double cannot hold."""
         by_name = {field.name: field for field in stated_fields(layout)}
         for field in map(by_name.__getitem__, names):
             lowest, highest = integer_range(field)

@@ -26,7 +26,7 @@ _WORD = 4
 
 
 @dataclass(frozen=True)
-class Exchange:
+class ReplySample:
     session: Form
     step: Form
     reply: Form
@@ -50,19 +50,19 @@ class Exchange:
         answered = zip(self.step["entries"], self.reply["entries"], strict=True)
         return [consumed(request, result["status"], self.session["num_spec"]) for request, result in answered]
 
-    def but(self, changes: Form) -> "Exchange":
-        """With other values in the reply."""
+    def but(self, changes: Form) -> "ReplySample":
+        """A copy whose reply has other values, at paths such as `entries.0.status`."""
         return replace(self, reply=changed(self.reply, changes))
 
-    def sent_as(self, data: bytes) -> "Exchange":
+    def sent_as(self, data: bytes) -> "ReplySample":
         return replace(self, data=data)
 
     def reply_question(self) -> Form:
-        """What it takes to validate the reply."""
+        """The input of an adapter's `validate_reply`."""
         return {"message": self.message, "session": self.session, "step": self.step, "hex": self.body.hex()}
 
     def trailer_context(self) -> Form:
-        """What it takes, besides the bytes, to validate the trailer alone."""
+        """The input of an adapter's `validate_q`, without the reply's bytes."""
         return {
             "offset": self.trailer_offset,
             "vocab_size": self.session["vocab_size"],
@@ -89,18 +89,18 @@ class Exchange:
         return self._vector(name, (CLEAN_ERROR, rule), catches, expect, in_trailer)
 
 
-def _single(request: Form, status: int, window_rows: int) -> Exchange:
+def _single(request: Form, status: int, window_rows: int) -> ReplySample:
     alone = step(request)
-    return Exchange(samples.SESSION, alone, reply(alone, (status, window_rows)))
+    return ReplySample(samples.SESSION, alone, reply(alone, (status, window_rows)))
 
 
-# A full draft, one without NEED_DRAFT, a refused entry, and three positions of a partial window.
+# Four entries: a full draft, one without NEED_DRAFT, a refused one, and a partial window with an n_out of 3.
 _STEP = step(
     *(entry(2, 1, 300), entry(0, 2, 2, EntryFlag.NEW_GEN), entry(3, 0, 40), entry(1, 1, 6, n_out=3)),
     flags=StepFlag.WANT_MARGIN,
 )
 _RESULTS = (OK, 8), (OK, 2), (EntryStatus.BAD_ENTRY, 0), (PARTIAL, 4)
-MIXED = Exchange(samples.SESSION, _STEP, reply(_STEP, *_RESULTS, margins=True))
+MIXED = ReplySample(samples.SESSION, _STEP, reply(_STEP, *_RESULTS, margins=True))
 _NO_MARGINS = {"reply_flags": 0, "margin": None}
 _NOT_ASKED = replace(MIXED, step={**_STEP, "step_flags": 0})
 _NOT_CAPABLE = replace(MIXED, session={**samples.SESSION, "capabilities": int(Capability.TAPS_BF16)})
@@ -137,7 +137,7 @@ def _valid() -> Iterator[Vector]:
     yield _single(entry(0, 1, 9, 0), PARTIAL, 1).valid("partial-undrafted", "Expecting drafts without NEED_DRAFT.")
     ends = {"step_id": str(U64), "entries.0.generation": U32}
     yield replace(MIXED.but(ends), step=changed(_STEP, ends)).valid("echo-max", "A signed echo.")
-    shorter = Exchange({**samples.SESSION, "num_spec": 4}, _STEP, reply(_STEP, *_RESULTS, num_spec=4, margins=True))
+    shorter = ReplySample({**samples.SESSION, "num_spec": 4}, _STEP, reply(_STEP, *_RESULTS, num_spec=4, margins=True))
     yield shorter.valid("num-spec-4", "A fixed N.")
 
     for name, header in ("reserved-set", {"reserved": U64}), ("unknown-flags", {"reply_flags": U32 - 2}):
@@ -165,7 +165,7 @@ def _wrong_shape() -> Iterator[Vector]:
     )
     short = step(entry(0, 1, 9, n_out=3))
     for name, num_spec in ("is-n-out", 3), ("above-n", 6):
-        other = Exchange(samples.SESSION, short, reply(short, (OK, 8), num_spec=num_spec))
+        other = ReplySample(samples.SESSION, short, reply(short, (OK, 8), num_spec=num_spec))
         yield other.invalid(f"num-spec-{name}", "Taking N from the reply.", "dspk.reply.num-spec", "num_spec")
 
     single = _single(entry(0, 1, 9), OK, 8)

@@ -1,4 +1,4 @@
-"""The valid messages that the vectors vary. Neighbouring fields differ, so that a swap shows."""
+"""The valid messages that the vectors are derived from. Neighbouring fields differ, so that a swap is noticed."""
 
 from servecheck.spec.dspk import layouts
 from servecheck.spec.dspk.layouts import ENTRY_RESULT, Capability, EntryFlag, EntryStatus, Op, ReplyFlag, StepFlag
@@ -82,7 +82,7 @@ def step(*entries: Form, flags: int = 0) -> Form:
 
 
 def consumed(request: Form, status: int, num_spec: int) -> int:
-    """How many of an entry's positions count."""
+    """How many draft tokens an entry gets if its result has this status."""
     drafted = request["req_flags"] & EntryFlag.NEED_DRAFT and status in (EntryStatus.OK, EntryStatus.PARTIAL_WINDOW)
     return min(request["n_out"] or num_spec, num_spec) if drafted else 0
 

@@ -1,7 +1,7 @@
-"""Two keywords that spare the schemas of DSPK and PP3Q a repetition. The golden files have them spelt out.
+"""Expands two keywords of our own in the vectors' JSON Schemas. The golden files hold the expanded, standard schemas.
 
-`layout` names a fixed layout: the object has its fields and any `properties`, all required but the `optional`.
-`sameAs` stands for a part of a schema in `vectors/dspk/schemas/`.
+`layout` names a fixed layout. It expands to an object with that layout's fields and any `properties`, all of them
+required except those listed in `optional`. `sameAs` expands to a part of a schema in `vectors/dspk/schemas/`.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""Writing down a conversation with the reference worker, for the `conversations` and `audits` groups."""
+"""Records scripted conversations with the reference worker, for the vector groups `conversations` and `audits`."""
 
 import hashlib
 from collections.abc import Callable
@@ -7,26 +7,28 @@ from typing import Any, NamedTuple
 
 from servecheck.reference.dspk import codec
 from servecheck.reference.dspk.capture import Exchange
-from servecheck.reference.dspk.messages import NEED_DRAFT, Entry, Header, SampleMeta
+from servecheck.reference.dspk.messages import NEED_DRAFT, NEW_GEN, Entry, Header, SampleMeta
 from servecheck.reference.dspk.profile import load_profile
 from servecheck.reference.dspk.worker import Worker
 from servecheck.spec.dspk.layouts import EntryStatus, FrameStatus, Op
 
 PROFILE = "tiny"
+PARTIAL, STALE, BAD = EntryStatus.PARTIAL_WINDOW, EntryStatus.STALE_GENERATION, EntryStatus.BAD_ENTRY
+RESTART = NEW_GEN | NEED_DRAFT
 _BF16_EXPONENT = 0x3F
 
 
 class Sent(NamedTuple):
-    """An entry, and what the definition expects for it."""
+    """An entry to send, with the status and window_rows that the vector expects for it."""
 
     entry: Entry
     status: EntryStatus
     window_rows: int | None
-    """None where only a SHOULD says what it is."""
+    """None for a refused entry, whose window_rows no MUST rule fixes."""
 
 
 def rows(first: int, anchor: int, then: int | EntryStatus, status: EntryStatus = EntryStatus.OK, **fields: int) -> Sent:
-    """The rows [first, anchor). `then` is the window_rows afterwards, or the error."""
+    """An entry with the rows [first, anchor). `then` is its expected window_rows, or its expected error status."""
     entry = Entry(req_flags=NEED_DRAFT, generation=1, first_pos=first, n_rows=anchor - first, anchor_token=7)
     entry = entry._replace(**{"anchor_pos": anchor, **fields})
     return Sent(entry, then, None) if isinstance(then, EntryStatus) else Sent(entry, status, then)
@@ -37,7 +39,7 @@ def rollback(anchor: int, then: int | EntryStatus, status: EntryStatus = EntrySt
 
 
 class Script:
-    """Sends what it is told to, right or wrong. `expected` holds what the definition says of each reply."""
+    """Sends requests to the reference worker, valid or not. `expected` lists the results that the script states."""
 
     def __init__(self, *, sampled: bool = False) -> None:
         self.profile, self.sampled = load_profile(PROFILE), sampled
@@ -51,7 +53,7 @@ class Script:
         self.expected.append({"status": status.name, **expected})
 
     def frame(self, op: int, body: bytes = b"", **fields: int) -> bytes:
-        """The next request. `fields` replace those of its header, and leave the script's own as they are."""
+        """Build the next request. `fields` override its header for this request only."""
         self.seq += "seq" not in fields
         header = Header(op=op, seq=self.seq, session=self.session, body_len=len(body))
         return codec.HEADER.pack(header._replace(**fields)) + body
@@ -79,7 +81,7 @@ class Script:
     def step_body(
         self, *sent: Sent, masks: tuple[int, ...] = (), want_margin: bool = False, extra_padding: int = 0, **fields: int
     ) -> bytes:
-        """`fields` replace those of the STEP's header."""
+        """Build a STEP's body with generated rows. `fields` override those of the STEP's header."""
         self.step_id += 1
         entries, row_bytes = [each.entry for each in sent], self.profile.row_bytes
         data = bytearray(hashlib.shake_128(b"%d" % self.step_id).digest(sum(e.n_rows for e in entries) * row_bytes))
@@ -106,7 +108,7 @@ class Script:
 
 
 def _without_version(reply: bytes) -> bytes:
-    """The reference worker's name holds the package's version, which must not reach a golden file."""
+    """Replace the worker's name in a HELLO reply. It holds the package's version, which must stay out of vectors."""
     header, body = codec.decode_frame(reply)
     if header.op != Op.HELLO or not body:
         return reply
@@ -117,7 +119,7 @@ def _without_version(reply: bytes) -> bytes:
 Definition = Callable[[Script], None]
 
 
-class Case(NamedTuple):
+class Conversation(NamedTuple):
     id: str
     rules: tuple[str, ...]
     catches: str
@@ -133,13 +135,13 @@ class Case(NamedTuple):
         return script
 
 
-class Catalogue(list[Case]):
+class Catalogue(list[Conversation]):
     def case(
         self, *rules: str, catches: str, sampled: bool = False, greeted: bool = True
     ) -> Callable[[Definition], None]:
-        """Adds a definition, under its function's name. Unless told otherwise, it starts after an accepted HELLO."""
+        """A decorator that adds a script under its function's name. With `greeted`, an accepted HELLO precedes it."""
 
         def add(define: Definition) -> None:
-            self.append(Case(define.__name__.replace("_", "-"), rules, catches, define, sampled, greeted))
+            self.append(Conversation(define.__name__.replace("_", "-"), rules, catches, define, sampled, greeted))
 
         return add

@@ -59,7 +59,7 @@ def _prefix(length: int) -> bytes:
 
 
 def _message(kind: OflKind, payload: bytes | Form, **header: object) -> Form:
-    """A payload that is a form is a handshake."""
+    """The form of an ofl message. `payload` is either raw bytes, or the form of a handshake."""
     blank = {"op": 0, "status": 0, "req_id": "0", "generation": "0", "resp_max": 0, "t_server_ns": "0"}
     form = completed(OFL_HEADER, {"kind": int(kind), **blank, **header})
     if isinstance(payload, bytes):
@@ -69,8 +69,7 @@ def _message(kind: OflKind, payload: bytes | Form, **header: object) -> Form:
 
 
 def _built(form: Form) -> bytes:
-    payload = bytes.fromhex(form["payload"])
-    header = values_of(OFL_HEADER, form, payload_len=len(payload))
+    header, payload = values_of(OFL_HEADER, form), bytes.fromhex(form["payload"])
     return bytes(layouts.OFL_MESSAGE.build({"header": header, "payload": payload}))
 
 

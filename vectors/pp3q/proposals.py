@@ -30,7 +30,7 @@ def proposal(logits: Sequence[float]) -> dict[int, int]:
 
 def vectors() -> Iterator[Vector]:
     out, far = -math.inf, -1000.0
-    # An exact case has only weights of 0 and 1, so no rounding of exp can move a ticket.
+    # In a case marked exact, each exp is exactly 0 or 1, so the result does not depend on how exp is rounded.
     cases: tuple[tuple[str, str, bool, list[float]], ...] = (
         ("all-equal", "Ties given to the higher id.", True, [1.5] * 40),
         ("certain", "Dropping ids that get no ticket.", True, [far] * 35 + [0.0] + [far] * 4),

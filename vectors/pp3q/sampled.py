@@ -20,7 +20,7 @@ from servecheck.vectors.dspk import samples
 from servecheck.vectors.dspk.forms import Form, build, completed, entry_offset, patched, resealed, sealed
 from servecheck.vectors.dspk.messages import F32_TINY, U32
 from servecheck.vectors.dspk.outcomes import MessageVectors
-from servecheck.vectors.dspk.replies import Exchange
+from servecheck.vectors.dspk.replies import ReplySample
 from servecheck.vectors.dspk.samples import VOCABULARY, entry
 from servecheck.vectors.store import Vector
 
@@ -37,13 +37,13 @@ def sampled_step(*entries: Form, masks: Sequence[int]) -> Form:
     return samples.step(*entries, flags=StepFlag.SAMPLED) | {"metas": [completed(SAMPLE_META, meta) for meta in metas]}
 
 
-def exchange(*parts: tuple[tuple[int, int, int], int], depth: int = 4) -> Exchange:
+def exchange(*parts: tuple[tuple[int, int, int], int], depth: int = 4) -> ReplySample:
     """A valid exchange. Each entry is given as its flags, status and window_rows, and the mask that it asks for."""
     entries = [entry(slot, 1, 9, flags) for slot, ((flags, _, _), _) in enumerate(parts)]
     step = sampled_step(*entries, masks=[mask for _, mask in parts])
     capabilities = int(Capability.TAPS_BF16 | Capability.TOP32)
     session = {**samples.SESSION, "num_spec": depth, "capabilities": capabilities, "sampled": True}
-    greedy = Exchange(session, step, samples.reply(step, *(kind[1:] for kind, _ in parts), num_spec=depth))
+    greedy = ReplySample(session, step, samples.reply(step, *(kind[1:] for kind, _ in parts), num_spec=depth))
     masks = [mask if count else 0 for (_, mask), count in zip(parts, greedy.consumed(), strict=True)]
     ids = [
         [[token + 3 * (at - 1) if mask else 0 for at in range(SUPPORT)] for token in tokens]

@@ -1,4 +1,4 @@
-"""Serves a worker on tcp:// or ofl://, with a mischief wherever the next cue says so."""
+"""Serves a worker on tcp:// or ofl://, and injects the planned faults into its responses."""
 
 import contextlib
 import math
@@ -10,7 +10,14 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
-from servecheck.conformance.client.faulty_worker.turn import Cue, Ending, FickleWorker, Occasion, Turn, Unfit
+from servecheck.conformance.client.faulty_worker.injection import (
+    AfterReply,
+    DoesNotApply,
+    ForgetfulWorker,
+    PlannedFault,
+    Response,
+    Trigger,
+)
 from servecheck.conformance.dspk.judge.ofl import OflJudge, carries_frame
 from servecheck.conformance.dspk.judge.request import WELL_FORMED
 from servecheck.conformance.dspk.live.splitting import Piece, Splitter
@@ -25,14 +32,14 @@ from servecheck.spec.dspk.layouts import OFL_REFUSED, OflKind, Op
 
 DOWN_SECONDS = 0.01
 MAX_CONNECTIONS = 64
-"""The oldest is closed to make room, so that a client which leaks them cannot use up the descriptors."""
+"""Above this the oldest connection is closed, so that a client which leaks them cannot use up our file descriptors."""
 _TICK_SECONDS, _CHUNK = 0.05, 1 << 18
-_OCCASIONS: dict[int, Occasion] = {Op.HELLO: Occasion.HELLO, Op.STEP: Occasion.STEP}
+_TRIGGERS: dict[int, Trigger] = {Op.HELLO: Trigger.HELLO, Op.STEP: Trigger.STEP}
 
 
 @dataclass(eq=False)
-class Link:
-    """One connection."""
+class ClientConnection:
+    """The server's state for one connection."""
 
     number: int
     stream: Stream
@@ -40,30 +47,31 @@ class Link:
     ofl: OflJudge
     open: bool = True
     evicted: bool = False
-    """A newer one has taken over. It is only watched for the client's close."""
+    """True once a newer connection has taken over. This one is then read only to see whether the client closes it."""
     deaf: bool = False
-    strays: bool = False
-    """The client may not get to read the next reply, so that one is left alone."""
-    awaited: Occasion | None = None
-    """The request whose answer is not out yet."""
+    has_extra_bytes: bool = False
+    """True after stray bytes were sent. They may spoil the next reply too, so no fault is injected into that one."""
+    awaited: Trigger | None = None
+    """The kind of request whose response has not been sent completely yet."""
     exchange: Exchange | None = None
-    """What to report once it is."""
-    mischief: str = ""
+    """The exchange to report when that response has been sent, or lost."""
+    fault: str = ""
     outbox: deque[tuple[float, bytes]] = field(default_factory=deque)
-    ending: Ending = Ending.NONE
-    hangs: bool = False
-    """The answer will never be whole."""
+    after_reply: AfterReply = AfterReply.NONE
+    never_completes: bool = False
+    """True if the injected fault withholds all or part of the response."""
 
 
 class ChaosServer:
     """One thread serves every connection, so that exchanges are reported in the order in which they happened.
 
-    `on_exchange` gets each with the name of its mischief, if it had one. `deadline` is the client's, in seconds.
+    `on_exchange` is called with each exchange and the name of the fault injected into it, or an empty name.
+    `deadline` is the client's deadline in seconds; faults that delay a response pause for a share of it.
     """
 
     def __init__(
         self,
-        worker: FickleWorker,
+        worker: ForgetfulWorker,
         address: Address,
         on_exchange: Callable[[Exchange, str], None],
         *,
@@ -72,93 +80,95 @@ class ChaosServer:
     ) -> None:
         self._listener, self.address = listen(address)
         self.worker = worker
-        self.links: list[Link] = []
+        self.clients: list[ClientConnection] = []
         self.done: Counter[str] = Counter()
-        """How often it has done each mischief."""
+        """How often each fault has been injected, by name."""
         self.connections = 0
-        self.troubled_at = time.monotonic()
-        """When it last did harm."""
+        self.last_fault_at = time.monotonic()
+        """The monotonic time at which the worker last misbehaved."""
         self.exercised: set[str] = set()
-        """The rules of the ofl transport that the traffic has put to the test."""
-        self.cue: Cue | None = None
-        self._cues: Iterator[Cue] = iter(())
+        """The ids of the ofl transport's rules for which the traffic has given evidence."""
+        self.planned: PlannedFault | None = None
+        self._plan: Iterator[PlannedFault] = iter(())
         self._on_exchange, self._deadline, self._random = on_exchange, deadline, random.Random(seed)
         self._down_until: float | None = None
         self._stopping = False
         self._selector = selectors.DefaultSelector()
         self._listen()
 
-    def plan(self, cues: Iterable[Cue]) -> None:
-        """Follow these cues from now on. One that does not fit its request is passed over."""
-        self._cues = iter(cues)
-        self.cue = next(self._cues, None)
+    def plan(self, plan: Iterable[PlannedFault]) -> None:
+        """Replace the faults to inject, in order. A fault that does not apply to its request is skipped."""
+        self._plan = iter(plan)
+        self.planned = next(self._plan, None)
 
     def serve(self, seconds: float = math.inf) -> None:
-        """Returns after so long, or after `stop`."""
+        """Serve for this many seconds, or until `stop` is called."""
         ends_at = time.monotonic() + seconds
         while not self._stopping and (left := ends_at - time.monotonic()) > 0:
             self._selector.select(min(self.pump(), left))
 
     def stop(self) -> None:
-        """Safe in a signal handler, and from any thread."""
+        """Make `serve` return. It may be called from a signal handler or from any thread."""
         self._stopping = True
 
     def close(self) -> None:
-        for link in self.links[:]:
-            self._close(link)
+        for client in self.clients[:]:
+            self._close(client)
         self._listener.close()
         self._selector.close()
 
     def fileno(self) -> int:
-        """For a caller that has its own loop: readable when `pump` has something to do."""
+        """A file descriptor that is readable when `pump` has work, for callers with their own event loop."""
         return self._selector.fileno()
 
     def go_down(self, seconds: float = math.inf) -> None:
-        """Close every connection, and refuse new ones for so long."""
-        for link in self.links[:]:
-            self._close(link)
+        """Close every connection, and refuse new ones for this many seconds."""
+        for client in self.clients[:]:
+            self._close(client)
         if self._down_until is None:
             self._selector.unregister(self._listener)
             family, place = self._listener.family, self._listener.getsockname()
             self._listener.close()
-            self._listener = socket.socket(family)  # bound, so that nobody else gets the port
+            self._listener = socket.socket(family)  # bound but not listening, which keeps the port ours
             self._listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             self._listener.bind(place)
-        self.troubled_at = time.monotonic()
-        self._down_until = self.troubled_at + seconds
+        self.last_fault_at = time.monotonic()
+        self._down_until = self.last_fault_at + seconds
 
-    def jam(self, seconds: float) -> None:
+    def ignore_connections(self, seconds: float) -> None:
         """Like `go_down`, but a new connection gets no answer at all, as from a host that is switched off."""
         self.go_down(seconds)
         self._listener.listen(0)
-        with socket.socket(self._listener.family) as filler:  # it takes the one place in the queue
+        with socket.socket(
+            self._listener.family
+        ) as filler:  # fills the accept queue, so the kernel ignores further SYNs
             filler.connect(self._listener.getsockname())
 
-    def give_up(self) -> list[Link]:
-        """The client's round is over, so each STEP that still awaits its reply is lost. Returns their connections."""
+    def end_round(self) -> list[ClientConnection]:
+        """Report each STEP that still awaits its reply as lost, since the round is over. Return their connections."""
         self.pump()
-        overdue = [link for link in self.links if link.awaited is Occasion.STEP and link.exchange]
-        for link in overdue:
-            self._report(link, delivered=False)
+        overdue = [client for client in self.clients if client.awaited is Trigger.STEP and client.exchange]
+        for client in overdue:
+            self._report(client, delivered=False)
         return overdue
 
     def come_up(self) -> None:
         if self._down_until is not None:
-            self._down_until, self.troubled_at = None, time.monotonic()
+            self._down_until, self.last_fault_at = None, time.monotonic()
             self._listen()
 
     def pump(self) -> float:
-        """Deal with all that has arrived or is due, without waiting. Returns the seconds until more is due."""
+        """Handle all input and all output that is due, without waiting. Return the seconds until more is due."""
         if self._down_until is not None and time.monotonic() >= self._down_until:
             self.come_up()
         if ready := {key.fileobj for key, _ in self._selector.select(0)}:
-            for link in [link for link in self.links if link.stream.socket in ready]:
-                self._read(link)
+            for client in [client for client in self.clients if client.stream.socket in ready]:
+                self._read(client)
             while self._listener in ready and self._down_until is None and (admitted := self._admit()):
                 self._read(admitted)
-        for link in self.links[:]:
-            self._flush(link)
-        due = [link.outbox[0][0] for link in self.links if link.outbox] + [self._down_until or math.inf]
+        for client in self.clients[:]:
+            self._flush(client)
+        due = [client.outbox[0][0] for client in self.clients if client.outbox] + [self._down_until or math.inf]
         return max(0.0, min(_TICK_SECONDS, min(due) - time.monotonic()))
 
     def _listen(self) -> None:
@@ -166,153 +176,156 @@ class ChaosServer:
         self._listener.setblocking(False)
         self._selector.register(self._listener, selectors.EVENT_READ)
 
-    def _admit(self) -> Link | None:
+    def _admit(self) -> ClientConnection | None:
         try:
             stream = Stream(self._listener.accept()[0], None)
         except OSError:
             return None
         stream.socket.setblocking(False)
-        for old in self.links[:]:
-            self._read(old)  # what the client sent before it came back
-        for old in self.links if self.address.scheme == "tcp" else ():  # the newest wins
+        for old in self.clients[:]:
+            self._read(old)  # first handle what the client sent before it reconnected
+        for old in self.clients if self.address.scheme == "tcp" else ():  # on tcp, the newest connection wins
             self._report(old, delivered=False)
             old.evicted = True
             old.outbox.clear()
             with contextlib.suppress(OSError):
                 old.stream.socket.shutdown(socket.SHUT_WR)
-        if len(self.links) >= MAX_CONNECTIONS:
-            self._close(self.links[0])
+        if len(self.clients) >= MAX_CONNECTIONS:
+            self._close(self.clients[0])
         self.connections += 1
-        link = Link(self.connections, stream, Splitter(ofl=self.address.scheme == "ofl"), OflJudge(self.exercised))
-        self.links.append(link)
+        client = ClientConnection(
+            self.connections, stream, Splitter(ofl=self.address.scheme == "ofl"), OflJudge(self.exercised)
+        )
+        self.clients.append(client)
         self._selector.register(stream.socket, selectors.EVENT_READ)
-        turn = Turn(self.worker, b"", None, self._deadline, self._random)
-        if name := self._misbehave(turn, Occasion.CONNECTION):
-            self._on_exchange(Exchange(link.number, None), name)
-            self._close(link, reset=turn.ending is Ending.RESET)
-        return link
+        response = Response(self.worker, b"", None, self._deadline, self._random)
+        if name := self._inject(response, Trigger.CONNECTION):
+            self._on_exchange(Exchange(client.number, None), name)
+            self._close(client, reset=response.after_reply is AfterReply.RESET)
+        return client
 
-    def _read(self, link: Link) -> None:
-        while link.open and not link.deaf:
+    def _read(self, client: ClientConnection) -> None:
+        while client.open and not client.deaf:
             try:
-                data = memoryview(link.stream.socket.recv(_CHUNK))
+                data = memoryview(client.stream.socket.recv(_CHUNK))
             except BlockingIOError:
                 return
-            except OSError:  # a reset: the client has closed with something unread
-                self._close(link)
-                self._on_exchange(Exchange(link.number, None, missing=Missing.UNSEEN), "")
+            except OSError:  # a TCP reset: the client closed without reading all of our reply
+                self._close(client)
+                self._on_exchange(Exchange(client.number, None, missing=Missing.UNSEEN), "")
                 return
             if not data:
-                self._close(link)
-            while data and link.open and not link.evicted:
-                piece, data = link.requests.take(data)
+                self._close(client)
+            while data and client.open and not client.evicted:
+                piece, data = client.requests.take(data)
                 if piece:
-                    self._answer(link, piece)
+                    self._answer(client, piece)
 
-    def _answer(self, link: Link, piece: Piece) -> None:
+    def _answer(self, client: ClientConnection, piece: Piece) -> None:
         if piece.problem:
-            self._on_exchange(Exchange(link.number, None, faults=(Finding(WELL_FORMED, *piece.problem),)), "")
-            self._close(link)
+            self._on_exchange(Exchange(client.number, None, faults=(Finding(WELL_FORMED, *piece.problem),)), "")
+            self._close(client)
             return
-        asked, request = piece.envelope, bytes(piece.payload or b"")
-        faults = tuple(link.ofl.request_faults(asked, request)) if asked else ()
-        turn, occasion = self._turn(asked, request)
-        is_frame, pipelined = not asked or carries_frame(asked), link.awaited in _OCCASIONS.values()
-        for other in self.links if occasion else [link]:  # the client has given up on what it still awaited
+        envelope, request = piece.envelope, bytes(piece.payload or b"")
+        faults = tuple(client.ofl.request_faults(envelope, request)) if envelope else ()
+        response, trigger = self._turn(envelope, request)
+        is_frame, pipelined = not envelope or carries_frame(envelope), client.awaited in _TRIGGERS.values()
+        for other in self.clients if trigger else [client]:  # a new request means that earlier replies came too late
             self._report(other, delivered=False)
-        link.mischief = self._misbehave(turn, occasion) if occasion and not link.strays else ""
-        if asked and turn.envelope and occasion is Occasion.HANDSHAKE:
-            deque(link.ofl.response_faults(asked, request, turn.envelope, turn.reply), 0)  # the judge has to know it
-        pieces, due = turn.deliver(turn.wire()), link.outbox[-1][0] if link.outbox else time.monotonic()
+        client.fault = self._inject(response, trigger) if trigger and not client.has_extra_bytes else ""
+        if envelope and response.envelope and trigger is Trigger.HANDSHAKE:
+            # The findings are about our own answer, and are dropped. The call tells the judge how the handshake ended.
+            list(client.ofl.response_faults(envelope, request, response.envelope, response.reply))
+        pieces, due = response.deliver(response.wire()), client.outbox[-1][0] if client.outbox else time.monotonic()
         for pause, part in pieces:
-            link.outbox.append((due := due + pause, part))
-        reply = turn.reply if is_frame and not turn.missing else None
-        missing = turn.missing or Missing.LOST
-        link.exchange = Exchange(link.number, request if is_frame else None, reply, pipelined, missing, faults)
-        link.awaited, link.hangs = occasion, turn.missing is Missing.LOST
-        link.strays, link.ending = turn.strays, turn.ending
+            client.outbox.append((due := due + pause, part))
+        reply = response.reply if is_frame and not response.missing else None
+        missing = response.missing or Missing.LOST
+        client.exchange = Exchange(client.number, request if is_frame else None, reply, pipelined, missing, faults)
+        client.awaited, client.never_completes = trigger, response.missing is Missing.LOST
+        client.has_extra_bytes, client.after_reply = response.has_extra_bytes, response.after_reply
 
-    def _turn(self, asked: OflHeader | None, request: bytes) -> tuple[Turn, Occasion | None]:
-        """What the reference would do with a message."""
-        turn = Turn(self.worker, request, None, self._deadline, self._random)
-        if asked and asked.kind == OflKind.HELLO and len(request) == OFL_HELLO.size:
+    def _turn(self, envelope: OflHeader | None, request: bytes) -> tuple[Response, Trigger | None]:
+        """The response that the reference server would give, and the trigger that this request counts as."""
+        response = Response(self.worker, request, None, self._deadline, self._random)
+        if envelope and envelope.kind == OflKind.HELLO and len(request) == OFL_HELLO.size:
             offer = OFL_HELLO.unpack(request)
             objection = offer.objection()
-            answer = offer._replace(max_inflight=1, status=OFL_REFUSED * bool(objection), text=objection.encode())
-            turn.envelope, turn.reply = OflHeader(kind=OflKind.HELLO_ANSWER), OFL_HELLO.pack(answer)
-            return turn, Occasion.HANDSHAKE
-        if asked:
-            turn.envelope = OflHeader(
-                kind=OflKind.RESPONSE, op=asked.op, req_id=asked.req_id, generation=asked.generation
+            answer = offer._replace(max_inflight=1, status=OFL_REFUSED if objection else 0, text=objection.encode())
+            response.envelope, response.reply = OflHeader(kind=OflKind.HELLO_ANSWER), OFL_HELLO.pack(answer)
+            return response, Trigger.HANDSHAKE
+        if envelope:
+            response.envelope = OflHeader(
+                kind=OflKind.RESPONSE, op=envelope.op, req_id=envelope.req_id, generation=envelope.generation
             )
-            if not carries_frame(asked):
-                turn.reply = request
-                return turn, None
+            if not carries_frame(envelope):
+                response.reply = request
+                return response, None
         try:
-            return turn, _OCCASIONS.get(codec.decode_frame(request)[0].op)
+            return response, _TRIGGERS.get(codec.decode_frame(request)[0].op)
         except CodecError:
-            return turn, None
+            return response, None
 
-    def _misbehave(self, turn: Turn, occasion: Occasion) -> str:
-        """The name of what was done, if anything was."""
-        if not (cue := self.cue) or cue.mischief.occasion is not occasion:
+    def _inject(self, response: Response, trigger: Trigger) -> str:
+        """Inject the next planned fault if it is due. Return its name, or an empty string."""
+        if not (planned := self.planned) or planned.fault.trigger is not trigger:
             return ""
-        if cue.skip:
-            self.cue = cue._replace(skip=cue.skip - 1)
+        if planned.skip:
+            self.planned = planned._replace(skip=planned.skip - 1)
             return ""
-        turn.cue = cue
+        response.planned = planned
         try:
-            cue.mischief.act(turn)
-        except (Unfit, CodecError):  # the latter for a malformed request
-            self.cue = cue._replace(tries=cue.tries - 1) if cue.tries > 1 else next(self._cues, None)
+            planned.fault.inject(response)
+        except (DoesNotApply, CodecError):  # CodecError: the client's request is malformed
+            self.planned = planned._replace(tries=planned.tries - 1) if planned.tries > 1 else next(self._plan, None)
             return ""
-        self.cue = next(self._cues, None)
-        self.done[cue.mischief.name] += 1
-        if not cue.mischief.harmless:
-            self.troubled_at = time.monotonic()
-        return cue.mischief.name
+        self.planned = next(self._plan, None)
+        self.done[planned.fault.name] += 1
+        if not planned.fault.harmless:
+            self.last_fault_at = time.monotonic()
+        return planned.fault.name
 
-    def _flush(self, link: Link) -> None:
-        while link.outbox and link.outbox[0][0] <= time.monotonic():
-            _, part = link.outbox.popleft()
+    def _flush(self, client: ClientConnection) -> None:
+        while client.outbox and client.outbox[0][0] <= time.monotonic():
+            _, part = client.outbox.popleft()
             try:
-                sent = link.stream.socket.send(part)
+                sent = client.stream.socket.send(part)
             except BlockingIOError:
                 sent = 0
             except OSError:
-                self._close(link)
+                self._close(client)
                 return
             if sent < len(part):
-                link.outbox.appendleft((time.monotonic() + _TICK_SECONDS / 10, part[sent:]))
-            elif not link.outbox:
-                self._finish(link)
+                client.outbox.appendleft((time.monotonic() + _TICK_SECONDS / 10, part[sent:]))
+            elif not client.outbox:
+                self._finish(client)
 
-    def _finish(self, link: Link) -> None:
-        if not link.hangs:
-            self._report(link, delivered=True)
-            link.awaited = None
-        if link.ending is Ending.DOWN:
+    def _finish(self, client: ClientConnection) -> None:
+        if not client.never_completes:
+            self._report(client, delivered=True)
+            client.awaited = None
+        if client.after_reply is AfterReply.DOWN:
             self.go_down(DOWN_SECONDS)
-        elif link.ending is Ending.DEAF:
-            link.deaf = True
-            self._selector.unregister(link.stream.socket)
-        elif link.ending is not Ending.NONE:
-            self._close(link, reset=link.ending is Ending.RESET)
+        elif client.after_reply is AfterReply.DEAF:
+            client.deaf = True
+            self._selector.unregister(client.stream.socket)
+        elif client.after_reply is not AfterReply.NONE:
+            self._close(client, reset=client.after_reply is AfterReply.RESET)
 
-    def _report(self, link: Link, *, delivered: bool) -> None:
-        if exchange := link.exchange:
-            link.exchange = None
+    def _report(self, client: ClientConnection, *, delivered: bool) -> None:
+        if exchange := client.exchange:
+            client.exchange = None
             seen = exchange if delivered else replace(exchange, reply=None, missing=Missing.LOST)
-            self._on_exchange(seen, link.mischief)
+            self._on_exchange(seen, client.fault)
 
-    def _close(self, link: Link, *, reset: bool = False) -> None:
-        if link.open:
-            self._report(link, delivered=False)
-            if link.awaited and link.mischief and link.hangs:
-                self.troubled_at = time.monotonic()
-            link.open = False
-            link.outbox.clear()
-            self.links.remove(link)
-            if not link.deaf:
-                self._selector.unregister(link.stream.socket)
-            link.stream.close(reset=reset)
+    def _close(self, client: ClientConnection, *, reset: bool = False) -> None:
+        if client.open:
+            self._report(client, delivered=False)
+            if client.awaited and client.fault and client.never_completes:
+                self.last_fault_at = time.monotonic()
+            client.open = False
+            client.outbox.clear()
+            self.clients.remove(client)
+            if not client.deaf:
+                self._selector.unregister(client.stream.socket)
+            client.stream.close(reset=reset)

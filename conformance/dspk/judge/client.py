@@ -18,7 +18,7 @@ from servecheck.conformance.dspk.judge.request import (
     shape_faults,
 )
 from servecheck.reference.dspk import codec
-from servecheck.reference.dspk.describe import describe, name_of
+from servecheck.reference.dspk.describe import describe
 from servecheck.reference.dspk.messages import (
     FATAL,
     NEW_GEN,
@@ -33,6 +33,7 @@ from servecheck.reference.dspk.messages import (
 from servecheck.reference.findings import Finding
 from servecheck.reference.wire import Buffer, CodecError
 from servecheck.spec.dspk.layouts import EntryFlag, EntryStatus, FrameStatus, Op
+from servecheck.spec.layout import name_of
 
 REMEMBERED_CONNECTIONS = 256
 _HASHED_BYTES = 4096
@@ -41,8 +42,8 @@ RESYNC = "dspk.client.resync"
 _NEITHER_OLDER_NOR_NEWER = -(1 << 31)
 
 
-class _Debt(NamedTuple):
-    """Why a slot has to be rebuilt."""
+class _RebuildReason(NamedTuple):
+    """Why a slot has to be rebuilt, and the rule that the client breaks if it does not rebuild it."""
 
     cause: str
     rule: str = RESYNC
@@ -50,13 +51,14 @@ class _Debt(NamedTuple):
 
 @dataclass
 class _Slot:
-    """What the client has sent in a slot's generation, whether or not it arrived: the positions [lo, end)."""
+    """The positions [lo, end) that the client has sent in a slot's current generation, whether or not they arrived."""
 
     generation: int
     used_at: int = 0
     lo: int = 0
     end: int = 0
-    debt: _Debt | None = None
+    reason: _RebuildReason | None = None
+    """Set while the client's next entry for this slot has to be a rebuild."""
     was_reset: bool = False
 
     def record(self, entry: Entry, terms: Terms) -> None:
@@ -87,13 +89,13 @@ class _Connection:
     opened_at: int
     session: _Session | None = None
     hello_checked: bool = False
-    """A HELLO was accepted, or the lack of one was reported."""
+    """True once a HELLO was accepted here, or once its absence was reported, so that it is reported only once."""
     unanswered: bool = False
-    objection: str = ""
-    """Why no STEP may follow the last HELLO."""
+    hello_problem: str = ""
+    """What was wrong with the answer to the last HELLO. While this is set, the client may not send a STEP."""
 
 
-class _Stop(NamedTuple):
+class _FatalStatus(NamedTuple):
     """A request that got a fatal status."""
 
     link: _Connection
@@ -103,9 +105,9 @@ class _Stop(NamedTuple):
 
 
 class ClientJudge:
-    """Feed it every exchange, in the order of the requests. Its memory does not grow with the traffic.
+    """Judges a client from the wire. Pass it every exchange in the order of the requests. Its memory use is bounded.
 
-    With `sees_engine`, the caller knows that all the traffic is one client's, and judges the rows of a rebuild itself.
+    Set `sees_engine` if all the traffic is from one client, and the caller checks the rows of each rebuild itself.
     """
 
     def __init__(self, *, sees_engine: bool = False) -> None:
@@ -113,7 +115,7 @@ class ClientJudge:
         self.last: Reading | None = None
         """The last exchange, if its request could be read."""
         self._sees_engine = sees_engine
-        self._stop: _Stop | None = None
+        self._fatal: _FatalStatus | None = None
         self._clock = 0
         self._connections: OrderedDict[int, _Connection] = OrderedDict()
         self._highest_forgotten: int | None = None
@@ -130,26 +132,24 @@ class ClientJudge:
         pipelined: bool = False,
         missing: Missing = Missing.LOST,
     ) -> list[Finding]:
-        """The first breach of each rule that this request breaks. The keywords are those of a capture's line."""
+        """Judge one exchange, and return a finding for each rule that it breaks. The keywords are as in `Exchange`."""
         self._clock, self.last = self._clock + 1, None
         link = self._connection(connection)
         findings: dict[str, Finding] = {}
-        for finding in (
-            *self._turn(link, pipelined),
-            *(fault.finding() for fault in self._request(link, request, reply, missing)),
-        ):
+        faults = (fault.finding() for fault in self._request(link, request, reply, missing))
+        for finding in (*self._outstanding_faults(link, pipelined), *faults):
             findings.setdefault(finding.rule, finding)
         link.unanswered = reply is None and missing is Missing.LOST
         if not findings:
             return []
         self.exercised.update(findings)
-        # The reply is left out: its fields have the same names, and one of them would be marked as the culprit.
+        # Show only the request. The reply has fields of the same names, and the report would mark the wrong one.
         shown = describe(request, reply=False)
         return [replace(finding, where=shown.title[2:], exchange=(shown,)) for finding in findings.values()]
 
     def doubt(self) -> None:
-        """Some traffic was missed, or a reply may not have been read: ask for nothing that only a status calls for."""
-        self._stale = self._stop = None
+        """Forget any fatal or STALE_GENERATION status, since traffic was missed or the client may not have read it."""
+        self._stale = self._fatal = None
 
     def _connection(self, number: int) -> _Connection:
         if number not in self._connections:
@@ -161,7 +161,7 @@ class ClientJudge:
             self._highest_forgotten = max(oldest, self._highest_forgotten or oldest)
         return self._connections[number]
 
-    def _turn(self, link: _Connection, pipelined: bool) -> Iterator[Finding]:
+    def _outstanding_faults(self, link: _Connection, pipelined: bool) -> Iterator[Finding]:
         rule = "dspk.client.one-outstanding"
         if link.opened_at < self._clock:
             self.exercised.add(rule)
@@ -182,7 +182,7 @@ class ClientJudge:
         session = current if header.op == Op.HELLO else current or link.session
         step, faults = read_request(header, body, session.terms if session else None)
         yield from faults
-        yield from self._envelope(link, session, header)
+        yield from self._header_faults(link, session, header)
         reading = self.last = read_exchange(header, body, step, reply, session.terms if session else None)
         lost = reply is None and missing is not Missing.UNSEEN
         if header.op in (Op.HELLO, Op.STEP):
@@ -192,29 +192,33 @@ class ClientJudge:
         elif session and header.op == Op.RESET:
             _reset(session, body, reading.status)
         elif step:
-            if link.objection:
-                yield CodecError(HANDSHAKE, "op", f"other than STEP after {link.objection}", "STEP")
-                link.objection = ""
+            if link.hello_problem:
+                yield CodecError(HANDSHAKE, "op", f"other than STEP after {link.hello_problem}", "STEP")
+                link.hello_problem = ""
             if session:
-                yield from self._once(session, header, body)
-                yield from self._entries(link, session, step, reading, lost)
+                yield from self._repeat_faults(session, header, body)
+                yield from self._entry_faults(link, session, step, reading, lost)
         if session and reading.status == FrameStatus.NO_SESSION:
             for slot in session.slots.values():
-                slot.debt = slot.debt or (None if slot.was_reset else _Debt("NO_SESSION"))
+                slot.reason = slot.reason or (None if slot.was_reset else _RebuildReason("NO_SESSION"))
 
     def _after_fatal(self, link: _Connection, reading: Reading, body: Buffer) -> Iterator[CodecError]:
-        """On the wire, another session on another connection may be another engine, and another HELLO a mended one."""
+        """Report a HELLO or STEP that follows a fatal status.
+
+        Two things are allowed: a new session on a new connection, which may come from another engine, and a HELLO with
+        other values, which may follow a corrected configuration.
+        """
         rule, header = "dspk.client.fatal", reading.header
         hello = bytes(body) if header.op == Op.HELLO else b""
-        if (stop := self._stop) and (self._sees_engine or link is stop.link or header.session == stop.session):
-            self._stop = None
-            if not (hello and stop.hello and hello != stop.hello):
-                yield CodecError(rule, "op", f"other than HELLO or STEP after {stop.status}", name_of(Op, header.op))
+        if (fatal := self._fatal) and (self._sees_engine or link is fatal.link or header.session == fatal.session):
+            self._fatal = None
+            if not (hello and fatal.hello and hello != fatal.hello):
+                yield CodecError(rule, "op", f"other than HELLO or STEP after {fatal.status}", name_of(Op, header.op))
         if reading.status in FATAL:
             self.exercised.add(rule)
-            self._stop = _Stop(link, header.session, hello, name_of(FrameStatus, reading.status))
+            self._fatal = _FatalStatus(link, header.session, hello, name_of(FrameStatus, reading.status))
 
-    def _envelope(self, link: _Connection, session: _Session | None, header: Header) -> Iterator[CodecError]:
+    def _header_faults(self, link: _Connection, session: _Session | None, header: Header) -> Iterator[CodecError]:
         if header.op not in (Op.HELLO, Op.PING) and not link.hello_checked:
             link.hello_checked = True
             expected = "HELLO, as none was accepted on this connection"
@@ -231,18 +235,18 @@ class ClientJudge:
 
     def _hello(self, link: _Connection, session: _Session | None, reading: Reading, lost: bool) -> None:
         header = reading.header
-        if reading.status in (FrameStatus.OK, None):  # an earlier id starts afresh, as it does in the worker
+        if reading.status in (FrameStatus.OK, None):  # as in the worker, an old session id that returns starts afresh
             link.session = self._current = session = session or _Session(header.session, self._clock, header.seq)
             link.hello_checked, session.terms = True, reading.terms
         if reading.flaw:
-            link.objection = f"a wrong reply to the HELLO ({reading.flaw})"
+            link.hello_problem = f"a wrong reply to the HELLO ({reading.flaw})"
         else:
-            # Before any HELLO is accepted, a STEP breaks hello-first.
-            link.objection = "a HELLO that failed" * bool((lost or reading.status) and link.hello_checked)
-        if link.objection:
+            # If no HELLO was ever accepted here, a STEP breaks `hello-first` instead, and is not reported twice.
+            link.hello_problem = "a HELLO that failed" if (lost or reading.status) and link.hello_checked else ""
+        if link.hello_problem:
             self.exercised.add(HANDSHAKE)
 
-    def _once(self, session: _Session, header: Header, body: Buffer) -> Iterator[CodecError]:
+    def _repeat_faults(self, session: _Session, header: Header, body: Buffer) -> Iterator[CodecError]:
         if session.slots:
             self.exercised.add("dspk.client.no-repeat")
         key = session.started_at, _fingerprint(body)
@@ -252,7 +256,7 @@ class ClientJudge:
         if len(self._sent) > REMEMBERED_STEPS:
             self._sent.popitem(last=False)
 
-    def _entries(
+    def _entry_faults(
         self, link: _Connection, session: _Session, step: Step, reading: Reading, lost: bool
     ) -> Iterator[CodecError]:
         if not (terms := session.terms):
@@ -264,53 +268,58 @@ class ClientJudge:
                 yield CodecError(rule, "session", "to be a new one after STALE_GENERATION", session.id)
         results = reading.reply.entries if reading.reply else [EntryResult()] * len(step.entries)
         self._stale = session if any(each.status == EntryStatus.STALE_GENERATION for each in results) else None
-        failure = _failure(reading, lost)
+        failure = _reason_from_step(reading, lost)
         for index, (entry, result) in enumerate(zip(step.entries, results, strict=True)):
             slot, part = session.slots.setdefault(entry.slot, _Slot(entry.generation)), f"entries[{index}]."
             if 0 < slot.used_at < self._clock:
-                yield from self._generation(slot, entry, result.status, part)
+                yield from self._generation_faults(slot, entry, result.status, part)
                 reconnected = link.opened_at > slot.used_at and not slot.was_reset
-                if debt := slot.debt or (_Debt("a reconnect") if reconnected else None):
-                    self.exercised.update((RESYNC, debt.rule))
+                if reason := slot.reason or (_RebuildReason("a reconnect") if reconnected else None):
+                    self.exercised.update((RESYNC, reason.rule))
                     count_rows = not self._sees_engine and step.header.n_rows < terms.limits.max_rows
-                    yield from _rebuild_faults(slot, entry, terms, count_rows, part, debt)
+                    yield from _rebuild_faults(slot, entry, terms, count_rows, part, reason)
             slot.record(entry, terms)
-            slot.used_at, slot.debt = self._clock, failure or _loss(slot, result)
+            slot.used_at, slot.reason = self._clock, failure or _reason_from_entry(slot, result)
 
-    def _generation(self, slot: _Slot, entry: Entry, status: int, part: str) -> Iterator[CodecError]:
+    def _generation_faults(self, slot: _Slot, entry: Entry, status: int, part: str) -> Iterator[CodecError]:
         rule = "dspk.client.generation"
         self.exercised.add(rule)
-        # A worker should forget a generation at RESET, and a client may start again if it did.
+        # A RESET should make the worker forget the slot's generation. If it did, any generation may follow.
         forgotten = slot.was_reset and status != EntryStatus.STALE_GENERATION
         if _NEITHER_OLDER_NOR_NEWER < generation_distance(entry.generation, slot.generation) < 0 and not forgotten:
             yield CodecError(rule, f"{part}generation", f"{slot.generation} or a newer one", entry.generation)
 
 
-def _failure(reading: Reading, lost: bool) -> _Debt | None:
-    """What a whole STEP leaves owing."""
+def _reason_from_step(reading: Reading, lost: bool) -> _RebuildReason | None:
+    """Why all slots of this STEP have to be rebuilt, or None if the STEP succeeded."""
     if reading.flaw:
-        return _Debt(f"a reply that breaks {reading.flaw.rule}", "dspk.client.invalid-reply")
-    return _Debt(f"a {'lost' if lost else 'refused'} STEP") if lost or reading.status else None
+        return _RebuildReason(f"a reply that breaks {reading.flaw.rule}", "dspk.client.invalid-reply")
+    return _RebuildReason(f"a {'lost' if lost else 'refused'} STEP") if lost or reading.status else None
 
 
-def _loss(slot: _Slot, result: EntryResult) -> _Debt | None:
-    """What an entry's result leaves owing."""
+def _reason_from_entry(slot: _Slot, result: EntryResult) -> _RebuildReason | None:
+    """Why this entry's result obliges the client to rebuild the slot, or None if it does not."""
     if result.status != EntryStatus.PARTIAL_WINDOW:
-        return _Debt(name_of(EntryStatus, result.status)) if result.status else None
+        return _RebuildReason(name_of(EntryStatus, result.status)) if result.status else None
     sent = slot.end - slot.lo
-    return _Debt(f"PARTIAL_WINDOW with {result.window_rows} of {sent} rows") if result.window_rows < sent else None
+    return (
+        _RebuildReason(f"PARTIAL_WINDOW with {result.window_rows} of {sent} rows")
+        if result.window_rows < sent
+        else None
+    )
 
 
 def _rebuild_faults(
-    slot: _Slot, entry: Entry, terms: Terms, count_rows: bool, part: str, debt: _Debt
+    slot: _Slot, entry: Entry, terms: Terms, count_rows: bool, part: str, reason: _RebuildReason
 ) -> Iterator[CodecError]:
-    cause, rule = debt
+    cause, rule = reason
     if not entry.req_flags & NEW_GEN:
         yield CodecError(rule, f"{part}req_flags", f"with NEW_GEN after {cause}", name_of(EntryFlag, entry.req_flags))
     if not count_rows or entry.anchor_pos <= 0:
         return
     oldest = max(slot.lo, entry.anchor_pos - terms.window)
-    # After a gap or a rollback, rounds that never reached the wire may have shortened the window.
+    # Require the oldest rows only if this entry continues the window that we saw. Otherwise a gap or a rollback, in a
+    # round that never reached the wire, may have shortened the window.
     goes_on = entry.generation == slot.generation and entry.first_pos <= slot.end < entry.anchor_pos
     if not entry.n_rows:
         yield CodecError(rule, f"{part}n_rows", f"to cover the window after {cause}", 0)
@@ -323,10 +332,13 @@ def _reset(session: _Session, body: Buffer, status: int | None) -> None:
         mask = codec.decode_reset(body)
         for number, slot in session.slots.items():
             if mask >> number & 1:
-                slot.lo, slot.end, slot.debt, slot.was_reset = 0, 0, None, True
+                slot.lo, slot.end, slot.reason, slot.was_reset = 0, 0, None, True
 
 
 def _fingerprint(body: Buffer) -> bytes:
-    """Its ends hold the step_id, the entries and any seeds. Hashing all the rows would be a third of a tap's time."""
+    """A cheap digest of a STEP: its first and last 4 KiB, and the sum of its 64-bit words.
+
+    The first bytes hold the step_id, entries and seeds. Hashing all the rows would take a third of the tap's CPU time.
+    """
     total = np.frombuffer(body, np.uint64, len(body) // 8).sum()
     return hashlib.sha256(b"".join([body[:_HASHED_BYTES], body[-_HASHED_BYTES:], total.tobytes()])).digest()

@@ -1,30 +1,19 @@
-"""Judges what the ofl transport puts around the frames of one connection."""
+"""Judges the ofl transport's headers and handshake on one connection, for both the client and the worker."""
 
 from collections.abc import Iterator
 
 from servecheck.conformance.dspk.judge.request import HANDSHAKE, RESERVED_ZERO, WELL_FORMED
 from servecheck.reference.dspk import codec
-from servecheck.reference.dspk.describe import name_of
 from servecheck.reference.dspk.transport import OFL_HEADER, OFL_HELLO, OflHeader, OflHello
 from servecheck.reference.findings import Finding
 from servecheck.reference.wire import Buffer
-from servecheck.spec.dspk.layouts import (
-    MAX_FRAME,
-    OFL_BACKEND,
-    OFL_BACKEND_RDMA,
-    OFL_ECHO_OP,
-    OFL_MAGIC,
-    OFL_MAX_RESPONSE,
-    OFL_REFUSED,
-    OFL_SERVICE,
-    OFL_VERSION,
-    OflKind,
-    Op,
-)
+from servecheck.spec.dspk import layouts
+from servecheck.spec.dspk.layouts import OFL_BACKEND, OFL_BACKEND_RDMA, OFL_ECHO_OP, OFL_SERVICE, OflKind, Op
+from servecheck.spec.layout import name_of
 
 
 def carries_frame(envelope: OflHeader) -> bool:
-    """Whether a client's message is for the worker, rather than for the transport."""
+    """Whether a client's message carries a DSPK frame, and is not a handshake or an echo request."""
     return envelope.kind == OflKind.REQUEST and envelope.op != OFL_ECHO_OP
 
 
@@ -32,8 +21,8 @@ class OflJudge:
     def __init__(self, exercised: set[str]) -> None:
         self._exercised = exercised
         self._hello: OflHello | None = None
-        self._rebuffed = False
-        """The handshake got an answer on which a client has to give up."""
+        self._handshake_failed = False
+        """True if the handshake was refused or answered wrongly, so that the client must not send a STEP."""
         self.over_rdma = False
         """The worker has accepted a handshake for RDMA, so no frame will cross this connection."""
 
@@ -45,8 +34,8 @@ class OflJudge:
             yield Finding(WELL_FORMED, f"ofl kind {kind.name}", name_of(OflKind, envelope.kind))
         elif self._hello:
             yield from _frame_faults(envelope, payload, self._hello)
-            if self._rebuffed and envelope.op == Op.STEP:
-                self._rebuffed = False
+            if self._handshake_failed and envelope.op == Op.STEP:
+                self._handshake_failed = False
                 yield Finding(HANDSHAKE, "no STEP after an ofl handshake that was refused or answered wrongly", "one")
         elif len(payload) != OFL_HELLO.size:
             yield Finding(WELL_FORMED, f"an ofl HELLO of {OFL_HELLO.size} bytes", str(len(payload)))
@@ -83,17 +72,18 @@ class OflJudge:
 
     def _answer_faults(self, hello: OflHello, envelope: OflHeader, payload: Buffer) -> Iterator[Finding]:
         refuse = any(_grounds_for_refusal(hello))
-        readable = (envelope.magic, envelope.version, envelope.kind) == (OFL_MAGIC, OFL_VERSION, OflKind.HELLO_ANSWER)
+        expected = layouts.OFL_MAGIC, layouts.OFL_VERSION, OflKind.HELLO_ANSWER
+        readable = (envelope.magic, envelope.version, envelope.kind) == expected
         answer = OFL_HELLO.unpack(payload) if readable and len(payload) == OFL_HELLO.size else None
-        self._rebuffed = not answer or bool(answer.status) or any(hello.grant_faults(answer))
-        if self._rebuffed:
+        self._handshake_failed = not answer or bool(answer.status) or any(hello.grant_faults(answer))
+        if self._handshake_failed:
             self._exercised.add(HANDSHAKE)
         self.over_rdma = hello.backend == OFL_BACKEND_RDMA and answer is not None and not answer.status
         if not refuse and not (hello.max_inflight and hello.max_req and hello.max_resp):
-            return  # neither surely valid nor surely to be refused
+            return  # the spec allows any answer to a limit of 0
         if answer and answer.status and (hello.backend == OFL_BACKEND_RDMA or hello.max_inflight > 1):
-            refuse = True  # the worker's choice
-        rule, verdict = ("dspk.ofl.refusal", OFL_REFUSED) if refuse else ("dspk.ofl.handshake", 0)
+            refuse = True  # a worker may refuse RDMA, and a max_inflight above 1
+        rule, verdict = ("dspk.ofl.refusal", layouts.OFL_REFUSED) if refuse else ("dspk.ofl.handshake", 0)
         self._exercised.add(rule)
         if not answer:
             actual = f"ofl kind {name_of(OflKind, envelope.kind)} with {len(payload)} bytes"
@@ -116,7 +106,7 @@ def _grounds_for_refusal(hello: OflHello) -> Iterator[Finding]:
         yield Finding(WELL_FORMED, f"ofl backend {OFL_BACKEND} or {OFL_BACKEND_RDMA}", str(hello.backend))
     if _text(hello.service) != OFL_SERVICE:
         yield Finding(WELL_FORMED, f"ofl service {OFL_SERVICE!r}", repr(_text(hello.service)))
-    for name, limit in (("max_req", MAX_FRAME), ("max_resp", OFL_MAX_RESPONSE)):
+    for name, limit in (("max_req", layouts.MAX_FRAME), ("max_resp", layouts.OFL_MAX_RESPONSE)):
         if getattr(hello, name) > limit:
             yield Finding(WELL_FORMED, f"ofl {name} at most {limit}", str(getattr(hello, name)))
 

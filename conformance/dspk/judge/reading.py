@@ -1,4 +1,4 @@
-"""What a client that keeps the rules makes of one reply."""
+"""Reads a reply as a correct client would: it decides whether the reply is valid, and decodes what may be used."""
 
 from typing import NamedTuple
 
@@ -9,21 +9,21 @@ from servecheck.reference.dspk.validation import header_faults, hello_reply_faul
 from servecheck.reference.wire import Buffer, CodecError
 from servecheck.spec.dspk.layouts import FrameStatus, Op
 
-_BINDING = "num_spec", "window", "drafter_identity", "markov_identity"
+_MUST_MATCH = "num_spec", "window", "drafter_identity", "markov_identity"
 """The fields of an OK to a HELLO that a client has to compare with its own."""
 
 
 class Reading(NamedTuple):
-    """A request, and as much of its reply as may be used."""
+    """A decoded request, with those parts of its reply that a client may use."""
 
     header: Header
     step: Step | None = None
     status: int | None = None
-    """None if no client could tell what became of the request."""
+    """The reply's frame status, or None if the reply is missing or invalid."""
     flaw: CodecError | None = None
-    """Why the reply is invalid."""
+    """Why the reply is invalid, if it is."""
     terms: Terms | None = None
-    """The session's; for a HELLO, those that it settles."""
+    """The session's terms. For a HELLO, the terms that it agreed."""
     reply: StepReply | None = None
 
 
@@ -41,7 +41,7 @@ def read_exchange(
             return reading
         if header.op == Op.HELLO and len(body) == codec.HELLO.size:
             hello, about = codec.decode_hello(body), codec.decode_hello_reply(content)
-            flaw = next((fault for fault in hello_reply_faults(hello, about) if fault.field in _BINDING), None)
+            flaw = next((fault for fault in hello_reply_faults(hello, about) if fault.field in _MUST_MATCH), None)
             return reading._replace(flaw=flaw, terms=Terms.agreed(hello, about))
         if step and terms:
             validate_step_reply(step, drafts := codec.decode_step_reply(content), terms)

@@ -1,4 +1,4 @@
-"""The rules on a reply's form: those that need the request and the session's terms, but none of its state."""
+"""The checks of a worker's reply that need only the request and the session's terms, and not the slots' state."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,7 +14,7 @@ WITH_HELLO_BODY = FrameStatus.BAD_VERSION, FrameStatus.IDENTITY_MISMATCH, FrameS
 
 
 def read_reply(reply: Buffer) -> tuple[Header, memoryview]:
-    """Like `decode_frame`, but a fault is the worker's."""
+    """Like `decode_frame`, but an error names the worker's rule `dspk.frame.header`."""
     try:
         return codec.decode_frame(reply)
     except CodecError as error:
@@ -37,7 +37,7 @@ def has_reserved_bits(header: Header, message: Hello | Step | None) -> bool:
 
 
 def simple_body_findings(header: Header, body: memoryview) -> Iterator[Finding]:
-    """For the header's flags, and the bodies of PING and STATS."""
+    """Check a reply's header flags, and the body of a reply to PING or STATS."""
     if header.flags:
         yield Finding("dspk.frame.reserved-zero", "flags 0", str(header.flags), field="flags")
     if header.status == FrameStatus.OK and header.op == Op.PING and body:
@@ -50,7 +50,7 @@ def simple_body_findings(header: Header, body: memoryview) -> Iterator[Finding]:
 
 
 def hello_body_findings(hello: Hello, status: int, body: memoryview, known: HelloReply | None) -> Iterator[Finding]:
-    """`known` is what the worker said of itself when it last accepted a HELLO."""
+    """Check the body of a reply to HELLO. `known` is the body of the worker's last OK to a HELLO, if there was one."""
     if status != FrameStatus.OK and status not in WITH_HELLO_BODY:
         return
     rule = "dspk.hello.reply" if status == FrameStatus.OK else "dspk.hello.refusal-body"

@@ -1,4 +1,4 @@
-"""What can be wrong with one request, whatever came before it."""
+"""The checks of a single request that do not depend on earlier requests."""
 
 from collections.abc import Iterator
 
@@ -15,7 +15,7 @@ HANDSHAKE = "dspk.client.handshake"
 
 
 def read_request(header: Header, body: Buffer, terms: Terms | None) -> tuple[Step | None, list[CodecError]]:
-    """The STEP, if the request is one and its entries can be read, and the request's faults."""
+    """Return the decoded STEP (None for another op, or if it is unreadable), and all faults of the request."""
     step, faults = None, [*_nonzero(status=header.status, flags=header.flags)]
     try:
         if header.op == Op.STEP:
@@ -36,12 +36,12 @@ def read_request(header: Header, body: Buffer, terms: Terms | None) -> tuple[Ste
 
 
 def malformed(error: CodecError) -> CodecError:
-    """A codec's error, laid at the client's door."""
+    """Turn a decoding error into a violation of the client's rule `dspk.client.well-formed`."""
     return CodecError(WELL_FORMED, error.field, error.expected, error.actual)
 
 
 def shape_faults(entry: Entry, terms: Terms | None, part: str = "") -> Iterator[CodecError]:
-    """Why an entry's positions and rows make no sense."""
+    """The faults in an entry's positions and row count. `part` is a prefix for the field names."""
     if terms and entry.n_rows > terms.window:
         yield CodecError(WELL_FORMED, f"{part}n_rows", f"at most {terms.window}", entry.n_rows)
     if entry.n_rows and entry.first_pos < 0:

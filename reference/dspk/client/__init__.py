@@ -1,4 +1,4 @@
-"""A small DSPK client that keeps the rules of the wire by itself. `engine` adds those that an engine needs."""
+"""A DSPK client that handles sessions, reconnects and rebuilds. `engine` adds a deadline, a backoff and a breaker."""
 
 import contextlib
 import secrets
@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 
 from servecheck.reference.dspk import codec, transport
 from servecheck.reference.dspk.client.window import ClientWindow
-from servecheck.reference.dspk.describe import name_of
 from servecheck.reference.dspk.messages import APPLIED, NEED_DRAFT, Entry, Header, SampleMeta, StepReply, Terms
 from servecheck.reference.dspk.profile import Profile
 from servecheck.reference.dspk.transport import Address, Connection, OflConnection
@@ -19,6 +18,7 @@ from servecheck.reference.dspk.validation import header_faults, hello_reply_faul
 from servecheck.reference.errors import ServecheckError
 from servecheck.reference.wire import Buffer, CodecError
 from servecheck.spec.dspk.layouts import EntryStatus, FrameStatus, Op
+from servecheck.spec.layout import name_of
 
 __all__ = ["Client", "Draft", "RefusedError", "Update"]
 
@@ -28,7 +28,7 @@ _MAX_SESSION = (1 << 32) - 1
 
 
 class Update(NamedTuple):
-    """What is new in one slot."""
+    """The input for one slot in one round: its new rows, and the token at `anchor_pos` that the draft continues."""
 
     slot: int
     rows: Any
@@ -36,7 +36,7 @@ class Update(NamedTuple):
     anchor_token: int
     anchor_pos: int
     new: bool = False
-    """Another request takes over the slot."""
+    """True if these rows start another request, so that the slot's earlier rows are dropped."""
     draft: bool = True
     n_out: int = 0
     seed: int | None = None
@@ -44,7 +44,7 @@ class Update(NamedTuple):
 
 
 class Draft(NamedTuple):
-    """The answer for one slot. The lists hold the consumed positions, so they are empty without a draft."""
+    """The worker's answer for one slot. The lists have a value for each draft token, and are empty without a draft."""
 
     status: EntryStatus
     window_rows: int
@@ -57,7 +57,7 @@ class Draft(NamedTuple):
 
 
 class RefusedError(ServecheckError):
-    """The worker answered a request with an error."""
+    """The worker refused a request of this `op` with this `status`. `detail` names any HELLO fields that differ."""
 
     def __init__(self, op: int, status: int, detail: str = "") -> None:
         super().__init__(op, status, detail)
@@ -70,9 +70,12 @@ class RefusedError(ServecheckError):
 class Client:
     """One engine's session with a worker. Not thread-safe.
 
-    A call connects if it has to. After a lost connection or session it tries again, `retries` times, and then raises
-    OSError or RefusedError; a reply that breaks a rule raises CodecError. The client stays usable after each of them,
-    and has kept the rows that it was given.
+    `url` is the worker's address, `profile` the model's shape, and `sampled` asks for sampled drafts. `timeout` is the
+    seconds allowed for each connect, write and reply. `connect` replaces the function that opens a connection.
+
+    Each method connects if it has to. After a lost connection or session it tries again, `retries` times, and then
+    raises OSError or RefusedError. A reply that breaks a rule raises CodecError. The client stays usable after each of
+    these, and has kept the rows that it was given. A bad `url` raises UsageError.
     """
 
     def __init__(
@@ -101,6 +104,7 @@ class Client:
         self.close()
 
     def close(self) -> None:
+        """Close the connection. The next call reconnects, and rebuilds each slot when it is next used."""
         if self._connection:
             self._connection.close()
         self._connection = self._terms = None
@@ -108,7 +112,10 @@ class Client:
             window.lose_sync()
 
     def step(self, updates: Sequence[Update], *, want_margin: bool = False) -> list[Draft]:
-        """A draft for each update, in order. Updates that make no sense raise ValueError, and change nothing."""
+        """Send the updates, in several STEPs if necessary, and return a draft for each, in order.
+
+        `want_margin` also asks for margins. An invalid update raises ValueError, and then nothing has changed.
+        """
         if want_margin and self._sampled:
             raise ValueError("a sampled session has no margins")
         self._keep(updates)
@@ -118,7 +125,7 @@ class Client:
         return drafts
 
     def reset(self, slots: Iterable[int]) -> None:
-        """Empty these slots, here and in the worker."""
+        """Empty these slots, in the client and in the worker. Raises ValueError for a slot that does not exist."""
         emptied = {slot: self._window(slot) for slot in slots}
         body = codec.encode_reset(sum(1 << slot for slot in emptied if slot < 8 * codec.RESET.size))
         for window in emptied.values():
@@ -126,9 +133,11 @@ class Client:
         self._attempt(lambda terms: self._call(Op.RESET, body))
 
     def stats(self) -> dict[str, Any]:
+        """Return the worker's counters, as the JSON object that it sends."""
         return self._attempt(lambda terms: codec.decode_stats(self._call(Op.STATS)))
 
     def ping(self) -> None:
+        """Return once the worker has answered a PING."""
         self._attempt(lambda terms: self._call(Op.PING))
 
     def _keep(self, updates: Sequence[Update]) -> None:
@@ -168,7 +177,7 @@ class Client:
             try:
                 return action(self._terms or self._open())
             except BaseException as error:
-                # Whatever went wrong, Ctrl-C included, a reply may be outstanding and the worker's slots are in doubt.
+                # After any error, even Ctrl-C, a reply may still arrive and the worker's slots are unknown. So close.
                 self.close()
                 if session_is_gone := isinstance(error, RefusedError) and error.status in _SESSION_IS_GONE:
                     self._new_session()
@@ -220,14 +229,15 @@ class Client:
             if min(window.owed, max_rows) > room:
                 break
             entry, views = window.send(max_rows)
-            flags = entry.req_flags | NEED_DRAFT * bool(update.draft)
+            flags = entry.req_flags | (NEED_DRAFT if update.draft else 0)
             own = {"slot": update.slot, "n_out": update.n_out, "anchor_token": update.anchor_token}
             entries.append(entry._replace(req_flags=flags, **own))
             rows, room = rows + views, room - entry.n_rows
         metas = [SampleMeta(update.seed or 0, update.seed is not None) for update in updates[: len(entries)]]
+        metas = metas if self._sampled else []
         self._step_id += 1
-        # The rows go out from where they are kept, so the STEP is made without them and its header set right after.
-        step = codec.make_step(self._step_id, entries, b"", 0, want_margin=want_margin, metas=metas * self._sampled)
+        # To avoid copying the rows, build the STEP without them, correct its row_bytes, and send them as extra parts.
+        step = codec.make_step(self._step_id, entries, b"", 0, want_margin=want_margin, metas=metas)
         step = step._replace(header=step.header._replace(row_bytes=terms.limits.row_bytes))
         reply = codec.decode_step_reply(self._call(Op.STEP, codec.encode_step(step), *rows))
         validate_step_reply(step, reply, terms)

@@ -11,8 +11,8 @@ from servecheck.reference.dspk.profile import Profile
 Json: TypeAlias = dict[str, Any]
 
 
-class Engine:
-    """One `start`, and the rounds after it."""
+class StartedClient:
+    """The client that one `start` request creates, and that handles the rounds after it."""
 
     def __init__(self, start: Json) -> None:
         shape = start["profile"]
@@ -43,14 +43,14 @@ def _shown(draft: Draft) -> Json:
 
 
 def main() -> None:
-    engine: Engine | None = None
+    engine: StartedClient | None = None
     for line in sys.stdin:
         message = json.loads(line)
         result: object = ["tcp", "ofl", "greedy", "sampled"]
         if message["op"] == "start":
             if engine:
                 engine.client.close()
-            engine, result = Engine(message), True
+            engine, result = StartedClient(message), True
         elif message["op"] == "round" and engine:
             result = engine.round(message["requests"])
         print(json.dumps({"id": message["id"], "ok": result}), flush=True)

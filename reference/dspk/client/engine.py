@@ -1,10 +1,10 @@
-"""The client as an engine needs it: a round ends in time, and a failure is only a missing draft."""
+"""A client for use inside an engine: each round ends by its deadline, and a failure only means a missing draft."""
 
 import contextlib
 import math
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,17 +12,20 @@ from typing import Any, NamedTuple
 from servecheck.reference.dspk.client import Client, Draft, RefusedError, Update
 from servecheck.reference.dspk.messages import FATAL
 from servecheck.reference.dspk.profile import Profile
-from servecheck.reference.dspk.transport import Address, Connection, Stream, establish
-from servecheck.reference.wire import Buffer, CodecError
+from servecheck.reference.dspk.transport import Address, Connection, establish, open_stream
+from servecheck.reference.wire import CodecError
 
 _WAITING_SHARE = 0.9
-"""Of the deadline. The rest is for checking the last reply and handing it over."""
+"""The share of the deadline that may be spent waiting. The rest is for checking and returning the last reply."""
 _FAILURES = OSError, CodecError, RefusedError
-_SMALL = 1 << 16
 
 
 class Policy(NamedTuple):
-    """Times are in seconds. The defaults are the deployed ones."""
+    """An `EngineClient`'s settings. Times are in seconds, and the defaults are those of the deployed client.
+
+    `deadline` limits a round. After a failed connect the client waits `backoff`, doubling up to `backoff_max`. After
+    `trip` failed STEPs in a row it sends none for `cooldown` rounds.
+    """
 
     deadline: float = 0.05
     backoff: float = 1.0
@@ -34,25 +37,11 @@ class Policy(NamedTuple):
 DEPLOYED = Policy()
 
 
-class _TimedStream(Stream):
-    """Every read and write ends when `left` says that the time is up."""
-
-    def __init__(self, sock: socket.socket, left: Callable[[], float]) -> None:
-        super().__init__(sock, None)
-        self._left = left
-
-    def write(self, *parts: Buffer) -> None:
-        for part in [b"".join(parts)] if sum(map(len, parts)) < _SMALL else parts:
-            self.timeout = self._left()
-            super().write(part)
-
-    def begin_message(self) -> None:
-        self.timeout = self._left()
-        super().begin_message()
-
-
 class EngineClient(Client):
-    """A `Client` with a deadline, a backoff and a breaker, which apply to `round`. It connects within a round."""
+    """A `Client` with a deadline, a backoff and a breaker, which apply to `round`. It connects within a round.
+
+    `url`, `profile` and `sampled` are as for `Client`. Raises ValueError if the `policy` is invalid.
+    """
 
     def __init__(
         self, url: str | Address, profile: Profile, *, sampled: bool = False, policy: Policy = DEPLOYED
@@ -63,7 +52,7 @@ class EngineClient(Client):
         self.error: Exception | None = None
         """The last failure, for the engine's log."""
         self.stopped = False
-        """The worker has given a fatal status, so no round will ask it again."""
+        """True once the worker has answered with a fatal status. No later round contacts it."""
         self._policy, self._wait = policy, policy.backoff
         self._ends_at: float | None = None
         self._resolver = ThreadPoolExecutor(1)
@@ -72,7 +61,7 @@ class EngineClient(Client):
         self._failures = self._pause = 0
 
     def round(self, updates: Sequence[Update]) -> list[Draft | None]:
-        """A draft or None for each update, in order, within the deadline. Only a senseless update raises."""
+        """Return a draft or None for each update, within the deadline. An invalid update raises ValueError."""
         drafts: dict[int, Draft] = {}
         self._ends_at = time.monotonic() + _WAITING_SHARE * self._policy.deadline
         try:
@@ -105,7 +94,7 @@ class EngineClient(Client):
                 self._count_failure()
 
     def _is_ready(self) -> bool:
-        """Whether there is a session to send in. It opens one, unless it has to wait."""
+        """Whether a session is open. If none is, try to open one, unless the backoff or a fatal status forbids that."""
         if self._terms is None and not self.stopped and time.monotonic() >= self._retry_at:
             try:
                 self._attempt(lambda terms: None)
@@ -141,8 +130,9 @@ class EngineClient(Client):
         return self._dial_ip(last, address)
 
     def _dial_ip(self, host: str, address: Address) -> Connection:
-        sock = socket.create_connection((host, address.port), self._left(), address.source)
-        return establish(_TimedStream(sock, self._left), address.scheme)
+        stream = open_stream(address._replace(host=host), self._left())
+        stream.time_limit = self._left
+        return establish(stream, address.scheme)
 
     def _resolve(self, address: Address) -> list[str]:
         """The host's IP addresses. A lookup that outlasts the round goes on in a thread, and a later round uses it."""

@@ -1,11 +1,11 @@
-"""A client's copy of one slot's window, and what the worker still lacks of it."""
+"""A client's copy of one slot's window, and which of its rows the worker has not been sent."""
 
 from servecheck.reference.dspk.messages import Entry
 from servecheck.spec.dspk.layouts import EntryFlag
 
 
 class ClientWindow:
-    """The rows of the positions [lo, end), in a ring from which they are sent without another copy."""
+    """The rows of the positions [lo, end). They are kept in a ring buffer, and sent from it without another copy."""
 
     def __init__(self, window: int, row_bytes: int) -> None:
         self.lo = self.end = 0
@@ -15,11 +15,11 @@ class ClientWindow:
         self._unsent = 0
         """The first position that the worker has not been sent."""
         self._restart = EntryFlag.NEW_GEN
-        """The flags of the next entry, if it has to carry the whole window."""
+        """The flags for the next entry if it has to carry the whole window, and otherwise 0."""
 
     @property
     def owed(self) -> int:
-        """The rows in the next entry."""
+        """The number of rows that the next entry has to carry."""
         return self.end - (self.lo if self._restart else max(self.lo, self._unsent))
 
     def clear(self) -> None:
@@ -27,10 +27,11 @@ class ClientWindow:
         self._restart = EntryFlag.NEW_GEN
 
     def lose_sync(self) -> None:
+        """Note that the worker's slot is unknown, so that the next entry rebuilds it."""
         self._restart = self._restart or EntryFlag.NEW_GEN | EntryFlag.RESYNC
 
     def take(self, rows: memoryview, anchor_pos: int, *, new: bool) -> None:
-        """Keep rows that end before `anchor_pos`, by the rules that the worker follows."""
+        """Store rows that end just before `anchor_pos`, by the same rules as the worker's slot."""
         if new:
             self.clear()
         first = anchor_pos - len(rows) // self._row_bytes
@@ -45,7 +46,7 @@ class ClientWindow:
     def send(self, max_rows: int) -> tuple[Entry, list[memoryview]]:
         """The next entry's generation, flags and positions, and its rows."""
         count, flags = min(self.owed, max_rows), int(self._restart)
-        if flags:  # with a generation of its own, a resync owes the worker nothing but the rows that are still here
+        if flags:  # a rebuild takes a new generation, so it need not resend rows that have left the copy
             self._generation = (self._generation + 1) % (1 << 32)
         self._restart, self._unsent = EntryFlag(0), self.end
         first = self.end - count

@@ -33,7 +33,11 @@ _Answer = tuple[FrameStatus, bytes]
 
 
 class Worker:
-    """One drafter's sessions. Not thread-safe. `clock` gives nanoseconds, for the times in a STEP reply."""
+    """The reference worker for one `profile`. Not thread-safe.
+
+    `sampled` selects the sampled mode, and raises UsageError unless N is 4 or 5. `drafter` replaces the `HashDrafter`.
+    `clock` returns nanoseconds, and is used for the two times in a STEP reply.
+    """
 
     def __init__(
         self,
@@ -64,7 +68,7 @@ class Worker:
         self._last_seq = self._steps = 0
 
     def handle(self, frame: Buffer) -> bytes:
-        """The reply to any bytes."""
+        """Apply one request frame and return the reply frame. Malformed input gets a refusal, never an exception."""
         header = Header()
         try:
             header, body = codec.decode_frame(frame)
@@ -167,7 +171,7 @@ def _log_unreadable(header: Header, error: CodecError) -> None:
 
 
 def _differences(theirs: Hello, ours: Hello) -> Iterator[str]:
-    """Every field that stands in the way, so that one look at the log settles them all."""
+    """Describe every field for which a HELLO is refused, so that the user can correct them all at once."""
     if not theirs.proto_min <= WIRE_VERSION <= theirs.proto_max:
         yield f"proto_min to proto_max theirs {theirs.proto_min} to {theirs.proto_max}, ours {WIRE_VERSION}"
     wanted, own = (

@@ -1,10 +1,11 @@
-"""A small transformer drafter with random weights, which rounds as one on a GPU does.
+"""A small transformer drafter with random weights, whose rounding resembles that of a drafter on a GPU.
 
-One layer drafts the whole block at once, from the anchor token followed by noise tokens. It attends to the window and
-to the block, with rotary positions. A head then ranks a few candidates for each position, given the token before it.
+One layer drafts all N positions at once, from the anchor token followed by noise tokens. It attends to the window and
+to those N positions, with rotary embeddings. A head then scores a few candidate tokens for each position, given the
+token before it.
 
-Activations are bf16. Each matrix product is summed in two halves that are rounded apart, and the shape of the batch
-decides where it is cut, much as it decides a GPU's choice of kernel.
+Activations are bf16. Each matrix product is computed as two partial sums that are rounded separately. The batch size
+decides where the sum is split, which imitates a GPU that picks another kernel for another batch size.
 """
 
 import random
@@ -21,14 +22,14 @@ HEADS, HEAD_SIZE = 2, 16
 WIDTH = HEADS * HEAD_SIZE
 CANDIDATES = 64
 _TABLE = 509
-"""The rows of each table that is indexed by token. A prime, so that tokens which share a row have no bit pattern."""
+"""The size of each table that is indexed by token id. It is prime, so ids that collide share no bit pattern."""
 _LARGEST = 1e4
 _FREQUENCIES = 10000.0 ** -np.linspace(0, 1, HEAD_SIZE // 2, endpoint=False)
 Floats = NDArray[Any]
 
 
 def bf16(values: Floats) -> Floats:
-    """Round f32 values to the 8 bits of a bf16, by Veltkamp's splitting."""
+    """Round float32 values to the 8 significant bits of a bfloat16, by Veltkamp's splitting."""
     scaled = values * np.float32(65537)
     rounded: Floats = scaled - (scaled - values)
     return rounded
@@ -46,8 +47,10 @@ def _rotated(values: Floats, positions: Any) -> Floats:
 
 
 class TransformerDrafter:
-    """`seed` picks the weights. `sharpness` scales the attention scores, and `gain` the window's say in a draft. With
-    `follows_batch` off it always rounds alike, and with `jitter` never twice alike."""
+    """`seed` picks the weights. `sharpness` scales the attention scores, and `gain` the window's effect on a draft.
+
+    Without `follows_batch`, rounding is the same for every batch size. With `jitter`, it changes randomly on each call.
+    """
 
     def __init__(
         self,
@@ -66,7 +69,7 @@ class TransformerDrafter:
 
         self._profile, self._follows_batch, self._jitter = profile, follows_batch, jitter
         self._score_scale, unit = np.float32(sharpness / HEAD_SIZE**0.5), WIDTH**-0.5
-        # A row is folded to WIDTH values with random signs, which costs one pass however wide the model is.
+        # A row is reduced to WIDTH values by summing with random signs, which is cheap even for a wide model.
         values = profile.row_bytes // 2
         self._signs, self._folds = np.sign(weights(1, values, 1)[0]), np.arange(values) % WIDTH
         self._embeddings = weights(_TABLE, WIDTH, 0.7), weights(_TABLE, WIDTH, 0.7)
@@ -85,9 +88,9 @@ class TransformerDrafter:
         self._batch = batch
 
     def absorb(self, row: memoryview, position: int) -> Floats:
-        """The row's key and value."""
+        """Return the row's attention key and value."""
         values = (np.frombuffer(row, "<u2").astype(np.uint32) << 16).view(np.float32)
-        values = np.fmin(np.fmax(values, -_LARGEST), _LARGEST)  # these take a NaN too
+        values = np.fmin(np.fmax(values, -_LARGEST), _LARGEST)  # fmin and fmax also replace NaN
         folded = np.bincount(self._folds, values * self._signs, WIDTH).astype(np.float32)
         kept = self._product(_normed(folded[None]), self._row_kv, self._batch.rows)
         kept[:, :WIDTH] = _rotated(kept[:, :WIDTH], [position])

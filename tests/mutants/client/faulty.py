@@ -1,4 +1,4 @@
-"""Clients with one bug each: FAULTS break a MUST, and LAPSES a SHOULD."""
+"""Clients with one bug each: FAULTS break a MUST, and SHOULD_VIOLATIONS a SHOULD."""
 
 from tests.mutants.client.variant import (
     adapter,
@@ -206,17 +206,14 @@ TIME = {
     "waits-3-seconds": variant("deadline", engine("_WAITING_SHARE * self._policy.deadline", "3")),
     "waits-twice": variant("deadline", engine("_WAITING_SHARE = 0.9", "_WAITING_SHARE = 2")),
     "deadline-for-each-read": variant(
-        "deadline", transport("max(self._deadline - time.monotonic(), 1e-6)", "self.timeout")
+        "deadline", transport("max(self._deadline - time.monotonic(), 1e-6)", "self.time_limit()")
     ),
     "deadline-for-each-step": variant(
         "deadline",
         before(engine, "answers = self._attempt(", "self._ends_at = time.monotonic() + self._policy.deadline"),
     ),
-    "no-deadline-to-connect": variant("deadline", engine("address.port), self._left()", "address.port), 5")),
-    "no-deadline-to-write": variant(
-        "deadline",
-        engine("self.timeout = self._left()\n            super().write", "self.timeout = 4\n            super().write"),
-    ),
+    "no-deadline-to-connect": variant("deadline", engine("host=host), self._left()", "host=host), 5")),
+    "no-deadline-to-write": variant("deadline", transport("settimeout(self.time_limit())", "settimeout(4)")),
     "sleeps-its-backoff": variant(
         "deadline", before(engine, "self._retry_at = time.monotonic() +", "time.sleep(self._wait)")
     ),
@@ -224,7 +221,7 @@ TIME = {
         "hang-up", client("self._connection.close()", "sys.__dict__.setdefault('leaked', []).append(self._connection)")
     ),
 }
-LIFE = {
+RECOVERY = {
     "stops-after-capacity": stopping_after("getattr(error, 'status', 0) == 7"),
     "stops-after-refused-connection": stopping_after("isinstance(error, ConnectionRefusedError)"),
     "stops-after-bad-crc-over-ofl": stopping_after(f"'crc' in getattr(error, 'rule', '') and {IS_OFL}"),
@@ -245,9 +242,9 @@ LIFE = {
         "survives", engine("_FAILURES = OSError,", "_FAILURES = TimeoutError, ConnectionRefusedError,")
     ),
 }
-FAULTS = WIRE | OPENINGS | REPLIES | DRAFTS | WINDOWS | TIME | LIFE
+FAULTS = WIRE | OPENINGS | REPLIES | DRAFTS | WINDOWS | TIME | RECOVERY
 
-LAPSES = {
+SHOULD_VIOLATIONS = {
     "goes-on-after-fatal": variant("fatal", engine(STOPS, "pass")),
     "goes-on-after-fatal-step": variant("fatal", engine(STOPS, f"{STOPS} and error.op == 1")),
     "no-backoff": variant("backoff", engine("time.monotonic() + self._wait", "0")),

@@ -9,16 +9,16 @@ from functools import partial
 
 from servecheck import runner
 from servecheck.conformance.settings import Settings
-from tests.mutants.client.faulty import FAULTS, LAPSES
+from tests.mutants.client.faulty import FAULTS, SHOULD_VIOLATIONS
 from tests.mutants.client.legal import LEGAL
 from tests.mutants.client.variant import command
 
-GROUPS = {"faulty": FAULTS, "lapsing": LAPSES, "legal": LEGAL}
+GROUPS = {"faulty": FAULTS, "should-violating": SHOULD_VIOLATIONS, "legal": LEGAL}
 
 
-def complaint(name, seed=0, keyword=""):
+def wrong_verdict(name, seed=0, keyword=""):
     """What is wrong with the suite's verdict on one client; empty if nothing is."""
-    rule = (FAULTS | LAPSES | LEGAL)[name].rule
+    rule = (FAULTS | SHOULD_VIOLATIONS | LEGAL)[name].rule
     settings = Settings(client_cmd=command(name), seed=seed, strict=True)
     report = runner.run(["client"], settings, keyword=keyword or rule, exit_first=True)
     found = [(case.id, finding) for case in report.cases for finding in case.findings]
@@ -30,7 +30,7 @@ def complaint(name, seed=0, keyword=""):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help="clients, or the groups faulty, lapsing and legal")
+    parser.add_argument("names", nargs="*", help="clients, or the groups faulty, should-violating and legal")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="how many clients to try at a time")
     options = parser.parse_args()
@@ -41,7 +41,7 @@ def main():
         for group, clients in GROUPS.items():
             names = [name for name in clients if not options.names or {name, group} & set(options.names)]
             right = len(names)
-            for name, text in zip(names, pool.map(partial(complaint, seed=options.seed), names), strict=True):
+            for name, text in zip(names, pool.map(partial(wrong_verdict, seed=options.seed), names), strict=True):
                 if text:
                     right, wrong = right - 1, wrong + 1
                     print(f"WRONG {name}: {text}", flush=True)

@@ -40,22 +40,22 @@ def before(editor, line, *statements):
 
 
 def on_entry(statement):
-    """Sees `update` and `window`, and may change `entry` and `views`."""
+    """Run a statement for each entry. It can read `update` and `window`, and change `entry` and `views`."""
     return before(client, "flags = entry.req_flags |", statement)
 
 
 def on_round(*statements):
-    """Sees `updates`, once the clock runs."""
+    """Run statements at the start of each round, after its deadline is set. They can change `updates`."""
     return before(engine, "self._keep(updates)", *statements)
 
 
 def on_answer(*statements):
-    """Sees `requests`, and may change `drafts`."""
+    """Run statements before the adapter answers a round. They can read `requests`, and change `drafts`."""
     return before(adapter, "return [draft and _shown", *statements)
 
 
 def unchecked(condition):
-    """Lets pass each `fault` of a STEP reply for which this holds. `entry` is the one at fault, at `index`."""
+    """Ignore each `fault` of a STEP reply for which the condition holds. It can read `entry` and its `index`."""
     return validation(
         "        raise fault",
         "        index = int(fault.field[8:].partition(']')[0]) if fault.field.startswith('entries[') else 0\n"
@@ -80,5 +80,5 @@ def command(name):
 def serve(name):
     from tests.mutants.client import faulty, legal
 
-    import_patched(sources((faulty.FAULTS | faulty.LAPSES | legal.LEGAL)[name].edits))
+    import_patched(sources((faulty.FAULTS | faulty.SHOULD_VIOLATIONS | legal.LEGAL)[name].edits))
     importlib.import_module("servecheck.reference.dspk.client.adapter").main()

@@ -1,4 +1,4 @@
-"""Conversations that nobody wrote down."""
+"""Random sequences of rounds and faults, generated and shrunk by Hypothesis."""
 
 import contextlib
 import tempfile
@@ -10,22 +10,22 @@ from hypothesis.errors import Flaky
 from hypothesis.stateful import run_state_machine_as_test
 
 from servecheck.conformance.cases import rule
-from servecheck.conformance.client.director import Director
+from servecheck.conformance.client.harness import RECOVERS, ScenarioFailed
 from servecheck.conformance.client.judge import TRUE_DRAFT, WINDOW
-from servecheck.conformance.client.machine import Conversation, Search
-from servecheck.conformance.client.stage import RECOVERS, Broken
+from servecheck.conformance.client.runner import ScenarioRunner
+from servecheck.conformance.client.state_machine import Conversation, Search
 from servecheck.conformance.dspk.judge.client import RESYNC
 
 CONVERSATIONS, ACTIONS = 8, 25
 
 
 @rule(WINDOW, TRUE_DRAFT, RESYNC, RECOVERS)
-def test_random_rounds_and_faults(director: Director) -> None:
-    search = Search(director)
-    # The parent is named, since Hypothesis's defaults change under CI and with the user's profile.
+def test_random_rounds_and_faults(runner: ScenarioRunner) -> None:
+    search = Search(runner)
+    # Name the default profile, or else CI or the user's own Hypothesis profile would change the settings.
     settings = hypothesis.settings(
         hypothesis.settings.get_profile("default"),
-        max_examples=CONVERSATIONS * director.effort,
+        max_examples=CONVERSATIONS * runner.effort,
         stateful_step_count=ACTIONS,
         database=None,
         deadline=None,
@@ -34,11 +34,11 @@ def test_random_rounds_and_faults(director: Director) -> None:
         suppress_health_check=list(hypothesis.HealthCheck),
         phases=(hypothesis.Phase.generate, hypothesis.Phase.shrink),
     )
-    machine: Any = hypothesis.seed(director.case.seed)(lambda: Conversation(search))
+    machine: Any = hypothesis.seed(runner.case.seed)(lambda: Conversation(search))
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         set_hypothesis_home_dir(scratch)
         stack.callback(set_hypothesis_home_dir, None)
-        with contextlib.suppress(Broken, Flaky):  # the search has kept the failure
+        with contextlib.suppress(ScenarioFailed, Flaky):  # `search` has recorded the failure
             run_state_machine_as_test(machine, settings=settings)
     search.prune()
-    director.report(search.findings)
+    runner.report(search.findings)

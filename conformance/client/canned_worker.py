@@ -1,11 +1,11 @@
-"""The suite's worker. Its drafts need not depend on the rows, since the judge sees those, so they come from a stock."""
+"""The client suite's worker. It answers with prepared drafts, since the judge checks the rows on the wire directly."""
 
 import random
 from functools import cache
 
 import numpy as np
 
-from servecheck.conformance.client.faulty_worker.turn import FickleWorker
+from servecheck.conformance.client.faulty_worker.injection import ForgetfulWorker
 from servecheck.reference.dspk import codec
 from servecheck.reference.dspk.messages import APPLIED, EntryResult, Step
 from servecheck.reference.dspk.profile import Profile
@@ -17,8 +17,8 @@ from servecheck.spec.pp3q.layouts import SUPPORT
 _POSITIONS = 256
 
 
-class _Stock:
-    """Draft positions, of which any run makes a draft."""
+class _DraftPool:
+    """Random tokens with their confidence and q. Any consecutive N of them make a valid draft."""
 
     def __init__(self, vocab_size: int) -> None:
         rng = random.Random(0)
@@ -34,18 +34,18 @@ class _Stock:
         self.confidence = np.array([rng.random() for _ in range(_POSITIONS)], np.float32)
 
 
-_stock = cache(_Stock)
+_pool = cache(_DraftPool)
 
 
-class StockWorker(FickleWorker):
+class CannedWorker(ForgetfulWorker):
     def __init__(self, profile: Profile, *, sampled: bool) -> None:
         super().__init__(profile, sampled=sampled)
-        self._stock, self._drafts = _stock(profile.vocab_size), 0
+        self._pool, self._drafts = _pool(profile.vocab_size), 0
 
     def _step(self, session: int, step: Step) -> tuple[FrameStatus, bytes]:
         if not self._fits_mode(step):
             return FrameStatus.MALFORMED, b""
-        stock, table, results = self._stock, DraftTable(len(step.entries), self.terms), []
+        pool, table, results = self._pool, DraftTable(len(step.entries), self.terms), []
         for index, (entry, rows) in enumerate(zip(step.entries, step.rows_by_entry(), strict=True)):
             slot = self._slots[entry.slot]
             status = slot.apply(entry, rows, self.terms, lambda row, position: None)
@@ -54,8 +54,8 @@ class StockWorker(FickleWorker):
                 self._drafts += 1
                 start = self._drafts * 7 % (_POSITIONS - self.terms.num_spec)
                 at, run = (index, slice(depth)), slice(start, start + depth)
-                table.tokens[at], table.confidence[at], table.margin[at] = stock.tokens[run], stock.confidence[run], 1
+                table.tokens[at], table.confidence[at], table.margin[at] = pool.tokens[run], pool.confidence[run], 1
                 if step.metas and step.metas[index].mask:
-                    table.mask[index], table.ids[at], table.q[at] = 1, stock.ids[run], stock.q[run]
+                    table.mask[index], table.ids[at], table.q[at] = 1, pool.ids[run], pool.q[run]
         want_margin = bool(step.header.step_flags & StepFlag.WANT_MARGIN)
         return FrameStatus.OK, codec.encode_step_reply(table.reply(step.header.step_id, results, want_margin, 0))

@@ -1,4 +1,4 @@
-"""One request, and what a mischief may change about its answer."""
+"""The types for injecting a fault: the fault itself, when to inject it, and the response that it changes."""
 
 import random
 from collections.abc import Callable, Sequence
@@ -15,8 +15,8 @@ from servecheck.reference.dspk.worker import Worker
 T = TypeVar("T")
 
 
-class FickleWorker(Worker):
-    """The reference worker, with ways to lose what it holds."""
+class ForgetfulWorker(Worker):
+    """The reference worker, with methods that make it lose its session or its rows."""
 
     @property
     def terms(self) -> Terms:
@@ -35,83 +35,87 @@ class FickleWorker(Worker):
         del rows[: max(0, len(rows) - keep)]
 
     def grant(self, rows: int) -> None:
-        """Offer so many rows a STEP from the next HELLO on, whatever it asks for."""
+        """From the next HELLO on, grant this many rows a STEP, whatever the client asks for."""
         self._about = self._about._replace(max_rows_per_step=rows)
 
 
-class Occasion(StrEnum):
+class Trigger(StrEnum):
+    """The event at which a fault is injected."""
+
     CONNECTION = "connection"
     HANDSHAKE = "handshake"
     HELLO = "hello"
     STEP = "step"
 
 
-class Ending(Enum):
-    """What becomes of the connection once the answer is out."""
+class AfterReply(Enum):
+    """What happens to the connection once the response has been sent."""
 
     NONE = auto()
     CLOSE = auto()
     RESET = auto()
     DEAF = auto()
-    """It stays open, and is never read again."""
+    """It stays open, but the worker never reads from it again."""
     DOWN = auto()
     """Every connection is closed, and new ones are refused for a moment."""
 
 
-class Unfit(Exception):
-    """The mischief needs something that this request does not have. It has changed nothing."""
+class DoesNotApply(Exception):
+    """The fault cannot be injected into this response, for example because it has no draft. Nothing was changed."""
 
 
-class Mischief(NamedTuple):
+class InjectedFault(NamedTuple):
     name: str
-    occasion: Occasion
-    act: Callable[["Turn"], object]
+    trigger: Trigger
+    inject: Callable[["Response"], object]
     needs: str = ""
-    """The one transport or mode that it is for."""
+    """The transport or mode that the fault needs, or empty if it works in all."""
     stalls: bool = False
-    """A client may have to wait for its deadline."""
+    """Whether the client may have to wait until its deadline."""
     harmless: bool = False
-    """A healthy worker may do this all the time."""
+    """Whether this is unusual but valid behaviour, which must not cost the client a draft."""
     final: bool = False
-    """A client may stop for good."""
+    """Whether a client may stop for good after this fault."""
 
     def fits(self, scheme: str, sampled: bool) -> bool:
         return self.needs in ("", scheme, "sampled" if sampled else "greedy")
 
 
-class Cue(NamedTuple):
-    mischief: Mischief
+class PlannedFault(NamedTuple):
+    fault: InjectedFault
     skip: int = 0
-    """The occasions to let pass first."""
+    """How many requests of the fault's trigger to answer normally first."""
     entry: int = -1
-    """Which of the entries that it could harm. Like `position`, it wraps around."""
+    """The index of the entry to corrupt, among those that qualify. Like `position`, it is taken modulo their number."""
     position: int = -1
     tries: int = 1
-    """The occasions to try it on, until one fits."""
+    """On how many requests to try the fault before it is dropped as not applicable."""
 
 
 @dataclass
-class Turn:
-    worker: FickleWorker
+class Response:
+    """A request, and how the server is going to answer it. A fault works by changing these fields."""
+
+    worker: ForgetfulWorker
     request: bytes
     """A frame, or the payload of an ofl handshake."""
     envelope: OflHeader | None
     """The ofl header of the answer, without its length."""
     deadline: float
     random: random.Random
-    cue: Cue | None = None
+    planned: PlannedFault | None = None
     length: int | None = None
-    """The length to announce, if not the true one."""
+    """The length to put into the framing, if it is to be wrong."""
     deliver: Callable[[bytes], Sequence[tuple[float, bytes]]] = field(default=lambda wire: [(0.0, wire)])
-    """From the bytes of the answer to the pieces that are sent, each after a pause."""
+    """Splits the response's bytes into the pieces to send, each with the seconds to pause before it."""
     missing: Missing | None = None
-    """Set if no reply can be read from those pieces: LOST if the client is left waiting, else REFUSED."""
-    strays: bool = False
-    ending: Ending = Ending.NONE
+    """Set if those pieces hold no usable reply: LOST if the client is left waiting, REFUSED if it sees an error."""
+    has_extra_bytes: bool = False
+    after_reply: AfterReply = AfterReply.NONE
 
     @cached_property
     def reply(self) -> bytes:
-        """The worker gets the request when this is first read, and never if this is set before."""
+        """The worker's reply, computed on first use. If a fault sets it earlier, the request is never applied."""
         return self.worker.handle(self.request)
 
     @cached_property
@@ -120,12 +124,13 @@ class Turn:
 
     @property
     def position(self) -> int:
-        return self.cue.position if self.cue else 0
+        return self.planned.position if self.planned else 0
 
-    def aim(self, candidates: Sequence[T]) -> T:
+    def choose(self, candidates: Sequence[T]) -> T:
+        """The candidate that the planned fault points at. Raises DoesNotApply if there is none."""
         if not candidates:
-            raise Unfit
-        return candidates[(self.cue.entry if self.cue else 0) % len(candidates)]
+            raise DoesNotApply
+        return candidates[(self.planned.entry if self.planned else 0) % len(candidates)]
 
     def wire(self) -> bytes:
         length = len(self.reply) if self.length is None else self.length
