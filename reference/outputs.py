@@ -26,7 +26,7 @@ class Format(Enum):
     CSV = "table of results", rb'"?(keep|budget_bytes)"?[,;]'
     PLOT = "plot", rb"(\x89PNG|<\?xml|%PDF).*Matplotlib"
     KNOWN_FAILURES = "known-failures file", rb"(?i)(#[^\n]*+\s*+)*+(\Z|\w+(:\w[^\s#]*|(\.[\w-]+){2})[ \t]*(#|\r|\n|\Z))"
-    CAPTURE = "capture", rb'\{[^\n]{0,2000}?"(request|reply)"\s*:\s*(null|"[0-9a-fA-F ]*+("|\Z))'
+    CAPTURE = "capture", rb"\{"  # captures are appended to, and CaptureWriter checks every line first
     Q4RT = "Q4RT trace", rb"Q4RT"
     FRONTIER = "Frontier trace", rb"arrived_at,"
     MOONCAKE = "Mooncake trace", rb'\{"timestamp": \d+, "input_length": \d+, "output_length": \d+, "hash_ids": '

@@ -43,8 +43,9 @@ def bench(
 ) -> None:
     """Time a DSPK worker under simulated engine traffic, in each batch shape, and check every reply.
 
-    Without --ping, this ends the session of any engine that is using the worker. Exit code: 0 nothing failed, 1 a p99
-    misses the deadline or another rule is broken, 2 bad usage or it could not run.
+    Without --ping, this ends the session of any engine that is using the worker. It stops if the engine takes the
+    worker back. Exit code: 0 nothing failed, 1 a p99 misses the deadline or another rule is broken, 2 bad usage or it
+    could not run.
     """
     if rounds is not None and duration is not None:
         raise UsageError("give --rounds or --duration, not both")

@@ -87,6 +87,8 @@ class Bench:
                 show(share := self.seconds / duration if duration else done / (rounds or DEFAULT_ROUNDS))
                 if done and (share >= 1 or (not (rounds or duration) and self._is_hopeless())):
                     break
+        if self.worker.taken_over:
+            self.shapes.clear()  # the other client's requests may have delayed ours, so the times say nothing
         if any(each.warm_up.rounds for each in self.shapes.values()):
             worst_first = sorted(self.shapes.items(), key=lambda item: -self.missed(item[1].round_trips))
             report.cases += [self._case(shape, each.round_trips) for shape, each in worst_first]

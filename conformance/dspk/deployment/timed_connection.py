@@ -9,7 +9,7 @@ from dataclasses import replace
 from servecheck.conformance.cases import CannotRun, Case, Violation
 from servecheck.conformance.dspk.driver.discovery import Discovery, ProfileMismatchError, stranger
 from servecheck.conformance.dspk.driver.link import Link
-from servecheck.conformance.dspk.driver.target import WorkerTarget
+from servecheck.conformance.dspk.driver.target import TakenOverError, WorkerTarget
 from servecheck.conformance.dspk.judge.reply import read_reply
 from servecheck.conformance.dspk.live.audit import Side, TrafficAudit
 from servecheck.conformance.dspk.session import Session
@@ -43,6 +43,8 @@ class TimedConnection:
         self.session: Session
         self.lost_sessions = 0
         """How often a failure has made us open a new session, which empties the worker's windows."""
+        self.taken_over = False
+        """Whether the run ended because another client, such as a live engine, took the worker back."""
         self._case = Case(role, "dspk", (), settings.seed)
         self._link: Link
         self._peer: object = None
@@ -56,6 +58,7 @@ class TimedConnection:
             yield
         except CannotRun as error:
             report.errors.append(str(error))
+            self.taken_over = isinstance(error, TakenOverError)
         except KeyboardInterrupt:
             report.interrupted = True
         finally:
@@ -140,15 +143,17 @@ class TimedConnection:
             self._recover(op, frame, violation.finding)
             return 0, None
         self._lost_in_a_row = 0
-        self.audit.add(Exchange(self._connection_number, frame, raw))
+        status, body = None, None
         with contextlib.suppress(CodecError):
             header, body = read_reply(raw)
-            if header.status == FrameStatus.OK:
-                return ms, body
-            if header.status == FrameStatus.NO_SESSION and op is not Op.HELLO:
-                self.lost_sessions += 1
-                self.new_session()
-        return ms, None
+            status = header.status
+        if lost_session := status == FrameStatus.NO_SESSION and op in (Op.STEP, Op.RESET):
+            self._link.target.require_sole_client()  # before the audit blames the worker for it
+        self.audit.add(Exchange(self._connection_number, frame, raw))
+        if lost_session:
+            self.lost_sessions += 1
+            self.new_session()
+        return ms, body if status == FrameStatus.OK else None
 
     def _timed(self, frame: bytes) -> tuple[float, bytes]:
         """The message is assembled before the clock starts, so that only the write and the read are timed."""
