@@ -175,7 +175,7 @@ def main(arguments=None):
     args = parser.parse_args(arguments)
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "router.q4rt")
-        write_trace(path, EXPERTS, router(args.tokens, args.layers))
+        write_trace(path, EXPERTS, router(args.tokens, args.layers), top_k=DEFAULT_TOP_K)
         for name in args.measure:
             measures[name](path, args)
 

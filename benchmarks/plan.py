@@ -16,6 +16,7 @@ from servecheck.reference.cache import write_trace
 from servecheck.reference.cache.importing import Source
 from servecheck.reference.cache.planner import replay_pool
 from servecheck.reference.cache.pools import POOL_POLICIES, Setting
+from servecheck.spec.cache.constants import DEFAULT_TOP_K
 
 SHARES = 0.03, 0.25, 0.6
 """The budgets, as shares of all experts."""
@@ -72,6 +73,7 @@ def memory(path, _):
     """The whole command, on the trace and on ten copies of it end to end."""
     for policy, (name, file) in product(POOL_POLICIES, with_ten_copies(path)):
         options = "--budgets", "16GiB", "--expert-bytes", "3MB", "--policies", policy.label, "--threads", "1"
+        options += "--top-k", str(DEFAULT_TOP_K)
         print(f"memory {policy.label:7}{name:4}{peak_mebibytes(*SERVECHECK, 'cache', 'plan', file, *options):7.1f} MiB")
 
 
@@ -103,7 +105,7 @@ def main(arguments=None):
         return
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "router.q4rt")
-        write_trace(path, EXPERTS, router(args.tokens, args.layers))
+        write_trace(path, EXPERTS, router(args.tokens, args.layers), top_k=DEFAULT_TOP_K)
         for name in args.measure:
             measures[name](path, args)
 

@@ -64,6 +64,12 @@ static inline void count_batch(const Batches *batches, uint32_t hits) {
     row[batches->in_prompt ? POOL_PROMPT_HITS : POOL_DECODE_HITS] += hits;
 }
 
+static inline void update_peak(const Batches *batches, uint64_t held_bytes) {
+    uint64_t *row = batches->job->counts + (size_t)batches->first_layer * POOL_FIELDS;
+    uint64_t *peak = row + (batches->in_prompt ? POOL_PROMPT_PEAK : POOL_DECODE_PEAK);
+    if (held_bytes > *peak) *peak = held_bytes;
+}
+
 /* Each takes a pool through all its batches, and returns false if memory is short. */
 bool pool_lru(Batches batches), pool_lfu(Batches batches), pool_belady(Batches batches);
 

@@ -4,8 +4,12 @@
 
 #include "cache.h"
 
-/* A layer's row of counts. */
-enum { POOL_PROMPT_LOOKUPS, POOL_PROMPT_HITS, POOL_DECODE_LOOKUPS, POOL_DECODE_HITS, POOL_FIELDS };
+/* The fields of one layer's row in `counts`. A peak is the most bytes that a pool held after evicting. It describes
+   the whole pool, so it is stored only in the row of the pool's first layer. */
+enum {
+    POOL_PROMPT_LOOKUPS, POOL_PROMPT_HITS, POOL_DECODE_LOOKUPS, POOL_DECODE_HITS, POOL_PROMPT_PEAK, POOL_DECODE_PEAK,
+    POOL_FIELDS
+};
 
 typedef struct {
     const uint16_t *ids; /* [tokens][layers][stride]. The first top_k count; one that no expert has is no pick */

@@ -68,6 +68,7 @@ bool pool_belady(Batches batches) {
             used -= sizes[(victim - 1) % batches.layers];
             if (!--waiting[victim]) drop(&set, victim);
         }
+        update_peak(&batches, used);
         for (size_t each = 0; each < batches.count; each++) {
             uint32_t wanted = next[++lookup];
             waiting[wanted]++;

@@ -89,6 +89,7 @@ bool pool_lfu(Batches batches) {
                 put(&queue, (Entry){expert->time, expert->uses, entry.key});
             }
         }
+        update_peak(&batches, used);
         for (uint32_t *key = spared; key < spared + waiting; key++) put(&queue, (Entry){experts[*key].time, experts[*key].uses, *key});
     }
     free(experts);

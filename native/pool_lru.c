@@ -43,6 +43,7 @@ bool pool_lru(Batches batches) {
         count_batch(&batches, hits);
         used += (batches.count - hits) * batches.size;
         while (used > budget && log.head < spared) used -= log.bytes[log.head++];
+        update_peak(&batches, used);
     }
     free(log.bytes);
     free(log.keys);

@@ -14,6 +14,8 @@ from servecheck.reference.text import printable
 # Half a unit for rounding, and one that the spec allows.
 TOLERANCE = Fraction(15, 10**7)
 PLAN_TOLERANCE = 1.000001e-6
+_PLAN_FIGURES = {"hit_rate": PLAN_TOLERANCE, "decode_hit_rate": PLAN_TOLERANCE, "read_bytes": 0, "peak_bytes": 0}
+"""The figures of a plan's row that are checked, each with its tolerance."""
 _LINE = re.compile(r"\s*(-?[0-9]{1,12}\.[0-9]{6})[ \t]+(-?[0-9]{1,12}\.[0-9]{6})\s*")
 _FIGURES = re.compile(r"^[ \t]*(-?(\d+\.\d+|nan|inf)[ \t\r]*){2}$", re.MULTILINE | re.IGNORECASE)
 
@@ -66,6 +68,11 @@ def refused(done: Completed) -> bool:
     return done.exit_code != 0 and not _FIGURES.search(done.stdout[:100_000])
 
 
+def stderr_lines(done: Completed) -> set[str]:
+    """The lines on stderr, without the name of the temporary folder, which differs from one run to the next."""
+    return {line.strip() for line in re.sub(r"/case\w+/", "/", done.stderr).splitlines()} - {""}
+
+
 def check_result(run: Run, done: Completed, catches: str = "", rule: str = "") -> None:
     expect = run.expect
     require(not refused(done), expect["line"], shown(done), rule=rule)
@@ -96,8 +103,8 @@ def check_plan(run: Run, done: Completed, catches: str = "") -> None:
         where = "{pool} {policy} at {budget_bytes} bytes".format(**wanted)
         found = [row for row in rows if all(row.get(key) == wanted[key] for key in ("budget_bytes", "pool", "policy"))]
         require(len(found) == 1, "one row", len(found), rule="cache.plan.figures", where=where)
-        for key, slack in ("hit_rate", PLAN_TOLERANCE), ("decode_hit_rate", PLAN_TOLERANCE), ("read_bytes", 0):
-            value = found[0].get(key)
+        for key in (key for key in _PLAN_FIGURES if key in wanted):
+            value, slack = found[0].get(key), _PLAN_FIGURES[key]
             holds = isinstance(value, int | float) and wanted[key] - slack <= value <= wanted[key] + slack
             require(holds, f"{key} {wanted[key]}", printable(repr(value), 60), where=where + hint)
 

@@ -3,7 +3,7 @@
 import json
 
 from servecheck.conformance.cache import judge
-from servecheck.conformance.cache.target import Run
+from servecheck.conformance.cache.target import Run, Simulator, Trial
 from servecheck.conformance.cases import Case, each_vector, fail, not_applicable, require
 from servecheck.conformance.process.command import Completed
 from servecheck.reference.cache.result import RESULT_FORMAT
@@ -57,8 +57,13 @@ def _check_layers(layers: object, vector: Vector) -> None:
 
 
 @each_vector(load("cache", "warning"))
-def test_warning(vector: Vector, cache_run: Run, servecheck_case: Case) -> None:
+def test_warning(vector: Vector, cache_run: Run, cache_simulator: Simulator, servecheck_case: Case) -> None:
+    """Compared with a run that needs no such warning, so that a line which is always printed does not count."""
     done = judge.ended(servecheck_case, cache_run)
     if done.exit_code:
         fail(vector.expect["line"], judge.shown(done), rule="cache.command.line")
-    require(done.stderr.strip(), "a warning on stderr", "none", field="stderr")
+    control_id = "footer-10" if "cache.warn.default-top-k" in vector.rules else "lru"
+    control = cache_simulator.run(Trial.of(next(each for each in load("cache", "valid") if each.id == control_id)))
+    new_lines = judge.stderr_lines(done) - judge.stderr_lines(control.done)
+    actual = "only lines that it also prints for a faultless trace" if done.stderr.strip() else "none"
+    require(new_lines, "a warning on stderr", actual, field="stderr")

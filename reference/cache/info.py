@@ -16,11 +16,13 @@ INFO_FORMAT = 1
 
 
 def describe(trace: Trace, top_k: int | None = None) -> dict[str, Any]:
-    """`skew` has an entry a layer, unless the ids are invalid. `top_k` is the picks a token that it counts."""
-    top_k = min(trace.top_k, trace.top_m) if top_k is None else top_k
-    Options(max(top_k, 1), top_k=top_k, warmup=0).check(trace, None)
+    """`skew` has an entry a layer, unless the ids are invalid or neither the file nor `top_k` gives the picks."""
+    top_k = trace.top_k if top_k is None else top_k
+    if top_k is not None:
+        Options(max(top_k, 1), top_k=top_k).for_trace(trace)
     id_fault = _first_fault(trace, bonus=0)
     fault = id_fault or (None if trace.ids_only else _first_fault(trace, bonus=1))
+    layers = () if id_fault or top_k is None else ids_of(trace).swapaxes(0, 1)
     return {
         "format": INFO_FORMAT,
         **{name: getattr(trace, name) for name in ("tokens", "layers", "experts", "top_m", "ids_only")},
@@ -28,7 +30,7 @@ def describe(trace: Trace, top_k: int | None = None) -> dict[str, Any]:
         "fault": fault,
         "warnings": list(trace.warnings),
         "top_k": top_k,
-        "skew": [] if id_fault else [_skew(layer[:, :top_k], trace.experts) for layer in ids_of(trace).swapaxes(0, 1)],
+        "skew": [_skew(layer[:, :top_k], trace.experts) for layer in layers],
     }
 
 

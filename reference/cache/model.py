@@ -28,7 +28,7 @@ class LayerCache:
         self.weight = 1.0
         self.natural_uses: dict[int, list[int]] = defaultdict(list)
         for token, record in enumerate(future):
-            for expert in record.ids[: options.top_k]:
+            for expert in record.ids[: options.k]:
                 self.natural_uses[expert].append(token)
 
     def step(self, candidates: Record) -> tuple[Sequence[int], int]:
@@ -48,7 +48,7 @@ class LayerCache:
         return picks, loads
 
     def route(self, candidates: Record) -> Sequence[int]:
-        (ids, logits), top_k = candidates, self.options.top_k
+        (ids, logits), top_k = candidates, self.options.k
         if len(ids) <= top_k or not self.options.reroutes:
             return ids[:top_k]
         bonus = f32(f32(self.options.bonus) * spread(logits[0], logits[top_k - 1]))
@@ -82,7 +82,7 @@ class LayerCache:
             self.weight = 1.0
 
     def credits(self, candidates: Record, picks: Sequence[int]) -> Iterable[tuple[int, float]]:
-        (ids, logits), top_k = candidates, self.options.top_k
+        (ids, logits), top_k = candidates, self.options.k
         if self.options.policy is Policy.EMA:
             yield from ((expert, 1.0) for expert in picks)
         elif self.options.policy is Policy.NEAR_PICK:
@@ -104,7 +104,7 @@ def pruned(record: Record, names: dict[int, int]) -> Record:
 def replay_layer(records: Iterable[Record], kept: Sequence[int], options: Options) -> LayerCounts:
     names = {expert: place for place, expert in enumerate(kept)}
     tokens = [pruned(record, names) for record in records]
-    unfilled = sum(max(0, options.top_k - len(candidates.ids)) for candidates in tokens[options.warmup :])
+    unfilled = sum(max(0, options.k - len(candidates.ids)) for candidates in tokens[options.warmup :])
     if options.capacity >= len(kept):
         return LayerCounts(0, unfilled, 0, resident=True)
     cache, misses, rerouted = LayerCache(options, tokens), unfilled, 0
@@ -112,17 +112,17 @@ def replay_layer(records: Iterable[Record], kept: Sequence[int], options: Option
         picks, loads = cache.step(candidates)
         if token >= options.warmup:
             misses += loads
-            rerouted += len(set(picks).difference(candidates.ids[: options.top_k]))
+            rerouted += len(set(picks).difference(candidates.ids[: options.k]))
     return LayerCounts(misses, unfilled, rerouted, resident=False)
 
 
 def replay(trace: Trace, options: Options, keep: KeepMap | None = None) -> Result:
     """The same result as `servecheck.reference.cache.replay`, and the same refusals."""
-    options.check(trace, keep)
+    warning, options = options.top_k_warning(trace), options.for_trace(trace, keep)
     layers = range(trace.layers)
     for token in range(trace.tokens):
         for layer in layers:
             if fault := trace.record(token, layer).fault(trace.experts, options.uses_logits):
                 raise trace.error_at(token, layer, fault)
     counts = (replay_layer(trace.layer(layer), kept_experts(keep, trace, layer), options) for layer in layers)
-    return Result(options, options.counted_tokens(trace), tuple(counts))
+    return Result(options, options.counted_tokens(trace), tuple(counts), warning)

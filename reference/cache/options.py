@@ -1,7 +1,7 @@
 """What one replay is asked to do."""
 
 import re
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from struct import Struct
 
 from servecheck.reference.cache.keep import KeepMap, check_keep_map
@@ -39,17 +39,18 @@ class Options:
     top_j: int = 0
     """The best candidates that get the bonus even when they are not cached."""
     _: KW_ONLY
-    top_k: int = DEFAULT_TOP_K
+    top_k: int | None = None
+    """The picks per token. None stands for the number that the trace gives, or 10 if it gives none."""
     warmup: int = DEFAULT_WARMUP
     decay: float = DEFAULT_DECAY
     window: int = DEFAULT_WINDOW
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "policy", parse_policy(str(self.policy)))
-        for name, value, least in ("top-k", self.top_k, 1), ("warmup", self.warmup, 0), ("window", self.window, 1):
+        for name, value, least in ("top-k", self.k, 1), ("warmup", self.warmup, 0), ("window", self.window, 1):
             if value < least:
                 raise UsageError(f"--{name} must be at least {least}, not {value}")
-        if self.capacity < self.top_k:
+        if self.top_k is not None and self.capacity < self.top_k:
             raise UsageError(
                 f"capacity {self.capacity} is below the {counted(self.top_k, 'pick')} of a token (--top-k)"
             )
@@ -59,6 +60,11 @@ class Options:
             raise UsageError(f"--decay must be from {MIN_DECAY} to 1, not {self.decay}")
 
     @property
+    def k(self) -> int:
+        """The picks per token, under the name that the spec uses."""
+        return DEFAULT_TOP_K if self.top_k is None else self.top_k
+
+    @property
     def reroutes(self) -> bool:
         return f32(self.bonus) > 0
 
@@ -66,11 +72,12 @@ class Options:
     def uses_logits(self) -> bool:
         return self.reroutes or self.policy is Policy.INV_ROUTER
 
-    def check(self, trace: Trace, keep: KeepMap | None) -> None:
-        """Refuse a trace or keep map that cannot be replayed this way, its records aside."""
-        if trace.top_m < self.top_k:
+    def for_trace(self, trace: Trace, keep: KeepMap | None = None) -> "Options":
+        """These options with `top_k` filled in. Raises InputError if they do not suit the trace or the keep map."""
+        top_k = self.top_k or trace.top_k or DEFAULT_TOP_K
+        if trace.top_m < top_k:
             raise InputError(
-                f"{trace.name}: has {counted(trace.top_m, 'candidate')} a record, fewer than the {self.top_k} picks of "
+                f"{trace.name}: has {counted(trace.top_m, 'candidate')} a record, fewer than the {top_k} picks of "
                 f"a token; give the model's own number, such as --top-k {trace.top_m}"
             )
         if trace.ids_only and (reason := self.needs_more_than_ids):
@@ -79,6 +86,19 @@ class Options:
             )
         if keep is not None:
             check_keep_map(keep, trace)
+        return replace(self, top_k=top_k)
+
+    def top_k_warning(self, trace: Trace) -> str | None:
+        """A warning if the picks per token are a guess, or differ from what the trace says."""
+        if self.top_k is None and trace.top_k is None:
+            return (
+                f"{trace.name} does not say how many experts the model picks for a token; assuming {DEFAULT_TOP_K}. "
+                "Give --top-k if it picks another number"
+            )
+        if None in (self.top_k, trace.top_k) or self.top_k == trace.top_k:
+            return None
+        unranked = ", which an ids-only trace may not list best first" if trace.ids_only else ""
+        return f"{trace.name}: using the first {self.top_k} candidates in place of the {trace.top_k} picks{unranked}"
 
     def counted_tokens(self, trace: Trace) -> int:
         """Asked after the records are checked: that a trace is broken matters more than that it is short."""

@@ -78,9 +78,9 @@ def _run(picks: Picks, sizes: Sequence[int], stop: bytearray, setting: Setting) 
     def tally(tokens: int, lookups: Sequence[int], hits: Sequence[int]) -> Tally:
         return Tally(tokens, sum(lookups), sum(hits), sum(map(mul, lookups, sizes)) - sum(map(mul, hits, sizes)))
 
-    columns = [counts[field :: core.POOL_FIELDS] for field in range(core.POOL_FIELDS)]
-    prompt = picks.prompt_tokens
-    return Outcome(setting, tally(prompt, *columns[:2]), tally(picks.tokens - prompt, *columns[2:]))
+    *columns, prompt_peaks, decode_peaks = (counts[field :: core.POOL_FIELDS] for field in range(core.POOL_FIELDS))
+    prompt, decode = tally(picks.prompt_tokens, *columns[:2]), tally(picks.tokens - picks.prompt_tokens, *columns[2:])
+    return Outcome(setting, prompt, decode, sum(map(max, prompt_peaks, decode_peaks)), sum(decode_peaks))
 
 
 def plan_on_cluster(

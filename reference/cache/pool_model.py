@@ -63,6 +63,13 @@ class ExpertPool:
             self.cached.remove(expert)
             used -= self.sizes[expert.layer]
 
+    def held_bytes(self, batch: Batch) -> int:
+        """The pool's size after this batch. Belady knows which other experts never come again, and holds none."""
+        held = self.cached
+        if self.policy is Policy.BELADY:
+            held = {expert for expert in held if self.coming[expert]}.union(batch.picks)
+        return sum(self.sizes[expert.layer] for expert in held)
+
     def eviction_order(self, expert: Expert) -> tuple[float, ...]:
         """The lowest goes first."""
         match self.policy:
@@ -80,12 +87,18 @@ def replay_pool(picks: Picks, setting: Setting) -> Outcome:
     for batch in batches_of(picks):
         by_pool[batch.layer if setting.pool is Pool.PER_LAYER else 0].append(batch)
     prompt, decode = [0, 0, 0], [0, 0, 0]
+    peak = decode_peak = 0
     for batches in by_pool.values():
         pool = ExpertPool(setting.pool_bytes(len(sizes)), setting.policy, sizes, batches)
+        held_in_prompts, held_in_decode = [0], [0]
         for batch in batches:
             lookups, hits = pool.step(batch)
             counts = prompt if batch.in_prompt else decode
             counts[0] += lookups
             counts[1] += hits
             counts[2] += (lookups - hits) * sizes[batch.layer]
-    return Outcome(setting, Tally(picks.prompt_tokens, *prompt), Tally(picks.tokens - picks.prompt_tokens, *decode))
+            (held_in_prompts if batch.in_prompt else held_in_decode).append(pool.held_bytes(batch))
+        peak += max(held_in_prompts + held_in_decode)
+        decode_peak += max(held_in_decode)
+    tallies = Tally(picks.prompt_tokens, *prompt), Tally(picks.tokens - picks.prompt_tokens, *decode)
+    return Outcome(setting, *tallies, peak, decode_peak)

@@ -68,6 +68,10 @@ class Outcome:
     setting: Setting
     prompt: Tally
     decode: Tally
+    peak_bytes: int
+    """The most bytes that the pool really held, or the sum of that over per-layer caches. It can exceed the budget."""
+    decode_peak_bytes: int
+    """The same, counting only the moments after a decoded token."""
 
     @property
     def total(self) -> Tally:
@@ -106,6 +110,8 @@ class Outcome:
             "hits": self.total.hits,
             "decode_lookups": self.decode.lookups,
             "decode_hits": self.decode.hits,
+            "peak_bytes": self.peak_bytes,
+            "decode_peak_bytes": self.decode_peak_bytes,
         }
 
 
@@ -113,19 +119,19 @@ def _ratio(part: float, whole: float) -> float | None:
     return part / whole if whole else None
 
 
-def cautions(picks: Picks, settings: Sequence[Setting]) -> list[str]:
+def cautions(picks: Picks, outcomes: Sequence[Outcome]) -> list[str]:
     """What a reader of these settings' figures must know."""
+    settings = [each.setting for each in outcomes]
     token, sizes, found = picks.token_bytes(), picks.expert_bytes(), []
     if any(each.pool is Pool.SHARED and each.policy is Policy.LRU and each.budget < token for each in settings):
         found.append(
             f"the LRU cliff: one token's experts take {shown_bytes(token)}. Below that, a shared LRU pool evicts "
             "each expert before its layer comes round again, and gets next to no hits"
         )
-    fitting = len(sizes) * picks.top_k * max(sizes)
-    if any(each.pool is Pool.PER_LAYER and each.budget < fitting for each in settings):
+    if over_budget := sum(each.peak_bytes > each.setting.budget for each in outcomes):
         found.append(
-            f"below {shown_bytes(fitting)}, per-layer caches hold more than their share of the budget, since each "
-            "keeps its last batch"
+            f"in {over_budget} of {len(outcomes)} rows the cache takes more than its budget, because it always keeps "
+            "the experts that it is using; compare those rows by their peak, not by their budget"
         )
     if (least := min(each.budget for each in settings)) < min(sizes):
         found.append(f"a budget of {counted(least, 'byte')} holds no expert; a number without a unit is in bytes")

@@ -31,10 +31,11 @@ class Result:
     tokens: int
     """The tokens after warm-up."""
     layers: tuple[LayerCounts, ...]
+    top_k_warning: str | None = None
 
     @property
     def picks(self) -> int:
-        return self.tokens * self.options.top_k * len(self.layers)
+        return self.tokens * self.options.k * len(self.layers)
 
     @property
     def misses(self) -> int:
@@ -71,7 +72,7 @@ class Result:
     @property
     def warnings(self) -> tuple[str, ...]:
         """What a reader of the two figures must know."""
-        warnings = []
+        warnings = [self.top_k_warning] if self.top_k_warning else []
         if self.options.reroutes:
             warnings += [OPEN_LOOP, NO_BOUND] if self.options.policy is Policy.BELADY else [OPEN_LOOP]
         if hidden := sum(layer.unfilled for layer in self.layers if layer.resident):

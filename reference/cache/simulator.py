@@ -23,12 +23,13 @@ def replay(
     trace: Trace, options: Options, keep: KeepMap | None = None, *, threads: int | None = None, simd: bool = True
 ) -> Result:
     """Replay a trace through one cache a layer. Neither `threads` (one a core) nor `simd` changes the result."""
+    warning, options = options.top_k_warning(trace), options.for_trace(trace, keep)
     rows = _run(trace, options, keep, min(options.capacity, trace.experts), threads, simd)
     layers = []
     for layer, (loads, unfilled, rerouted) in enumerate(rows):
         resident = options.capacity >= len(kept_experts(keep, trace, layer))
         layers.append(LayerCounts(0 if resident else loads + unfilled, unfilled, rerouted, resident))
-    return Result(options, options.counted_tokens(trace), tuple(layers))
+    return Result(options, options.counted_tokens(trace), tuple(layers), warning)
 
 
 def miss_curve(
@@ -46,6 +47,7 @@ def miss_curve(
     """
     if options.reroutes:
         raise UsageError("one pass gives every capacity only at lambda 0; replay each capacity instead")
+    warning, options = options.top_k_warning(trace), options.for_trace(trace, keep)
     if capacities is None:
         capacities = range(options.capacity, max(options.capacity, trace.experts) + 1)
     points = [replace(options, capacity=capacity) for capacity in capacities]
@@ -60,7 +62,8 @@ def miss_curve(
             [LayerCounts(misses[at.capacity], unfilled, 0, False) if at.capacity < kept else resident for at in points]
         )
     return [
-        Result(point, options.counted_tokens(trace), tuple(rest)) for point, *rest in zip(points, *columns, strict=True)
+        Result(point, options.counted_tokens(trace), tuple(rest), warning)
+        for point, *rest in zip(points, *columns, strict=True)
     ]
 
 
@@ -68,7 +71,6 @@ def _run(
     trace: Trace, options: Options, keep: KeepMap | None, capacity: int, threads: int | None, simd: bool
 ) -> "list[array[int]]":
     """Each layer's row of counts."""
-    options.check(trace, keep)
     if threads is not None and threads < 1:
         raise UsageError(f"--threads must be at least 1, not {threads}")
     if (keep is not None or capacity == _EVERY_CAPACITY) and trace.layers * trace.experts > MAX_TABLE_EXPERTS:
@@ -94,7 +96,7 @@ def _run(
             end_layer=trace.layers * (share + 1) // shares,
             policy=options.policy,
             capacity=capacity,
-            top_k=options.top_k,
+            top_k=options.k,
             top_j=max(0, min(options.top_j, trace.top_m)),
             warmup=min(options.warmup, trace.tokens),
             window=min(options.window, trace.top_m),

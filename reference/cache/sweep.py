@@ -68,7 +68,7 @@ def sweep(
 ) -> list[Point]:
     """The points of all jobs, in the jobs' order. A cluster's workers open the trace by its absolute path."""
     for job in jobs:
-        job.options.check(trace, None)
+        job.options.for_trace(trace)
     if scheduler is None:
         finished: Iterator[tuple[int, list[Point]]] = enumerate(job.run(trace, threads) for job in jobs)
     else:

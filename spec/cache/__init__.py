@@ -1,3 +1,3 @@
 """Q4RT router traces and expert-cache replay."""
 
-VERSION = 2
+VERSION = 3

@@ -1,6 +1,6 @@
 """The Q4RT file: a header, then a record for each token and, within a token, for each layer."""
 
-from construct import Array, Bytes, Default, Float16l, Int16ul, Int32ul, Struct
+from construct import Array, Bytes, Const, Default, Float16l, Int16ul, Int32ul, Struct
 
 from servecheck.spec.cache.constants import (
     BASIC_EXPERTS,
@@ -32,6 +32,7 @@ __all__ = [
     "DEFAULT_TOP_K",
     "DEFAULT_WARMUP",
     "DEFAULT_WINDOW",
+    "FOOTER",
     "FORMAT_VERSION",
     "HEADER",
     "LARGE_EXPERTS",
@@ -54,6 +55,11 @@ HEADER = Struct(
     "experts" / Int16ul * "Experts in each layer.",
     "top_m" / Int16ul * "Candidates in each record.",
     "tokens" / Int32ul * "Tokens in the trace; 0 means as many as the file holds.",
+)
+
+FOOTER = Struct(
+    "magic" / Const(b"TOPK"),
+    "top_k" / Int16ul * "The experts that the model picks for each token, from 1 to `top_m`.",
 )
 
 

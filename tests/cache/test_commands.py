@@ -24,7 +24,7 @@ SWEEP = "sweep t.q4rt --capacities 10-17,30 --lambdas 0,0.5 --keep NONE --keep =
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "t.q4rt").write_bytes(trace_bytes(random_tokens(Random(1), 2, 24, 16, 100), 24))
+    (tmp_path / "t.q4rt").write_bytes(trace_bytes(random_tokens(Random(1), 2, 24, 16, 100), 24, top_k=10))
     (tmp_path / "=keep.txt").write_text(keep_text(KEEP), encoding="utf-8-sig", newline="\r\n")
     (tmp_path / "picks.jsonl").write_text("".join(json.dumps({"layers": token}) + "\n" for token in PICKS))
     return lambda line: servecheck("cache", *line.split())
@@ -54,7 +54,7 @@ def test_replay_imports_nothing_slow(cache):
     log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
     assert "servecheck.native.cache" in imported
-    assert not imported & {"numpy", "pydantic", "rich", "construct"}
+    assert not imported & {"numpy", "pydantic", "rich"}
 
 
 def test_replay_reads_a_pipe(cache, tmp_path):
@@ -139,7 +139,19 @@ def test_ctrl_c_ends_a_sweep_and_leaves_no_output(cache, tmp_path):
     before = set(tmp_path.iterdir())
     command = [
         *SERVECHECK,
-        *["cache", "sweep", "long.q4rt", "--capacities", "all", "--lambdas", "1,2,3", "--csv", "out.csv"],
+        *[
+            "cache",
+            "sweep",
+            "long.q4rt",
+            "--top-k",
+            "10",
+            "--capacities",
+            "all",
+            "--lambdas",
+            "1,2,3",
+            "--csv",
+            "out.csv",
+        ],
     ]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         assert "version 2" in process.stderr.readline()  # the sweep starts right after this warning
@@ -199,7 +211,7 @@ def test_info(cache, tmp_path):
     uses = [3, 2, 1] + [0] * 7
     gini = sum(abs(a - b) for a in uses for b in uses) / (2 * 10 * 6)
     assert facts["skew"][0] == pytest.approx({"unused_experts": 7, "busiest_tenth_share": 0.5, "gini": gini})
-    (tmp_path / "bad.q4rt").write_bytes((tmp_path / "t.q4rt").read_bytes()[:-2] + b"\0\x7e")
+    (tmp_path / "bad.q4rt").write_bytes((tmp_path / "t.q4rt").read_bytes()[:-8] + b"\0\x7e")
     done = cache("info bad.q4rt")
     assert (done.returncode, done.stdout.splitlines()[2]) == (1, "valid   no")
     assert "token 99, layer 1: the logit at rank 15 is nan" in done.stderr

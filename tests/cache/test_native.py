@@ -145,7 +145,7 @@ def test_the_binding_refuses_a_job_that_does_not_fit(change, monkeypatch):
 def test_the_binding_refuses_a_pool_that_does_not_fit(change, monkeypatch):
     run = planner.core.run_pool
     monkeypatch.setattr(planner.core, "run_pool", lambda **job: run(**job | change))
-    picks = picks_of(parse_trace(trace_bytes(random_tokens(Random(0), 1, 20, 12, 70), 20))).with_sizes([1])
+    picks = picks_of(parse_trace(trace_bytes(random_tokens(Random(0), 1, 20, 12, 70), 20)), 10).with_sizes([1])
     with pytest.raises(ValueError, match="do not agree"):
         planner.replay_pool(picks, Setting(12))
 

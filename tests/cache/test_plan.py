@@ -116,10 +116,12 @@ def test_outputs(run):
         "hits": 7,
         "decode_lookups": 8,
         "decode_hits": 7,
+        "peak_bytes": 9216,
+        "decode_peak_bytes": 9216,
     }
     table = list(csv.DictReader(Path("p.csv").read_text().splitlines()))
     assert table == [{key: str(value) for key, value in row.items()} for row in document["rows"]]
-    assert " ".join(out.splitlines()[8].split()) == "977 KiB shared lru 53.8% 87.5% 1 KiB 5.00"
+    assert " ".join(out.splitlines()[8].split()) == "977 KiB 9 KiB 9 KiB shared lru 53.8% 87.5% 1 KiB 5.00"
     assert "the LRU cliff: one token's experts take 6 KiB" in err
     assert "per-layer belady" in Path("p.svg").read_text()
 

@@ -47,11 +47,13 @@ def test_the_trace_holds_the_models_own_routing(tmp_path, kind, settings, layers
     model = save_model(tmp_path / "model", kind, num_experts_per_tok=2, **settings)
     tokens = [7 * each % 20 for each in range(50)]
     (tmp_path / "text").write_text("".join(chr(ord("a") + token) for token in tokens))
+    (tmp_path / "text").chmod(0o600)
     options = "--top-m", 5, "--context", 32, "--max-tokens", 45
     done = servecheck("cache", "record", "model", "text", "t.q4rt", *options, cwd=tmp_path, env=OFFLINE)
     assert "--top-k 2" in done.stdout, done.stderr
     trace = read_trace(tmp_path / "t.q4rt")
-    assert (trace.tokens, trace.layers, trace.experts, trace.top_m) == (45, layers, 12, 5)
+    assert (trace.tokens, trace.layers, trace.experts, trace.top_m, trace.top_k) == (45, layers, 12, 5, 2)
+    assert (tmp_path / "t.q4rt").stat().st_mode & 0o777 == 0o600
     for first, end in (0, 32), (32, 45):
         with torch.no_grad():
             routed = model(torch.tensor([tokens[first:end]]), output_router_logits=True).router_logits

@@ -13,12 +13,12 @@ from servecheck.spec.cache.constants import (
     LARGE_TOP_M,
 )
 from servecheck.vectors.cache.builder import Builder
-from servecheck.vectors.cache.traces import keep_text, shuffled
+from servecheck.vectors.cache.traces import keep_text, random_tokens, shuffled, trace_bytes
 from servecheck.vectors.cache.valid import plain
 
 
 def define(build: Builder) -> None:
-    for section in _large, _options, _warnings:
+    for section in _large, _options, _footers, _warnings:
         section(build)
 
 
@@ -83,6 +83,15 @@ def _options(build: Builder) -> None:
     )
 
 
+def _footers(build: Builder) -> None:
+    records = random_tokens(Random("footer"), 2, 24, 12, 90)
+    top_6, top_10 = (build.asset(f"footer-{k}", trace_bytes(records, 24, top_k=k)) for k in (6, 10))
+    build.result("valid", "footer-10", "file.token-count", "a footer read as part of a token", top_10, "12 0 0 0")
+    build.result("option", "footer-6", "file.top-k", "a footer that is ignored", top_6, "12 0 0 0")
+    rules, catches = "command.options-applied command.options-offered", "a footer that overrides the option"
+    build.result("option", "top-k-over-footer", rules, catches, top_10, "12 0 0 0 --top-k 4", may_refuse=True)
+
+
 def _warnings(build: Builder) -> None:
     case, silent = partial(build.result, "warning"), "a result without a word"
     for name, rule, asset in (
@@ -92,5 +101,6 @@ def _warnings(build: Builder) -> None:
         ("other-version", "magic", "version"),
     ):
         case(name, f"warn.{rule}", silent, {"trace": f"{asset}.q4rt"}, "14 0 0 0")
+    case("no-top-k", "warn.default-top-k", silent, plain(build), "14 0 0 0")
     case("hidden-unfilled", "warn.hidden-unfilled", silent, plain(build), "12 0 0 0", keep_text([range(12)] * 2))
     case("belady-rerouted", "warn.no-bound", silent, plain(build), "14 5 0.5 0")

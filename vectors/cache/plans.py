@@ -92,9 +92,10 @@ def expected_rows(
     policies: Iterable[Policy],
     pools: Iterable[Pool] = Pool,
     simulate: Callable[[Picks, Setting], Outcome] = replay_pool,
+    keys: Sequence[str] = JUDGED,
 ) -> list[dict[str, Any]]:
     rows = (simulate(picks, Setting(*each)).row() for each in product(budgets, pools, policies))
-    return [{key: row[key] for key in JUDGED} for row in rows]
+    return [{key: row[key] for key in keys} for row in rows]
 
 
 def define(build: Builder) -> None:
@@ -146,6 +147,19 @@ def define(build: Builder) -> None:
     add("no-sizes", "needs-sizes", "a size guessed", written("1/1 2/2", 10).csv(), "--budgets 50", "refusal", [])
     cliff = written("12/12 12/12", 10, 20).csv()
     add("cliff", "cliff", "no hits without a word", cliff, "--budgets 59 --policies lru", "warning", [])
+
+    # One prompt of three experts, then tokens of one. The first two budgets are too small for the prompt.
+    peaks = written("p1/1 p2/1 p3/2 1/1 4/3", 10, 25)
+    for policy in POOL_POLICIES:
+        rows = expected_rows(peaks.picks(), [1, 40, 90, 999], [policy], keys=(*JUDGED, "peak_bytes"))
+        words = f"--budgets 1,40,90,999 --policies {policy.label}"
+        add(f"peak-{policy.label}", "peak", "the budget reported as the peak", peaks.csv(), words, "result", rows)
+
+    records, words = random_tokens(Random("top-k"), 2, 24, 12, 20), "--budgets 200 --policies lru --expert-bytes 10"
+    stated = trace_bytes(records, 24, top_k=3)
+    rows = expected_rows(picks_of(parse_trace(stated)).with_sizes([10]), [200], [lru])
+    add("top-k-stated", "top-k", "a footer that is ignored", stated, words, "result", rows)
+    add("top-k-unknown", "top-k", "a guess of 10 picks", trace_bytes(records, 24), words, "refusal", [])
 
     table, data = random_table(Random("plan")), trace_bytes(random_tokens(Random("plan"), 3, 24, 8, 80), 24)
     sizes = 3_000_000_000, 5_000_000_001, 1_000_000_000

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 from servecheck.reference.cache import Record
 from servecheck.reference.cache.q4rt.trace import HEADER, record_struct
 from servecheck.spec.cache.constants import BASIC_LAYERS, DEFAULT_TOP_K, FORMAT_VERSION, MAGIC, MIN_SPREAD
+from servecheck.spec.cache.layouts import FOOTER
 
 Tokens: TypeAlias = list[list[Record]]
 Logits: TypeAlias = Callable[[Random, int], list[float]]
@@ -82,13 +83,14 @@ def random_tokens(
     return [list(token) for token in zip(*columns, strict=True)]
 
 
-def trace_bytes(records: Tokens, experts: int, /, **header: Any) -> bytes:
-    """A file of these records, valid or not. `header` overrides its fields."""
+def trace_bytes(records: Tokens, experts: int, /, top_k: int | None = None, **header: Any) -> bytes:
+    """A file of these records, valid or not. `header` overrides its fields, and `top_k` adds a footer."""
     layers, top_m = len(records[0]), len(records[0][0].ids)
     shape = {"layers": layers, "experts": experts, "top_m": top_m, "tokens": len(records)}
     fields = {"magic": MAGIC, "version": FORMAT_VERSION, **shape, **header}
     pack = record_struct(top_m).pack
-    return HEADER.pack(*fields.values()) + b"".join(pack(*ids, *logits) for token in records for ids, logits in token)
+    body = b"".join(pack(*ids, *logits) for token in records for ids, logits in token)
+    return HEADER.pack(*fields.values()) + body + (b"" if top_k is None else FOOTER.build({"top_k": top_k}))
 
 
 def expanded(asset: bytes, repeat: Sequence[Sequence[int]] | None) -> bytes:

@@ -16,7 +16,7 @@ from servecheck.reference.cache.options import Options
 from servecheck.reference.cache.picks import NO_PICK, Picks
 from servecheck.reference.cache.q4rt.arrays import in_chunks
 from servecheck.reference.cache.q4rt.records import Record, Trace
-from servecheck.reference.cache.q4rt.trace import MAX_DIMENSION, trace_in, write_trace
+from servecheck.reference.cache.q4rt.trace import MAX_DIMENSION, permissions_like, trace_in, write_trace
 from servecheck.reference.cache.simulator import replay
 from servecheck.reference.errors import InputError
 from servecheck.reference.files import scratch_file
@@ -69,10 +69,10 @@ class Source:
 
 def picks_of(trace: Trace, top_k: int | None = None) -> Picks:
     """A view of a trace's natural picks."""
-    top_k = trace.top_k if top_k is None else top_k
-    replay(trace, Options(max(top_k, trace.experts), top_k=top_k, warmup=0))  # simulates nothing, but checks all
+    top_k = trace.known_top_k(top_k)
+    checked = replay(trace, Options(max(top_k, trace.experts), top_k=top_k, warmup=0))  # only checks the records
     ids = np.frombuffer(trace.records, "<u2").reshape(trace.tokens, trace.layers, -1)
-    return Picks(trace.name, ids, top_k, trace.experts, range(trace.layers), notes=trace.warnings)
+    return Picks(trace.name, ids, top_k, trace.experts, range(trace.layers), notes=[*trace.warnings, *checked.warnings])
 
 
 def import_picks(source: Path, output: Path, experts: int | None = None, field: str = "layers") -> tuple[int, ...]:
@@ -92,7 +92,8 @@ def import_capture(source: Source, output: Path) -> tuple[tuple[int, ...], list[
     if not any((chunk != NO_PICK).all((1, 2)).any() for chunk in in_chunks(picks.ids)):
         raise InputError(f"{picks.name}: every token lacks picks in some layer, {advice}")
     try:
-        tokens = write_trace(output, picks.experts, ((chunk, None) for chunk in whole))
+        chunks = ((chunk, None) for chunk in whole)
+        tokens = write_trace(output, picks.experts, chunks, permissions=permissions_like(Path(source.path)))
     except InputError as error:
         raise InputError(f"{picks.name}: {error}") from None
     notes = list(picks.notes)

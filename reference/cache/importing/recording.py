@@ -75,6 +75,7 @@ class Recorder:
         output: Path,
         top_m: int,
         context: int,
+        permissions: int,
         advance: Advance = ignore_progress,
     ) -> tuple[int, ...]:
         """Write the trace, and return its tokens, layers, experts and candidates a record.
@@ -94,7 +95,8 @@ class Recorder:
                 advance(len(scores))
 
         try:
-            return write_trace(output, experts, chunks()), layers, experts, min(top_m, experts)
+            written = write_trace(output, experts, chunks(), top_k=self.top_k, permissions=permissions)
+            return written, layers, experts, min(top_m, experts)
         except InputError as error:
             raise InputError(f"{self.name}: {error}") from None
 

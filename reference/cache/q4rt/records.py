@@ -7,9 +7,9 @@ from functools import cached_property
 from math import isfinite
 from typing import NamedTuple
 
-from servecheck.reference.errors import InputError
+from servecheck.reference.errors import InputError, UsageError
 from servecheck.reference.text import counted
-from servecheck.spec.cache.constants import DEFAULT_TOP_K, NO_LOGIT
+from servecheck.spec.cache.constants import NO_LOGIT
 
 
 def record_struct(top_m: int) -> struct.Struct:
@@ -52,6 +52,7 @@ class Trace:
     """The whole tokens that are read, whatever the header says."""
     warnings: tuple[str, ...]
     records: memoryview = field(repr=False)
+    footer_top_k: int | None = None
 
     @cached_property
     def _record(self) -> struct.Struct:
@@ -72,9 +73,15 @@ class Trace:
         return self.records[2 * self.top_m : 4 * self.top_m] == NO_LOGIT.to_bytes(2, "little") * self.top_m
 
     @property
-    def top_k(self) -> int:
-        """The picks a token, unless the user gives them. An ids-only trace holds nothing else, so it knows."""
-        return self.top_m if self.ids_only else DEFAULT_TOP_K
+    def top_k(self) -> int | None:
+        """The picks per token, or None if the file does not say. An ids-only trace holds nothing but its picks."""
+        return self.footer_top_k or (self.top_m if self.ids_only else None)
+
+    def known_top_k(self, given: int | None) -> int:
+        """The user's picks per token, or else the file's. Raises UsageError rather than guess."""
+        if (top_k := self.top_k if given is None else given) is None:
+            raise UsageError(f"{self.name} does not say how many experts the model picks for a token; give --top-k")
+        return top_k
 
     def error_at(self, token: int, layer: int, fault: str | None) -> InputError:
         return InputError(f"{self.name}: token {token}, layer {layer}: {fault}")

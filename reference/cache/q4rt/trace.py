@@ -2,17 +2,22 @@
 
 import mmap
 import os
+import shutil
 import stat
 import struct
 from collections.abc import Iterable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
+from construct import Optional
+
 from servecheck.reference.cache.q4rt.records import Record, Trace, record_struct
 from servecheck.reference.errors import InputError, UsageError
-from servecheck.reference.files import atomic_path
+from servecheck.reference.files import atomic_path, scratch_file
 from servecheck.reference.text import counted
 from servecheck.spec.cache.constants import FORMAT_VERSION, MAGIC
+from servecheck.spec.cache.layouts import FOOTER
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -60,8 +65,10 @@ def parse_trace(data: bytes | mmap.mmap, name: str = "trace") -> Trace:
         warnings.append(f"{name}: cut short: the header says {declared} tokens; using the {held} whole ones")
     elif leftover and not declared:
         warnings.append(f"{name}: ends {counted(leftover, 'byte')} into a token; using the {held} whole ones")
-    records = memoryview(data)[HEADER.size : HEADER.size + tokens * token_size]
-    return Trace(name, layers, experts, top_m, tokens, tuple(warnings), records)
+    end = HEADER.size + tokens * token_size
+    footer = Optional(FOOTER).parse(data[end : end + FOOTER.sizeof()]) if declared == tokens else None
+    top_k = footer.top_k if footer and 0 < footer.top_k <= top_m else None
+    return Trace(name, layers, experts, top_m, tokens, tuple(warnings), memoryview(data)[HEADER.size : end], top_k)
 
 
 def _shape(header: bytes, name: str) -> tuple[int, int, int, int, str]:
@@ -85,24 +92,41 @@ def _shape_fault(layers: int, experts: int, top_m: int) -> str | None:
     return f"{top_m} candidates a record, but only {counted(experts, 'expert')}" if top_m > experts else None
 
 
+def permissions_like(source: Path) -> int:
+    """The mode for a trace made from `source`. Picks can reveal the text, so what was private stays private."""
+    return 0o666 if source.stat().st_mode & stat.S_IROTH else 0o600
+
+
 def write_trace(
-    path: str | os.PathLike[str], experts: int, chunks: "Iterable[tuple[ArrayLike, ArrayLike | None]]"
+    path: str | os.PathLike[str],
+    experts: int,
+    chunks: "Iterable[tuple[ArrayLike, ArrayLike | None]]",
+    *,
+    top_k: int | None = None,
+    permissions: int = 0o666,
 ) -> int:
     """Write a trace atomically, and return its number of tokens. Invalid records are refused.
 
     Each chunk is a pair of ids and logits, both of shape [tokens, layers, top_m], best first. With None for the
-    logits, the trace is ids-only.
+    logits, the trace is ids-only. `top_k`, the model's picks per token, is stored in the file's footer.
     """
     from servecheck.reference.cache.q4rt.arrays import packed  # numpy is slow to import
 
     tokens, shape = 0, None
-    with atomic_path(Path(path)) as staged, staged.open("wb") as stream:
+    with (
+        atomic_path(Path(path), permissions) as staged,
+        staged.open("wb") as output,
+        # The header's token count is written last, and a pipe cannot seek back to it.
+        nullcontext(output) if output.seekable() else scratch_file() as stream,
+    ):
         for ids, logits in chunks:
             records = packed(ids, logits, experts, tokens)
             _, layers, _, top_m = records.shape
             if shape is None:
                 if fault := _shape_fault(layers, experts, top_m):
                     raise InputError(fault)
+                if top_k is not None and not 0 < top_k <= top_m:
+                    raise UsageError(f"{top_m} candidates a record cannot hold the {top_k} picks of a token")
                 shape = layers, experts, top_m
                 stream.write(HEADER.pack(MAGIC, FORMAT_VERSION, *shape, 0))
             elif shape != (layers, experts, top_m):
@@ -111,7 +135,11 @@ def write_trace(
             tokens += len(records)
         if shape is None or not tokens:
             raise InputError("there are no tokens to write")
-        if stream.seekable():
+        if top_k is not None:
+            stream.write(FOOTER.build({"top_k": top_k}))
+        stream.seek(0)
+        stream.write(HEADER.pack(MAGIC, FORMAT_VERSION, *shape, tokens))
+        if stream is not output:
             stream.seek(0)
-            stream.write(HEADER.pack(MAGIC, FORMAT_VERSION, *shape, tokens))
+            shutil.copyfileobj(stream, output)
     return tokens

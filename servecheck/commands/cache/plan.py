@@ -84,7 +84,7 @@ def plan(
         else:
             outcomes = planner.plan_on_cluster(source, picks, settings, scheduler, advance)
 
-    rows, cautions = [each.row(device) for each in outcomes], pools.cautions(picks, settings)
+    rows, cautions = [each.row(device) for each in outcomes], pools.cautions(picks, outcomes)
     if json_path:
         document = {"format": pools.PLAN_FORMAT, **_facts(picks), "rows": rows, "warnings": [*picks.notes, *cautions]}
         write_text(json_path, json.dumps(document, indent=1) + "\n")
@@ -141,6 +141,8 @@ def _print_plan(picks: "Picks", rows: Sequence[dict[str, Any]], with_speed: bool
 
     columns: list[tuple[str, str, Any]] = [
         ("budget", "budget_bytes", shown_bytes),
+        ("peak", "peak_bytes", shown_bytes),
+        ("decode peak", "decode_peak_bytes", shown_bytes),
         ("pool", "pool", str),
         ("policy", "policy", str),
         ("hits", "hit_rate", "{:.1%}".format),

@@ -10,7 +10,7 @@ from typer.core import TyperCommand
 
 from servecheck.reference.cache import KeepMap, Options, Trace, read_keep_map, read_trace, replay
 from servecheck.reference.cache.options import parse_decimal, parse_policy
-from servecheck.spec.cache.constants import DEFAULT_DECAY, DEFAULT_TOP_K, DEFAULT_WARMUP, DEFAULT_WINDOW, Policy
+from servecheck.spec.cache.constants import DEFAULT_DECAY, DEFAULT_WARMUP, DEFAULT_WINDOW, Policy
 from servecheck.terminal import warn
 
 NO_KEEP_MAP = "NONE"
@@ -20,9 +20,7 @@ POLICIES = ", ".join(f"{each.label} or {each.value}" for each in Policy)
 TracePath = Annotated[str, typer.Argument(metavar="TRACE", help="A Q4RT file.")]
 TopK = Annotated[
     int | None,
-    typer.Option(
-        metavar="N", help=f"The model's picks a token. Default: all of an ids-only trace, else {DEFAULT_TOP_K}."
-    ),
+    typer.Option(metavar="N", help="The model's picks per token. Needed if the trace does not say."),
 ]
 Warmup = Annotated[int, typer.Option(metavar="N", help="Tokens that are replayed but not counted.")]
 Decay = Annotated[float, typer.Option(metavar="X", help="What a score keeps from one token to the next.")]
@@ -50,11 +48,6 @@ def open_keep_map(path: str, trace: Trace) -> KeepMap | None:
     return read_keep_map(path, trace)
 
 
-def warn_of_unranked_picks(trace: Trace, top_k: int) -> None:
-    if trace.ids_only and top_k < trace.top_m:
-        warn(f"{trace.name}: using the first {top_k} of {trace.top_m} picks, which an ids-only trace may not rank")
-
-
 def replay_(
     path: TracePath,
     keep: Annotated[str, typer.Argument(metavar="KEEP", help=f"A keep map, or {NO_KEEP_MAP}.")],
@@ -73,9 +66,8 @@ def replay_(
     """Replay a trace through one cache a layer. Prints misses per token and the hit rate."""
     chosen = capacity, parse_policy(policy), parse_decimal(bonus, "lambda"), top_j
     trace = open_trace(path)
-    options = Options(*chosen, top_k=trace.top_k if top_k is None else top_k, warmup=warmup, decay=decay, window=window)
+    options = Options(*chosen, top_k=top_k, warmup=warmup, decay=decay, window=window)
     result = replay(trace, options, open_keep_map(keep, trace), threads=threads, simd=not no_simd)
-    warn_of_unranked_picks(trace, options.top_k)
     for warning in result.warnings:
         warn(warning)
     if as_json:

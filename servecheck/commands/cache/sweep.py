@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from servecheck.commands.cache import replay
-from servecheck.commands.cache.replay import NO_KEEP_MAP, open_keep_map, open_trace, warn_of_unranked_picks
+from servecheck.commands.cache.replay import NO_KEEP_MAP, open_keep_map, open_trace
 from servecheck.commands.common import file_option
 from servecheck.commands.list_options import Scheduler, each_of, list_option
 from servecheck.reference.cache import Options, Policy, Trace
@@ -65,10 +65,9 @@ def sweep(
     from servecheck.reports.sections import cache_sweep
 
     trace = open_trace(path)
-    top_k = trace.top_k if top_k is None else top_k
+    top_k = trace.known_top_k(top_k)
     common = Options(top_k, top_j=top_j, top_k=top_k, warmup=warmup, decay=decay, window=window)
-    common.check(trace, None)
-    warn_of_unranked_picks(trace, top_k)
+    common.for_trace(trace)
     keeps = {name: open_keep_map(name, trace) for name in keep or [NO_KEEP_MAP]}
     chosen = each_of(policies or ["all"], lambda word: _policies(word, trace, common))
     sizes = sorted(each_of(capacities, lambda word: _capacities(word, trace, top_k))) if capacities else None

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from servecheck.commands.cache.replay import TracePath, open_trace
-from servecheck.reference.cache.q4rt.trace import MAX_DIMENSION
+from servecheck.reference.cache.q4rt.trace import MAX_DIMENSION, permissions_like
 from servecheck.reference.errors import InputError
 from servecheck.reference.files import inherited_descriptor, read_text
 from servecheck.reference.outputs import Format, check_outputs
@@ -46,8 +46,8 @@ def record(
     if not tokens:
         raise InputError(f"{text}: the tokenizer of {model} makes no tokens of it")
     with progress("recording", len(tokens)) as advance:
-        shape = recorder.record(tokens, output, top_m, context, advance)
-    _announce(output, shape, f"; replay it with --top-k {recorder.top_k}" if recorder.top_k else "")
+        shape = recorder.record(tokens, output, top_m, context, permissions_like(text), advance)
+    _announce(output, shape, f"; replay takes --top-k {recorder.top_k} from it" if recorder.top_k else "")
 
 
 def import_(
@@ -80,7 +80,7 @@ def _shape(*sizes: int) -> str:
 
 def info(
     path: TracePath,
-    top_k: Annotated[int | None, typer.Option(help="Picks a token. Default: as replay, or all candidates.")] = None,
+    top_k: Annotated[int | None, typer.Option(help="The model's picks per token. Default: the trace's.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with each layer's skew.")] = False,
 ) -> None:
     """Show a trace's shape, validity and expert skew. Exit code 1 if it is invalid."""
@@ -96,6 +96,7 @@ def info(
         print("shape  ", _shape(trace.tokens, trace.layers, trace.experts, trace.top_m))
         print("logits ", "none (ids only)" if trace.ids_only else "fp16")
         print("valid  ", "yes" if facts["valid"] else "no")
+        print("picks  ", facts["top_k"] or "not stated; give --top-k to see how unevenly experts are picked")
         if facts["skew"]:
             print(f"skew of the top {facts['top_k']}, over layers".ljust(40), "   least     mean     most")
             for name, label, style in (

@@ -1,4 +1,4 @@
-"""A plan's curves against the budget: hits, bytes read and, with a device, speed."""
+"""A plan's curves against the budget: hits, bytes read, bytes held and, with a device, speed."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -15,13 +15,13 @@ MIB = 1 << 20
 
 
 def plot(outcomes: Sequence[Outcome], token_bytes: int, device: Device | None, title: str, path: Path) -> None:
-
     curves: dict[tuple[Pool, Policy], list[Outcome]] = defaultdict(list)
     for outcome in outcomes:
         curves[outcome.setting.pool, outcome.setting.policy].append(outcome)
     panels: list[tuple[str, float, Callable[[Outcome], float | None]]] = [
         ("hits, % of all lookups", 100, lambda each: each.hit_rate),
         ("MiB read for a decoded token", 1 / MIB, lambda each: each.read_bytes_per_token),
+        ("MiB that the cache really takes at its peak", 1 / MIB, lambda each: each.peak_bytes),
     ]
     if device:
         panels.append(("tokens a second (an estimate)", 1, lambda each: each.tokens_per_second(device)))

@@ -36,7 +36,7 @@ COMMAND = "commands/cache/replay.py"
 POOL_MODEL, POOLS, PICKS, ROUTES = (
     f"reference/cache/{name}.py" for name in ("pool_model", "pools", "picks", "importing/routes")
 )
-CHECK = "    options.check(trace, keep)\n"
+CHECK = "options.for_trace(trace, keep)\n"
 PRINT = "print(result.line())"
 VALUES = "Record(values[: self.top_m], values[self.top_m :])"
 
@@ -55,6 +55,7 @@ FAULTS = {
         ("256-experts-at-most", "file.basic-shapes", "MAX_DIMENSION = 0xFFFF", "MAX_DIMENSION = 256"),
         ("512-experts-at-most", "file.large-shapes", "MAX_DIMENSION = 0xFFFF", "MAX_DIMENSION = 512"),
         ("no-layers-divides", "refuse.header", "if not 0 < count", "if not 0 <= count"),
+        ("footer-ignored", "file.top-k", "if declared == tokens else None", "if False else None"),
         ("silent-cut", "warn.cut-short", "elif leftover and not declared", "elif False"),
         ("silent-magic", "warn.magic", "if (magic, version) != (MAGIC, FORMAT_VERSION)", "if False"),
     ),
@@ -69,6 +70,7 @@ FAULTS = {
         ("infinity-accepted", "refuse.logits", "not isfinite(logit)", "logit != logit"),
         ("ascent-accepted", "refuse.logits", "if rank and logit >", "if False and logit >"),
         ("logits-always-checked", "refuse.only-used-logits", "if check_logits else", "if True else"),
+        ("plan-guesses-10-picks", "plan.top-k", "self.top_k if given is None", "(self.top_k or 10) if given is None"),
         ("no-place-named", "refuse.says-why", "token {token}, layer {layer}: {fault}", "bad record"),
     ),
     **_faults(
@@ -121,7 +123,9 @@ FAULTS = {
         OPTIONS,
         ("names-mean-lru", "command.policy-names", "            return policy", "            return policy if word.isdigit() else Policy.LRU"),
         ("negative-lambda-steers", "command.below-zero", "f32(self.bonus) > 0", "f32(self.bonus) != 0"),
-        ("few-candidates-accepted", "refuse.few-candidates", "trace.top_m < self.top_k", "trace.top_m < self.top_k - 1"),
+        ("silent-default-top-k", "warn.default-top-k", "if self.top_k is None and trace.top_k is None", "if False"),
+        ("footer-beats-option", "command.options-applied", "self.top_k or trace.top_k or", "trace.top_k or self.top_k or"),
+        ("few-candidates-accepted", "refuse.few-candidates", "trace.top_m < top_k", "trace.top_m < top_k - 1"),
         ("only-warm-up-accepted", "refuse.only-warm-up", "trace.tokens <= self.warmup", "trace.tokens < self.warmup"),
         ("capacity-9-accepted", "refuse.capacity", "self.capacity < self.top_k", "self.capacity < self.top_k - 1"),
         ("atof", "refuse.arguments", "def parse_decimal(text: str, name: str) -> float:", "def parse_decimal(text, name):\n    text = text.partition(',')[0]"),
@@ -167,6 +171,7 @@ FAULTS = {
         POOLS,
         ("shares-rounded-up", "plan.per-layer", "self.budget // layers", "-(-self.budget // layers)"),
         ("prompt-in-decode-rate", "plan.figures", "self.decode.hits, self.decode.lookups)", "self.total.hits, self.total.lookups)"),
+        ("budget-as-peak", "plan.peak", '"peak_bytes": self.peak_bytes', '"peak_bytes": min(self.peak_bytes, self.setting.budget)'),
         ("silent-cliff", "plan.cliff", "    return found", "    return []"),
     ),
     **_faults(
