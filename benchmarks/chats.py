@@ -12,8 +12,8 @@ from random import Random
 from tokenizers import ByteLevelBPETokenizer
 
 from servecheck.reference.trace.ingest.tokenising import encoder_for, load_tokenizer
-from servecheck.reference.trace.store.bundle import DenseIds
 from servecheck.reference.trace.store.identity import TOKEN_BYTES
+from servecheck.reference.trace.store.numbering import SerialNumbers
 from servecheck.spec.trace.layouts import DEFAULT_SOURCE_BLOCK_SIZE, NO_PARENT
 
 START, END = "<|im_start|>", "<|im_end|>"
@@ -76,7 +76,7 @@ def unshared(rng, languages, count):
 
 
 def write_rows(path, rng, requests, encode):
-    ids, step, total, new = DenseIds(), DEFAULT_SOURCE_BLOCK_SIZE * TOKEN_BYTES, 0, 0
+    ids, step, total, new = SerialNumbers(), DEFAULT_SOURCE_BLOCK_SIZE * TOKEN_BYTES, 0, 0
     with path.open("w") as stream:
         for chat_id, (parent, prompt) in enumerate(requests):
             (tokens,), hash_ids = encode([prompt]), [None]

@@ -58,7 +58,7 @@ def main(arguments=None) -> None:
             ours, theirs = Path(scratch, "ours"), Path(scratch, "theirs")
             options = "--trace", Path(scratch, f"{name}.jsonl"), "--model", args.model or Path(scratch, "tokenizer")
             options += "--sampling-u-max", "0.25", "--sampling-u-max", "1", "--output-root"
-            cost = cost_of(*SERVECHECK, "trace", "prepare", *options, ours)
+            cost = cost_of(*SERVECHECK, "trace", "prepare", *options, ours, "--no-redact")
             print(f"{name}: command {cost.seconds:.1f} s, {cost.mebibytes:.0f} MiB", flush=True)
             if args.baseline:
                 base = cost_of(sys.executable, args.baseline, *options, theirs)

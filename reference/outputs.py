@@ -30,6 +30,9 @@ class Format(Enum):
     Q4RT = "Q4RT trace", rb"Q4RT"
     FRONTIER = "Frontier trace", rb"arrived_at,"
     MOONCAKE = "Mooncake trace", rb'\{"timestamp": \d+, "input_length": \d+, "output_length": \d+, "hash_ids": '
+    TRACE_MANIFEST = "manifest of a trace bundle", rb'\{.*"(block_contract|sampling_u_max)"\s*:'
+    TRACE_REQUESTS = "requests file of a trace bundle", rb'\{[^\n]*"(source_index|runtime_block_ids)"\s*:'
+    TRACE_DELAYS = "delays file of a trace bundle", rb"line,after_line,"
     C_HEADER = "exported C header", rb"/\* Written by `servecheck spec export c`"
 
     def __init__(self, description: str, pattern: bytes) -> None:

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from servecheck.conformance.trace.target import Run
-from servecheck.reference.trace.ingest.writing import PREPARED_SCHEMA
-from servecheck.reference.trace.store.records import CSV_HEADER, MANIFEST, PRIVATE, PUBLIC, data_file
+from servecheck.reference.trace.store.records import CSV_HEADER, MANIFEST, PREPARED_SCHEMA, PRIVATE, PUBLIC, data_file
 from servecheck.spec.trace.layouts import DEFAULT_WINDOW_SECONDS
 from servecheck.vectors.store import Vector
 
@@ -31,8 +30,8 @@ def contents(expect: dict[str, Any], threshold: dict[str, Any]) -> list[bytes]:
     return [CSV_HEADER + "".join(row["csv"] for row in rows).encode(), "".join(row["request"] for row in rows).encode()]
 
 
-def facts(expect: dict[str, Any], window: float = DEFAULT_WINDOW_SECONDS) -> dict[str, Any]:
-    """The part of the manifest that every preparer must agree on, but for digests and paths."""
+def facts(expect: dict[str, Any]) -> dict[str, Any]:
+    """The part of the manifest that every preparer must agree on, apart from rates, digests and paths."""
     sizes = ("source_block_size", "runtime_block_size", "unique_runtime_identities", "unique_source_relations")
     return {
         "schema": PREPARED_SCHEMA,
@@ -47,7 +46,6 @@ def facts(expect: dict[str, Any], window: float = DEFAULT_WINDOW_SECONDS) -> dic
             {
                 "sampling_u_max": threshold["sampling_u_max"],
                 "selected_requests": len(threshold["selected"]),
-                "request_rate": len(threshold["selected"]) / window,
             }
             for threshold in expect["thresholds"]
         ],
@@ -63,6 +61,7 @@ def plant_bundle(run: Run, vector: Vector) -> None:
     manifest["block_contract"]["identity"] = ""
     for entry, threshold in zip(manifest["thresholds"], vector.expect["thresholds"], strict=True):
         entry |= {name: threshold[name] for name in DIGESTS}
+        entry["request_rate"] = entry["selected_requests"] / DEFAULT_WINDOW_SECONDS
         for name, path, data in zip(PATHS, data_files(run, threshold), contents(vector.expect, threshold), strict=True):
             entry[name] = str(path)
             path.parent.mkdir(parents=True, exist_ok=True)

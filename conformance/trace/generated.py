@@ -49,3 +49,21 @@ def widest_blocks() -> Vector:
     draft = Draft("1", max_model_len=70_000, source_block_size=MAX_BLOCK_SIZE, runtime_block_size=MAX_BLOCK_SIZE)
     draft.add(words(MAX_BLOCK_SIZE + 258, "wide"))
     return draft.bundle("widest-blocks", ["trace.command.succeeds"], "a block's count in one byte, or signed")
+
+
+def dated_chats(wording: object) -> Vector:
+    """Chats of two turns, with dates as their times. `wording` changes only the words and the source ids."""
+    draft, id_offset = Draft("0.5", "1"), random.Random(f"{wording}").getrandbits(40)
+    for chat in range(60):
+        # Each chat's first block is its own, except that every other chat begins with the same system prompt.
+        prompt, parent = words(32, f"{wording} system") if chat % 2 else "", -1
+        for turn, length in enumerate((37, 43)):
+            prompt += words(length, f"{wording} {chat} {turn}")
+            parent = draft.add(
+                prompt,
+                parent_chat_id=parent,
+                timestamp=1_766_664_000.25 + 7 * chat + turn,
+                hash_ids=[source_id + id_offset for source_id in draft.hash_ids(prompt)],
+                sampling_u=0.75 if chat % 3 == 2 else 0.25,
+            )
+    return draft.bundle("reworded", ["trace.privacy.opaque-ids"], "public ids that are computed from the text")

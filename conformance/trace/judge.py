@@ -8,19 +8,19 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import zip_longest
+from itertools import product, repeat, zip_longest
 from pathlib import Path
 from typing import Any
 
 from servecheck.conformance.cases import Violation, fail, not_applicable, require
-from servecheck.conformance.trace.expected import DIGESTS, PATHS, contents, data_files, facts
+from servecheck.conformance.trace.expected import PATHS, contents, data_files, facts, selected_rows
 from servecheck.conformance.trace.target import Run
 from servecheck.reference.errors import InputError
 from servecheck.reference.files import parse_json
 from servecheck.reference.schemas import schema_fault
 from servecheck.reference.text import printable
 from servecheck.reference.trace.store.checks import LENGTHS
-from servecheck.reference.trace.store.records import MANIFEST
+from servecheck.reference.trace.store.records import MANIFEST, PRIVATE, PRIVATE_DIGESTS, PRIVATE_MANIFEST
 from servecheck.spec.trace.layouts import DEFAULT_WINDOW_SECONDS
 from servecheck.vectors.trace.invalid import CHECK_RULES
 
@@ -91,6 +91,8 @@ def require_no_crash(run: Run) -> None:
 
 def require_success(run: Run) -> None:
     require_no_crash(run)
+    if run.done.exit_code and not run.expect["eligible"]:
+        not_applicable("the preparer refuses a trace that has no eligible row, as it should")
     if run.done.exit_code:
         manifest = loose_manifest(run)
         # Dropped rows may be wrong, so a preparer that checks them has not got the tokens wrong.
@@ -152,8 +154,6 @@ def require_within(expected: Any, actual: Any, pointer: str = "") -> None:
         require(count == len(expected), f"{len(expected)} entries", count, where=where)
         for index, value in enumerate(expected):
             require_within(value, actual[index], f"{pointer}/{index}")
-    elif pointer.endswith("request_rate") and isinstance(actual, float):
-        require(math.isclose(expected, actual, rel_tol=1e-12), expected, actual, where=where)
     else:
         require(expected == actual and not isinstance(actual, bool), shown(expected), shown(actual), where=where)
 
@@ -163,23 +163,58 @@ def require_schema(run: Run) -> None:
     require(not fault, "a manifest that follows the schema", f"a fault {fault}", rule="trace.manifest.keys")
 
 
-def require_digests(run: Run) -> None:
-    manifest, stored = manifest_of(run), run.trace.read_bytes()
-    # Of a file with a byte order mark or compression, the digest may be that of the trace within.
+def require_facts(run: Run, window: float | None = None) -> None:
+    """The manifest's counts and rates are right. Without `window`, the rates may be per any window that is allowed."""
+    manifest, widest = manifest_of(run), run.expect["thresholds"][-1]
+    require_within(facts(run.expect), manifest)
+    spans = [_arrival_span(rows) for rows in (run.expect["eligible"], selected_rows(run.expect, widest))]
+    windows = [window] if window else [*spans, DEFAULT_WINDOW_SECONDS]
+    counts = [len(threshold["selected"]) for threshold in run.expect["thresholds"]]
+    stated = [dig(entry, "request_rate") for entry in manifest["thresholds"]]
+
+    def is_rate(rate: Any, count: int, seconds: float) -> bool:
+        if not seconds:
+            return not rate
+        return type(rate) in (int, float) and rate < 1e300 and math.isclose(rate, count / seconds, rel_tol=1e-6)
+
+    fits = any(all(map(is_rate, stated, counts, repeat(seconds))) for seconds in windows)
+    expected = [count / windows[0] if windows[0] else None for count in counts]
+    require(fits, shown(expected), shown(stated), where="the manifest's values of request_rate")
+
+
+def _arrival_span(rows: list[dict[str, Any]]) -> float:
+    times: list[float] = [json.loads(row["request"])["arrived_at"] for row in rows]
+    return max(times, default=0) - min(times, default=0)
+
+
+def trace_digests(run: Run) -> list[str]:
+    """The SHA-256 of the trace file and, if it is gzipped or has a byte order mark, of the text within it."""
+    stored = run.trace.read_bytes()
     forms = [stored, stored if stored.startswith((b"{", b"\n")) else run.vector.input["trace"].encode()]
-    digests, stated = [hashlib.sha256(form).hexdigest() for form in forms], dig(manifest, "source", "trace_sha256")
-    require(stated in digests, digests[0], shown(stated), where="the manifest's /source/trace_sha256")
-    thresholds = [{name: threshold[name] for name in DIGESTS} for threshold in run.expect["thresholds"]]
-    require_within({"thresholds": thresholds}, manifest)
+    return [hashlib.sha256(form).hexdigest() for form in forms]
 
 
-def require_whole_bundle(run: Run, window: float = DEFAULT_WINDOW_SECONDS) -> None:
-    require_success(run)
-    require_bytes(run, 0)
-    require_bytes(run, 1)
-    require_schema(run)
-    require_within(facts(run.expect, window), manifest_of(run))
-    require_digests(run)
+def require_digests(run: Run) -> None:
+    """The public manifest has the digest of each CSV. Any other digest that either manifest gives is right too."""
+    manifests = {MANIFEST: manifest_of(run)}
+    if (run.root / PRIVATE_MANIFEST).is_file():
+        manifests[PRIVATE_MANIFEST] = json_or_none(read(run, run.root / PRIVATE_MANIFEST))
+    csv_files = [read(run, data_files(run, threshold)[0]) for threshold in run.expect["thresholds"]]
+    entries = [{"frontier_csv_sha256": hashlib.sha256(data).hexdigest()} for data in csv_files]
+    require_within({"thresholds": entries}, manifests[MANIFEST])
+    for name, manifest in manifests.items():
+        stated, digests = dig(manifest, "source", "trace_sha256"), trace_digests(run)
+        require(stated in [None, *digests], digests[0], shown(stated), where=f"{name}, /source/trace_sha256")
+        for (index, threshold), key in product(enumerate(run.expect["thresholds"]), PRIVATE_DIGESTS):
+            stated, where = dig(manifest, "thresholds", index, key), f"{name}, /thresholds/{index}/{key}"
+            require(stated in (None, threshold[key]), threshold[key], shown(stated), where=where)
+
+
+def public_files(run: Run) -> Iterator[tuple[str, bytes]]:
+    """The name and content of each file in the bundle's folder that is outside private/."""
+    for path in sorted(run.root.rglob("*")):
+        if path.is_file() and not path.is_relative_to(run.root / PRIVATE):
+            yield place(run, path), read(run, path)
 
 
 def stated_paths(run: Run) -> Iterator[tuple[str, Path, Any]]:

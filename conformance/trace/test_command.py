@@ -1,10 +1,11 @@
 """The command: its exit, its options and what it prints."""
 
 from servecheck.conformance.cases import require, rule
-from servecheck.conformance.trace import judge, trials
+from servecheck.conformance.trace import frontier, judge, trials
 from servecheck.conformance.trace.judge import dig, shown
 from servecheck.conformance.trace.target import Run
 from servecheck.conformance.trace.trials import each_trial
+from servecheck.spec.trace.layouts import DEFAULT_WINDOW_SECONDS
 
 
 @rule("trace.command.succeeds", judge.NO_CRASH)
@@ -45,4 +46,12 @@ def test_accepts(trace_run: Run) -> None:
 @each_trial([trials.WINDOW])
 def test_rate(trace_run: Run) -> None:
     judge.require_option(trace_run)
-    judge.require_whole_bundle(trace_run, trials.WINDOW_SECONDS)
+    frontier.require_whole_bundle(trace_run, trials.WINDOW_SECONDS)
+
+
+@rule("trace.command.no-redact")
+@each_trial([trials.UNREDACTED])
+def test_unredacted(trace_run: Run) -> None:
+    judge.require_option(trace_run)
+    frontier.require_whole_bundle(trace_run, DEFAULT_WINDOW_SECONDS)
+    judge.require_bytes(trace_run, 0)

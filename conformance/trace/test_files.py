@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from servecheck.conformance.cases import require, rule
-from servecheck.conformance.trace import judge, trials
+from servecheck.conformance.trace import frontier, judge, trials
 from servecheck.conformance.trace.expected import data_files, facts
 from servecheck.conformance.trace.judge import dig, shown
 from servecheck.conformance.trace.target import Run
@@ -14,7 +14,7 @@ from servecheck.conformance.trace.trials import each_trial
 @each_trial(trials.VALID)
 def test_frontier_csv(trace_run: Run) -> None:
     judge.require_success(trace_run)
-    judge.require_bytes(trace_run, 0)
+    frontier.require_rows(trace_run)
 
 
 @rule("trace.files.requests", "trace.files.layout")
@@ -30,7 +30,7 @@ def test_failed_bundle(trace_run: Run) -> None:
     """A preparer may withhold the data files of a trace that fails its checks. Those that it writes are as ever."""
     judge.require_no_crash(trace_run)
     if any(path.exists() for path in data_files(trace_run, trace_run.expect["thresholds"][0])):
-        judge.require_bytes(trace_run, 0)
+        frontier.require_rows(trace_run)
         with judge.blaming("trace.files.requests"):
             judge.require_bytes(trace_run, 1)
         judge.require_schema(trace_run)
@@ -48,16 +48,20 @@ def test_manifest_keys(trace_run: Run) -> None:
 def test_manifest_facts(trace_run: Run) -> None:
     judge.require_success(trace_run)
     manifest = judge.manifest_of(trace_run)
-    judge.require_within(facts(trace_run.expect), manifest)
+    judge.require_facts(trace_run)
     elapsed, limit = dig(manifest, "execution", "elapsed_seconds"), trace_run.command.timeout
     require(
-        isinstance(elapsed, int | float) and elapsed <= limit, "the run's time", shown(elapsed), where="elapsed_seconds"
+        elapsed is None or (isinstance(elapsed, int | float) and elapsed <= limit),
+        "the run's time",
+        shown(elapsed),
+        where="elapsed_seconds",
     )
     for key, path, stated in judge.stated_paths(trace_run):
         # Under a wrapper, such as a container, the same file can have another beginning.
         tail = path.parts[-2:] if key.startswith("/thresholds") else path.parts[-1:]
         fits = isinstance(stated, str) and Path(stated).parts[-len(tail) :] == tail
-        require(fits, f"the path of {path}", shown(stated), where=f"the manifest's {key}")
+        is_withheld = stated is None or (isinstance(stated, str) and "/" not in stated)
+        require(fits or is_withheld, f"the path of {path}", shown(stated), where=f"the manifest's {key}")
 
 
 @rule("trace.manifest.digests")
@@ -68,8 +72,9 @@ def test_manifest_digests(trace_run: Run) -> None:
 
 
 @rule("trace.manifest.absolute-paths")
-@each_trial([trials.RELATIVE])
+@each_trial([trials.RELATIVE_UNREDACTED])
 def test_manifest_paths(trace_run: Run) -> None:
+    judge.require_option(trace_run)
     judge.require_success(trace_run)
     for key, path, stated in judge.stated_paths(trace_run):
         fits = (

@@ -1,7 +1,7 @@
 """Reading the trace, and refusing bad traces and options."""
 
 from servecheck.conformance.cases import require, rule
-from servecheck.conformance.trace import judge, trials
+from servecheck.conformance.trace import frontier, judge, trials
 from servecheck.conformance.trace.target import Run
 from servecheck.conformance.trace.trials import each_trial, each_trial_by_its_rules
 from servecheck.reference.trace.store.records import MANIFEST
@@ -11,21 +11,21 @@ from servecheck.reference.trace.store.records import MANIFEST
 @each_trial(trials.SAVED_FORMS)
 def test_saved_as(trace_run: Run) -> None:
     with judge.blaming("trace.input.saved-forms"):
-        judge.require_whole_bundle(trace_run)
+        frontier.require_whole_bundle(trace_run)
 
 
 @rule("trace.input.any-locale")
 @each_trial([trials.C_LOCALE])
 def test_reads_utf8(trace_run: Run) -> None:
     with judge.blaming("trace.input.any-locale"):
-        judge.require_whole_bundle(trace_run)
+        frontier.require_whole_bundle(trace_run)
 
 
 @rule("trace.input.pipe")
 @each_trial([trials.PIPE])
 def test_reads_pipe(trace_run: Run) -> None:
     with judge.blaming("trace.input.pipe"):
-        judge.require_whole_bundle(trace_run)
+        frontier.require_whole_bundle(trace_run)
 
 
 @rule("trace.input.fields", "trace.selection.output")
@@ -33,7 +33,13 @@ def test_reads_pipe(trace_run: Run) -> None:
 def test_refuses_or_reads(trace_run: Run) -> None:
     judge.require_no_crash(trace_run)
     if trace_run.done.exit_code == 0 or (trace_run.root / MANIFEST).exists():
-        judge.require_whole_bundle(trace_run)
+        frontier.require_whole_bundle(trace_run)
+
+
+@rule("trace.input.nothing-eligible")
+@each_trial([trials.NOTHING_ELIGIBLE])
+def test_refuses_to_drop_every_row(trace_run: Run) -> None:
+    judge.require_refusal(trace_run)
 
 
 @each_trial_by_its_rules(trials.REFUSED)

@@ -3,7 +3,7 @@
 import hashlib
 
 from servecheck.conformance.cases import Case, require, rule
-from servecheck.conformance.trace import judge, trials
+from servecheck.conformance.trace import frontier, judge, trials
 from servecheck.conformance.trace.expected import DIGESTS, data_files
 from servecheck.conformance.trace.target import Run
 from servecheck.conformance.trace.trials import each_trial
@@ -14,7 +14,7 @@ from servecheck.reference.trace.store.records import MANIFEST
 @each_trial([trials.RERUN])
 def test_replaces(trace_run: Run) -> None:
     with judge.blaming("trace.replace.whole"):
-        judge.require_whole_bundle(trace_run)
+        frontier.require_whole_bundle(trace_run)
 
 
 @rule("trace.replace.keeps-others")
@@ -53,4 +53,9 @@ def _require_true_manifest(run: Run) -> None:
         for path, key in zip(data_files(run, threshold), DIGESTS, strict=False):
             digest = hashlib.sha256(judge.read(run, path)).hexdigest()
             wanted = "no manifest, or one that describes this file"
-            require(digest == threshold[key], wanted, "a manifest with another digest", where=judge.place(run, path))
+            require(
+                threshold.get(key) in (digest, None),
+                wanted,
+                "a manifest with another digest",
+                where=judge.place(run, path),
+            )

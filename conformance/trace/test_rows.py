@@ -3,7 +3,7 @@
 import json
 
 from servecheck.conformance.cases import fail, require, rule
-from servecheck.conformance.trace import judge, trials
+from servecheck.conformance.trace import frontier, judge, trials
 from servecheck.conformance.trace.expected import data_files
 from servecheck.conformance.trace.judge import dig, shown
 from servecheck.conformance.trace.target import Run
@@ -57,7 +57,7 @@ def test_sessions(trace_run: Run) -> None:
 @each_trial([trials.CHILD_FIRST])
 def test_sessions_in_any_order(trace_run: Run) -> None:
     _require_sessions(trace_run)
-    judge.require_whole_bundle(trace_run)
+    frontier.require_whole_bundle(trace_run)
 
 
 @rule("trace.identity.hash", "trace.identity.blocks", "trace.identity.tokens")
@@ -78,4 +78,4 @@ def test_identities(trace_run: Run) -> None:
 @each_trial([trials.CONFIG_TOKEN])
 def test_tokens(trace_run: Run) -> None:
     judge.require_success(trace_run)
-    judge.require_bytes(trace_run, 0)
+    frontier.require_rows(trace_run)

@@ -50,6 +50,25 @@ def _by_relative_paths(run: Run) -> None:
     run.start()
 
 
+def _unredacted_by_relative_paths(run: Run) -> None:
+    run.arguments.append("--no-redact")
+    _by_relative_paths(run)
+
+
+def _three_times(run: Run) -> None:
+    """Run on the trace, on the same trace with other words, and on the trace again, all at the same paths."""
+    for name, vector in (("same-text", run.vector), ("other-text", generated.dated_chats("other words"))):
+        earlier = replace(run, vector=vector, earlier=[])
+        run.trace.write_bytes(vector.input["trace"].encode())
+        earlier.start()
+        earlier.root = run.folder / name
+        if run.root.exists():
+            run.root.rename(earlier.root)
+        run.earlier.append(earlier)
+    run.trace.write_bytes(run.vector.input["trace"].encode())
+    run.start()
+
+
 def _saved_as(change: Callable[[bytes], bytes], name: str = "trace.jsonl") -> Callable[[Run], None]:
     def perform(run: Run) -> None:
         data, run.trace = run.trace.read_bytes(), run.folder / name
@@ -139,12 +158,13 @@ def _having(status: str) -> list[Vector]:
 
 DEFAULTS = _stored("defaults", _into_a_deep_folder)
 RELATIVE = _stored("smallest", _by_relative_paths)
+NOTHING_ELIGIBLE = _stored("nothing-eligible")
 CONVERSATIONS = Trial("conversations", lambda settings: generated.conversations(settings.seed, settings.effort))
 VALID = [
     DEFAULTS,
     _stored("options"),
     RELATIVE,
-    _stored("nothing-eligible"),
+    NOTHING_ELIGIBLE,
     CONVERSATIONS,
     Trial("widest-blocks", lambda settings: generated.widest_blocks()),
 ]
@@ -160,6 +180,9 @@ C_LOCALE = Trial("c-locale", _PLAIN, _in_the_c_locale)
 PIPE = Trial("stdin", _PLAIN, _through_a_pipe)
 WINDOW = Trial("window-seconds", _PLAIN, _with("--window-seconds", str(WINDOW_SECONDS)))
 REDACT = Trial("redact", _PLAIN, _with("--redact"))
+UNREDACTED = Trial("no-redact", VECTORS["defaults"], _with("--no-redact"))
+RELATIVE_UNREDACTED = _stored("smallest", _unredacted_by_relative_paths)
+REWORDED = Trial("reworded", lambda settings: generated.dated_chats(settings.seed), _three_times)
 REMOTE_CODE = Trial("auto-map", _PLAIN, _with_code_in_the_tokenizer)
 RERUN = Trial("rerun", _PLAIN, _over_an_earlier_bundle)
 REFUSED_RERUN = Trial("refused-rerun", VECTORS["cut-line"], _over_an_earlier_bundle)

@@ -1,3 +1,3 @@
 """Exact prefix traces."""
 
-VERSION = 2
+VERSION = 3

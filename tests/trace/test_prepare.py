@@ -8,8 +8,10 @@ import sys
 import pytest
 
 from servecheck.reference.errors import InputError, UsageError
-from servecheck.reference.trace import PrepareOptions, prepare, verify
+from servecheck.reference.trace import PrepareOptions, prepare, report, verify
 from servecheck.reference.trace.ingest import preparing
+from servecheck.reference.trace.store.bundle import Bundle
+from servecheck.reference.trace.store.records import PRIVATE_DIGESTS
 from servecheck.vectors.store import load
 from tests.support import servecheck
 from tests.trace.samples import TOKENIZER, files_of, vector
@@ -25,14 +27,29 @@ def run(cli, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("case", load("trace", "bundles"), ids=lambda case: case.id)
-def test_gives_the_vectors_bundle(run, tmp_path, case):
-    code, out, _ = run(case.input["trace"], *case.input["arguments"])
-    summary = json.loads(out)
-    assert (code, summary["failures"]) == (int(case.expect["status"] == "fail"), case.expect["failures"])
-    for actual, expected in zip(summary["thresholds"], case.expect["thresholds"], strict=True):
-        assert {key: actual[key] for key in expected if "sha256" in key}.items() <= expected.items()
+@pytest.mark.parametrize("flag", ["--redact", "--no-redact"])
+@pytest.mark.parametrize(
+    "case", [case for case in load("trace", "bundles") if case.expect["eligible"]], ids=lambda case: case.id
+)
+def test_gives_the_vectors_bundle(run, tmp_path, case, flag):
+    code, out, _ = run(case.input["trace"], *case.input["arguments"], flag)
+    assert (code, json.loads(out)["failures"]) == (int(case.expect["status"] == "fail"), case.expect["failures"])
+    csv_key = "redacted_csv_sha256" if flag == "--redact" else "frontier_csv_sha256"
+    for actual, expected in zip(Bundle(tmp_path / "out").thresholds, case.expect["thresholds"], strict=True):
+        assert actual["frontier_csv_sha256"] == expected[csv_key]
+        assert [actual[key] for key in PRIVATE_DIGESTS] == [expected[key] for key in PRIVATE_DIGESTS]
     assert bool(verify(tmp_path / "out").problems) == bool(code)
+
+
+@pytest.mark.parametrize(("flags", "window"), [([], 18.5), (["--no-redact"], 600), (["--window-seconds", 30], 30)])
+def test_the_request_rate_is_the_real_one_by_default(run, tmp_path, flags, window):
+    _, out, _ = run(vector("plain").input["trace"], "--sampling-u-max", 1, *flags)
+    assert json.loads(out)["thresholds"][0]["request_rate"] == 3 / window
+    assert report(tmp_path / "out").summary["request_rate"] == 3 / 18.5
+
+
+def test_one_request_has_no_rate(run):
+    assert json.loads(run(vector("config-token").input["trace"])[1])["thresholds"][0]["request_rate"] is None
 
 
 @pytest.mark.parametrize("case", load("trace", "refusals"), ids=lambda case: case.id)
@@ -44,8 +61,9 @@ def test_refuses_and_leaves_nothing(run, tmp_path, case):
 
 
 def test_says_what_it_dropped_and_that_the_window_is_short(run):
-    _, _, err = run(vector("defaults").input["trace"])
-    assert "3 too long, 4 without output" in err
+    _, _, err = run(vector("plain").input["trace"], "--sampling-u-max", 0, "--window-seconds", 1)
+    assert "0 too long, 1 without output" in err
+    assert "--sampling-u-max 0 selects no request" in err
     assert "set --window-seconds" in err
 
 
@@ -147,5 +165,6 @@ def test_death_before_any_file_operation_leaves_a_sound_bundle_or_none(bundle, t
         assert not has_manifest or not result.problems
         outcomes.append(tuple(sorted(result.requests)))
         prepare(trace, TOKENIZER, folder, options)
-        assert files_of(folder).keys() == files_of(bundle).keys()
+        # The output check creates an empty file for a moment, to see whether the folder is writable.
+        assert {name for name, data in files_of(folder).items() if data} == files_of(bundle).keys()
     assert list(dict.fromkeys(outcomes)) == [(0.5, 1), (), (0.25, 1)]

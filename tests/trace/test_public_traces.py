@@ -24,7 +24,7 @@ def test_mooncake_blocks_are_split_and_times_are_seconds(imported):
     first, second = rows_of(folder)
     assert [(row.arrival, len(row.identities), row.session_id) for row in (first, second)] == [
         (1.5, 34, 0),
-        (3.5, 33, 2),
+        (3.5, 33, 1),
     ]
     assert first.identities[:32] == second.identities[:32]
     assert len({*first.identities, *second.identities}) == 35
@@ -47,16 +47,6 @@ def test_sampling_takes_whole_sessions_by_seed(imported):
 def test_the_wrong_format_is_named(imported):
     with pytest.raises(InputError, match=r"line 1: hash_ids has 2 ids, but 32 tokens .* need 1; check --format"):
         imported("mooncake", [request(32, [0, 1])])
-
-
-def test_an_import_replaces_a_whole_bundle(bundle, write_rows, cli):
-    assert (
-        cli("import", "--format", "Mooncake", "--trace", write_rows(request(1, [0])), "--output-root", bundle)[0] == 0
-    )
-    assert sorted(str(path.relative_to(bundle)) for path in bundle.rglob("*.*")) == [
-        "public/manifest.json",
-        "public/u1/frontier.csv",
-    ]
 
 
 def test_frontier_gets_small_ids_in_brackets_and_no_shared_partial_block(imported, tmp_path):

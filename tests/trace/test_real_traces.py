@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import shutil
 import tracemalloc
 
 import pytest
@@ -52,7 +53,7 @@ def test_dates_are_times_and_may_not_be_mixed_with_numbers(run_import):
 def test_an_id_at_two_sizes_is_named(run_import, lengths):
     code, err, _ = run_import([request(length, [70, 71]) for length in lengths])
     assert code == 0
-    assert f"id 71 has {lengths[0] - 512} tokens in line 1 and {lengths[1] - 512} tokens in line 2" in err
+    assert f"one has {lengths[0] - 512} tokens in line 1 and {lengths[1] - 512} tokens in line 2" in err
 
 
 def test_exports_are_in_order_of_time(imported, tmp_path):
@@ -82,6 +83,7 @@ def test_a_plain_log_gives_the_bundle_of_the_full_trace(run_import, bundle, cli,
         return [(row.arrival, row.identities) for row in rows_of(made)], [json.loads(row)["body"] for row in private]
 
     assert essence(folder) == essence(bundle)
+    shutil.rmtree(folder)
     assert "needs --model" in run_import(log, form="prompts")[1]
     assert "use --format prompts" in run_import(log)[1]
     options = "--model", TOKENIZER, "--output-root", tmp_path / "other", "--sampling-u-max", 1

@@ -8,7 +8,7 @@ from servecheck import runner
 from servecheck.conformance.settings import Settings
 from servecheck.reports.document import report_json
 from servecheck.spec.rules import Level, find_rule
-from tests.mutants.trace.faulty import FAULTS, command
+from tests.mutants.trace.faulty import FAULTS, LEGAL, command
 from tests.support import rules_with, run_suite
 
 
@@ -32,6 +32,13 @@ def test_a_fault_is_caught_by_its_rule(tmp_path, name):
         report_json(runner.run(settings=Settings(trace_cmd=command(tmp_path, fault)), keyword=fault.rule))
     )
     assert fault.rule in rules_with(report, "failed" if find_rule(fault.rule).level is Level.MUST else "warned")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", LEGAL)
+def test_any_ids_that_do_not_depend_on_the_text_conform(tmp_path, name):
+    code, report = run_suite(tmp_path, "--trace-cmd", command(tmp_path, LEGAL[name]), "-k", "ids_do_not_depend")
+    assert (code, rules_with(report, "passed")) == (0, {"trace.privacy.opaque-ids"})
 
 
 def test_a_preparer_without_the_extra_options_only_gets_a_warning(tmp_path):

@@ -24,8 +24,9 @@ def forge(bundle, name, change):
     """Change a file, and make the manifest's digest fit."""
     old = (bundle / name).read_text()
     (bundle / name).write_text(new := change(old))
-    digests = (hashlib.sha256(text.encode()).hexdigest() for text in (old, new))
-    (bundle / MANIFEST).write_text((bundle / MANIFEST).read_text().replace(*digests))
+    digests = [hashlib.sha256(text.encode()).hexdigest() for text in (old, new)]
+    for manifest in bundle.glob("*/manifest.json"):
+        manifest.write_text(manifest.read_text().replace(*digests))
 
 
 def problems(bundle):
@@ -69,7 +70,7 @@ def test_a_finding_in_the_report(bundle, reported):
     (finding,) = (each for case in report["cases"] for each in case["findings"])
     assert (code, finding["expected"], finding["actual"]) == (1, "input_length 70", "71")
     assert finding["where"] == f"{bundle / REQUESTS}, line 2, against line 3 of the CSV"
-    assert text.startswith("FAILED  trace.files.requests (MUST)")
+    assert "FAILED  trace.files.requests (MUST)" in text
 
 
 def test_a_report_does_not_replace_the_bundle(bundle, cli):
@@ -124,7 +125,7 @@ def test_a_changed_or_missing_file(bundle, name):
 def swap_first_ids(text):
     lines = text.splitlines(keepends=True)
     first_ids = [line.rpartition(",")[2].partition("|")[0] for line in lines[1:3]]
-    return text.replace(lines[2].split("|")[1], first_ids[0])
+    return text.replace(f"|{lines[2].split('|')[1]}|", f"|{first_ids[0]}|")
 
 
 @pytest.mark.parametrize(
@@ -136,7 +137,7 @@ def swap_first_ids(text):
         (lambda text: text.replace(",70,4,", ",70,40891,"), "length-limit .*line 3: .*40960.*got 40961"),
         (lambda text: text.replace("|", "|hello", 1), "files.frontier .*line 2: expected a time"),
         (lambda text: text.replace("|", "||", 1), "files.frontier .*an id that is empty"),
-        (lambda text: text.replace("|", "|999", 1), "identity.hash .*ids of 128 bits"),
+        (lambda text: text.replace("|", "|" + "9" * 160, 1), "identity.hash .*at most 512 bits"),
         (lambda text: text + text.splitlines(keepends=True)[1], "manifest.facts .*the 3 rows .*got 4"),
         (lambda text: text.replace("2.5000", "2.6000"), "selection.threshold .*u0p5/frontier.csv, line 2"),
         (swap_first_ids, "identity.hash .*line 3: .*another parent"),
@@ -151,11 +152,11 @@ def test_a_forged_public_half(bundle, change, cause):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ('"arrived_at":2.5', '"arrived_at":2.6', "files.requests .*line 1, .*arrived_at 2.5, got 2.6"),
+        ('"arrived_at":2.5', '"arrived_at":2.6', "files.requests .*line 2, .*another arrived_at"),
         ('"input_length":70', '"input_length":71', "line 2, .*input_length 70, got 71"),
         ('"output_length":4', '"output_length":5', "output_length 4, got 5"),
-        ('"session_id":', '"session_id":1', "expected session_id"),
-        ('_ids":[', '_ids":[1,', "runtime_block_ids with [0-9]+, got 1$"),
+        ('4,"session_id":', '4,"session_id":1', "another session_id"),
+        ('_ids":[', '_ids":[1,', "runtime_block_ids of length 4, got 5"),
         ('"max_tokens":', '"max_tokens":1', "expected max_tokens"),
         ('"ignore_eos":true', '"ignore_eos":1', "expected ignore_eos true"),
         ('"body":', '"bod":', "files.requests .*line 1: .*body must be an object"),
@@ -187,7 +188,7 @@ def test_private_rows_are_counted(bundle, rows, cause):
         (lambda m: m["block_contract"]["failures"].update(input_length_mismatches=2), "input_length_mismatches is 2"),
         (lambda m: m["block_contract"].update(unique_runtime_identities=99), "manifest.facts .*the 99 different"),
         (lambda m: m["source"].update(requests=9), "manifest.facts .*dropped_requests: expected 6 in all"),
-        (lambda m: m["thresholds"][0].update(request_rate=1), "manifest.facts .*request_rate 2 / 600.0, got 1"),
+        (lambda m: m["thresholds"][0].update(request_rate=1), "manifest.facts .*request_rate 2 / 18.5, got 1"),
         (lambda m: m["thresholds"][0].update(sampling_u_max=float("nan")), "threshold nan"),
         (lambda m: m["thresholds"].append(m["thresholds"][0]), "share a folder"),
         (lambda m: m.update(example=PROMPTS[1][10:73]), "no-public-text .*manifest.json: .*text of the prompt"),
@@ -202,6 +203,20 @@ def test_a_wrong_manifest(bundle, change, cause):
 def test_a_prompt_in_another_public_file(bundle, text):
     (bundle / "public/u1/.debug").write_bytes(f"see: {text}".encode())
     finds(bundle, "no-public-text .*debug: expected no prompt text")
+
+
+def test_ids_that_share_other_blocks_than_the_private_ones(bundle):
+    def share_a_first_block(text):
+        first, second, _ = (json.loads(line)["runtime_block_ids"][0] for line in text.splitlines())
+        return text.replace(str(second), str(first))
+
+    forge(bundle, REQUESTS, share_a_first_block)
+    finds(bundle, "files.requests .*line 2, .*other runtime_block_ids")
+
+
+def test_the_digests_of_the_private_files_are_needed(bundle):
+    (bundle / "private/manifest.json").unlink()
+    finds(bundle, "files.layout .*private/manifest.json")
 
 
 def test_a_link_to_the_private_half(bundle):

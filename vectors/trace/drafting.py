@@ -9,6 +9,7 @@ from typing import Any
 from servecheck.reference.trace.ingest.source import Eligibility, Row, Sessions
 from servecheck.reference.trace.store.checks import MEANINGS
 from servecheck.reference.trace.store.identity import block_identities
+from servecheck.reference.trace.store.numbering import SerialNumbers, time_origin
 from servecheck.reference.trace.store.records import CSV_HEADER, Request, threshold_name
 from servecheck.spec.trace import layouts
 from servecheck.vectors.store import Vector
@@ -34,6 +35,18 @@ def words(count: int, salt: object) -> str:
 
 def _sha256(lines: Sequence[bytes]) -> str:
     return hashlib.sha256(b"".join(lines)).hexdigest()
+
+
+def _redacted_lines(requests: list[Request], origin: float) -> dict[Request, bytes]:
+    """Each request's line of frontier.csv, with blocks and sessions numbered in order of first appearance."""
+    blocks, sessions, lines = SerialNumbers(), SerialNumbers(), {}
+    for request in requests:
+        ids = "|".join(str(blocks[identity]) for identity in request.identities.split("|") if identity)
+        session = sessions[request.session_id]
+        lines[request] = request._replace(
+            arrival=request.arrival - origin, session_id=session, identities=ids
+        ).csv_line()
+    return lines
 
 
 class Draft:
@@ -106,6 +119,9 @@ class Draft:
                 eligible.append((request, row))
         name = self._options["served-model-name"]
         private = {request: request.private_line(name, row.text("prompt")) for request, row in eligible}
+        widest = max(map(float, self._thresholds))
+        origin = time_origin(min((request.arrival for request in private), default=0))
+        redacted = _redacted_lines([request for request, row in eligible if row.number("sampling_u") <= widest], origin)
         thresholds = []
         for threshold in sorted(set(map(float, self._thresholds))):
             selected = [request for request, row in eligible if row.number("sampling_u") <= threshold]
@@ -115,6 +131,7 @@ class Draft:
                     "name": threshold_name(threshold),
                     "selected": [request.source_index for request in selected],
                     "frontier_csv_sha256": _sha256([CSV_HEADER, *map(Request.csv_line, selected)]),
+                    "redacted_csv_sha256": _sha256([CSV_HEADER, *(redacted[request] for request in selected)]),
                     "real_requests_private_sha256": _sha256([private[request] for request in selected]),
                     "row_vector_sha256": _sha256(list(map(Request.vector_line, selected))),
                 }

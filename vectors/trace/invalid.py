@@ -134,8 +134,8 @@ def _bad_options() -> Iterator[Vector]:
         "batch-negative": Draft("1", batch_size=-1),
     }
     for id_, draft in drafts.items():
-        # With no eligible row, nothing but the check of the option can stop the run.
-        draft.add(words(6, "dropped"), output_length=0, hash_ids=[0])
+        # An empty prompt is valid with any block size, so only the check of the option can stop the run.
+        draft.add("", output_length=1, hash_ids=[])
         yield draft.refused(id_, "trace.command.bad-options", "an option that is not checked")
 
 

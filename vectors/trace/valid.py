@@ -105,7 +105,8 @@ def _smallest() -> Vector:
 def _nothing_eligible() -> Vector:
     draft = Draft("1", max_model_len=1)
     draft.add(words(6, "dropped"), output_length=1)
-    return draft.bundle("nothing-eligible", ["trace.command.succeeds"], "a crash when no prompt is left to tokenise")
+    catches = "a crash when no prompt is left to tokenise; a preparer should refuse, but may write this empty bundle"
+    return draft.bundle("nothing-eligible", ["trace.input.nothing-eligible"], catches)
 
 
 def bundles() -> list[Vector]:
@@ -125,6 +126,13 @@ def special_bundles() -> Iterator[Vector]:
     for chat, parent in ((5, 4), (3, 2), (4, 3), (6, 5), (2, 1), (1, -1), (13, 12), (12, 11)):
         draft.add(words(6, chat), chat_id=chat, parent_chat_id=parent, output_length=int(chat != 2))
     yield draft.bundle("child-first", ["trace.session.any-order"], "sessions that are resolved in one pass")
+
+    draft = Draft("0.5", "1")
+    chat = draft.add(words(40, "dated"), timestamp=1_766_664_010.5, sampling_u=0.75)
+    draft.add(words(20, "undated"), timestamp=1_766_664_000.25)
+    draft.add(words(50, "dated"), timestamp=1_766_664_030, parent_chat_id=chat)
+    rules = ["trace.privacy.opaque-ids", "trace.privacy.anonymous"]
+    yield draft.bundle("dated", rules, "hashes, chat ids or dates in the public half")
 
     draft = Draft("1")
     draft.add(f"call{CONFIG_ONLY_TOKEN} now")

@@ -1,21 +1,26 @@
 """Writes a bundle's public rows in the forms that simulators read, in order of time, since they send in file order."""
 
 import json
-from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
 from servecheck.reference.errors import InputError, UsageError
-from servecheck.reference.files import atomic_path
+from servecheck.reference.files import atomic_path, scratch_file
 from servecheck.reference.outputs import Format, check_outputs
 from servecheck.reference.progress import Progress, no_progress
 from servecheck.reference.text import counted
-from servecheck.reference.trace.analysis.timeline import Timed, full_blocks, timeline
 from servecheck.reference.trace.ingest.importing import FORMATS
-from servecheck.reference.trace.store.bundle import Bundle, PublicRow
+from servecheck.reference.trace.store.bundle import Bundle, PublicRow, packed_ids
+from servecheck.reference.trace.store.numbering import (
+    LABEL_BYTES,
+    BlockNumbers,
+    SerialNumbers,
+    join_numbers,
+    time_origin,
+)
 from servecheck.reference.trace.store.records import CSV_HEADER, Request, block_count
 
 FRONTIER_MAX_CELL = 131072
@@ -42,30 +47,45 @@ def export_frontier(folder: str | Path, output: str | Path, *, sampling_u_max: f
 
 
 def write_frontier(
-    folder: str | Path, output: str | Path, *, sampling_u_max: float | None = None, progress: Progress = no_progress
+    folder: str | Path,
+    output: str | Path,
+    *,
+    sampling_u_max: float | None = None,
+    redact: bool = True,
+    progress: Progress = no_progress,
 ) -> FrontierNeeds:
-    """Write a CSV of which Frontier runs every request, from one threshold (the largest by default)."""
+    """Write one threshold of the bundle in `folder` to `output`, as a CSV of which Frontier runs every request.
+
+    `sampling_u_max` chooses the threshold, by default the largest. With `redact` off, the bundle's session ids and
+    dates are copied as they are. Returns the settings that Frontier needs. Raises InputError if the bundle is damaged
+    or a request is too long for Frontier, and UsageError for a wrong argument.
+    """
     bundle = _exportable(folder, Path(output), Format.FRONTIER)
     entry, size = bundle.threshold(sampling_u_max), bundle.block_size
     totals, empty, all_blocks = [], 0, 0
-    with atomic_path(Path(output)) as staged, staged.open("wb") as stream:
+    with atomic_path(Path(output)) as staged, staged.open("wb") as stream, scratch_file() as scratch:
+        numbers = BlockNumbers(scratch)
         stream.write(CSV_HEADER)
-        # Frontier never completes a request that shares a partial block, so each gets an id of its own.
-        for row, ids, shared in _numbered(bundle, entry, lambda row: full_blocks(row, size), size, progress):
-            # Without brackets, a column of single ids is read as numbers and crashes it.
-            cell = str(ids).replace(", ", "|")
+        for row in _rows(bundle, entry, redact, progress):
+            labels, known = packed_ids(row.identities[: row.input_length // size]), numbers.count
+            # Frontier never completes a request that shares a partial block, so each gets a label of its own.
+            if row.input_length % size:
+                labels += (-row.line).to_bytes(LABEL_BYTES, signed=True)
+            # Without brackets, Frontier reads a column of single ids as numbers and crashes.
+            cell = f"[{join_numbers(numbers.number(labels))}]"
             if len(cell) > FRONTIER_MAX_CELL:
                 raise InputError(
-                    f"{bundle.path(bundle.public, entry)}, line {row.line}: the ids of {row.input_length} tokens take"
+                    f"{bundle.public_file(entry)}, line {row.line}: the ids of {row.input_length} tokens take"
                     f" {len(cell)} characters, and Frontier reads at most {FRONTIER_MAX_CELL}; make the bundle with"
                     " a smaller --max-model-len or a larger --runtime-block-size"
                 )
             stream.write(Request(0, row.arrival, row.input_length, row.output_length, row.session_id, cell).csv_line())
             totals.append(row.input_length + row.output_length)
-            all_blocks += block_count(totals[-1], size) - shared
+            all_blocks += numbers.count - known + block_count(totals[-1], size) - len(row.identities)
             empty += not row.input_length
-    longest = max(totals, default=0)
-    warnings = [f"{counted(empty, 'request')} with an empty prompt, which a simulator may not run"] * bool(empty)
+    longest, warnings = max(totals, default=0), []
+    if empty:
+        warnings.append(f"{counted(empty, 'request')} with an empty prompt, which a simulator may not run")
     if clipped := sum(total > FRONTIER_MAX_TOKENS for total in totals):
         warnings.append(
             f"set Frontier's max_tokens to {longest} or more: "
@@ -80,52 +100,46 @@ def export_mooncake(
     *,
     sampling_u_max: float | None = None,
     block_size: int = _MOONCAKE.block_size,
+    redact: bool = True,
     progress: Progress = no_progress,
 ) -> None:
-    """Write Mooncake's JSON Lines from one threshold (the largest by default)."""
+    """Write one threshold of the bundle in `folder` to `output`, as Mooncake's JSON Lines.
+
+    `block_size` is the number of tokens for each id, a multiple of the bundle's block size. The other arguments and
+    the errors are those of `write_frontier`.
+    """
     bundle = _exportable(folder, Path(output), Format.MOONCAKE)
     if block_size <= 0 or block_size % bundle.block_size:
         wanted = f"a positive multiple of the bundle's block size ({bundle.block_size})"
         raise UsageError(f"--block-size must be {wanted}, not {block_size}")
     step = block_size // bundle.block_size
-
-    def lasts(row: PublicRow) -> list[int]:
-        """An identity stands for the whole prefix, so the last one in a larger block names that block."""
-        return row.identities[:-1][step - 1 :: step] + row.identities[-1:]
-
-    with atomic_path(Path(output)) as staged, staged.open("w", encoding="utf-8", newline="") as stream:
-        for row, ids, _ in _numbered(bundle, bundle.threshold(sampling_u_max), lasts, block_size, progress):
+    with atomic_path(Path(output)) as staged, staged.open("wb") as stream, scratch_file() as scratch:
+        numbers = BlockNumbers(scratch)
+        for row in _rows(bundle, bundle.threshold(sampling_u_max), redact, progress):
+            # An id stands for the whole prefix, so the last id within a larger block identifies that block.
+            labels = packed_ids(row.identities[:-1][step - 1 :: step] + row.identities[-1:])
             request = {
                 "timestamp": round(Fraction(row.arrival) * _MOONCAKE.ticks_per_second),
                 "input_length": row.input_length,
                 "output_length": row.output_length,
-                "hash_ids": ids,
+                "hash_ids": [number for run in numbers.number(labels) for number in run],
             }
-            stream.write(json.dumps(request) + "\n")
+            stream.write(json.dumps(request).encode() + b"\n")
 
 
-def _numbered(
-    bundle: Bundle, entry: dict[str, Any], blocks_of: Callable[[PublicRow], list[int]], size: int, progress: Progress
-) -> Iterator[tuple[Timed, list[int], int]]:
-    """Each request, its blocks of `size` as serial numbers by first use, and how many of them came before."""
-    held: list[array[int]] = []
-    total = 0
-    for request, taken in timeline(bundle, entry, blocks_of, progress):
-        numbers = array("I")
-        for holder, count in taken:
-            numbers += held[holder][:count]
-            del held[holder][:count]
-        shared, new = len(numbers), block_count(request.input_length, size) - len(numbers)
-        ids = [*numbers, *range(total, total + new)]
-        held.append(array("I", ids))
-        total += new
-        yield request, ids, shared
+def _rows(bundle: Bundle, entry: dict[str, Any], redact: bool, progress: Progress) -> Iterator[PublicRow]:
+    """The rows in order of time. With `redact`, sessions are serial numbers and dates are offsets from the first."""
+    sessions, origin = SerialNumbers(), None
+    with progress("Exporting", entry["selected_requests"]) as advance:
+        for row in Bundle(bundle.public).in_time_order(entry):
+            if origin is None:
+                origin = time_origin(row.arrival)
+            yield row._replace(arrival=row.arrival - origin, session_id=sessions[row.session_id]) if redact else row
+            advance(1)
 
 
 def _exportable(folder: str | Path, output: Path, file_format: Format) -> Bundle:
     bundle = Bundle(folder)
     bundle.require_pass()
-    halves = filter(None, (bundle.public, bundle.private))
-    own = [bundle.manifest_path, *(bundle.path(half, entry) for half in halves for entry in bundle.thresholds)]
-    check_outputs({file_format: output}, own)
+    check_outputs({file_format: output}, bundle.files())
     return bundle

@@ -45,7 +45,7 @@ class Clock:
         if self._count >= FEWEST_REQUESTS and span and not SLOWEST_RATE <= self._count / span <= FASTEST_RATE:
             oddity = f"{self._count} requests arrive in {span:g} s, which is {self._count / span:.4g} a second"
         elif self._count and self._first > _FAR_FUTURE:
-            oddity = f"the first request arrives after {self._first:g} s, thousands of years"
+            oddity = "the first request arrives after thousands of years"
         else:
             return []
         unit = next(name for name, ticks in TICKS_PER_SECOND.items() if ticks == self._ticks)

@@ -15,12 +15,12 @@ from servecheck.reference.trace.ingest.clock import TICKS_PER_SECOND, Clock
 from servecheck.reference.trace.ingest.preparing import TOKEN_IDENTITY, tokenised, tokenizer_facts
 from servecheck.reference.trace.ingest.source import Eligibility, NamedSessions, Row, SourceFile
 from servecheck.reference.trace.ingest.source_ids import SourceIds
-from servecheck.reference.trace.ingest.spool import Pending, Spool, spool_in
+from servecheck.reference.trace.ingest.spool import Pending, Spool
 from servecheck.reference.trace.ingest.tokenising import encoder_for, load_tokenizer
 from servecheck.reference.trace.ingest.writing import BundleWriter, check_options
 from servecheck.reference.trace.store.checks import ContractChecks
-from servecheck.reference.trace.store.identity import TOKEN_BYTES, Chain, block_head
-from servecheck.reference.trace.store.records import PRIVATE, PUBLIC, block_count, ordered_thresholds
+from servecheck.reference.trace.store.identity import TOKEN_BYTES, Chain, Span, block_head
+from servecheck.reference.trace.store.records import block_count, ordered_thresholds
 from servecheck.reference.trace.store.staging import staging
 from servecheck.spec.trace import layouts
 
@@ -53,7 +53,7 @@ class ImportOptions:
     runtime_block_size: int = layouts.DEFAULT_RUNTIME_BLOCK_SIZE
     window_seconds: float | None = None
     """None stands for the time from the first arrival to the last."""
-    redact: bool = False
+    redact: bool = True
     time_unit: str | None = None
     """None stands for the format's own."""
     model: str | Path | None = None
@@ -79,10 +79,12 @@ def import_trace(
     check_options(form.block_size, options.runtime_block_size, options.max_model_len, options.window_seconds)
     # The manifest of a bundle with prompts always states a limit.
     source, limit = SourceFile(Path(trace)), options.max_model_len or (MAX_LENGTH if has_text else None)
-    with staging(Path(output_root)) as stage, spool_in(stage.folder(PRIVATE if has_text else PUBLIC)) as spool:
-        writer = BundleWriter(stage, thresholds, options.served_model_name if has_text else None, options.redact)
+    with staging(Path(output_root), source.path, has_text) as stage:
+        spool = Spool(stage.scratch_file())
+        writer = BundleWriter(stage, thresholds, options.served_model_name, options.redact)
         importer = (_PromptImporter if has_text else _IdImporter)(form, options, Eligibility(limit), spool, writer)
         importer.read(source.rows(progress))
+        writer.earliest = spool.earliest
         particulars = importer.write(progress)
         particulars["source"] |= {"format": trace_format, "seed": options.seed, "warnings": importer.warnings}
         particulars["block_contract"] |= {
@@ -137,9 +139,10 @@ class _Importer:
     def _pending(self, row: Row, index: int, chat_id: int) -> Pending | None:
         raise NotImplementedError
 
-    def _add(self, row: Pending, identities: str) -> None:
+    def _add(self, row: Pending, span: Span) -> None:
         session = self._roots.get(row.chat_id, row.chat_id)
-        self._writer.add(row.request(session, identities), _sampling_u(self._options.seed, session), row.prompt)
+        sampling_u = _sampling_u(self._options.seed, session)
+        self._writer.add(row.request(session, span.decimal), span.digests, sampling_u, row.prompt)
 
 
 class _IdImporter(_Importer):
@@ -200,7 +203,10 @@ class _PromptImporter(_Importer):
                 if row.input_length not in (_NOT_STATED, length):
                     misstated.append(row.line)
                 if self.eligibility.admits(length, row.output_length):
-                    identities = "|".join([span.decimal for span in hashes.spans(tokens, row.line)])
+                    spans = hashes.spans(tokens, row.line)
+                    identities = Span(
+                        b"".join(each.digests for each in spans), "|".join(each.decimal for each in spans)
+                    )
                     self._add(row._replace(input_length=length), identities)
                 advance(1)
         if misstated:
@@ -209,7 +215,7 @@ class _PromptImporter(_Importer):
                 f" {misstated[0]}; the bundle has the tokenizer's count, so check --model and the chat markers"
             )
         contract = {"identity": TOKEN_IDENTITY, **ContractChecks().conclude(hashes.ledger.audit())}
-        return tokenizer_facts(tokenizer, model, self._writer) | {"block_contract": contract}
+        return tokenizer_facts(tokenizer, model) | {"block_contract": contract}
 
 
 def _sampling_u(seed: int, session: int) -> float:
@@ -217,7 +223,7 @@ def _sampling_u(seed: int, session: int) -> float:
     return ((int.from_bytes(hashlib.sha256(f"{seed}:{session}".encode()).digest()[:8]) >> 11) + 1) / 2**53
 
 
-def _identities(hashes: Chain, row: Pending, source_size: int, size: int) -> str:
+def _identities(hashes: Chain, row: Pending, source_size: int, size: int) -> Span:
     """Chains ids that may depend on content alone, with the source id standing in for a block's tokens."""
     (full, rest), head = divmod(row.input_length, size), block_head(size)
     each = (repeat(b"%b%d" % (head, source_id), min(source_size // size, full)) for source_id in row.hash_ids)
@@ -226,4 +232,4 @@ def _identities(hashes: Chain, row: Pending, source_size: int, size: int) -> str
         blocks.append(b"%b%d" % (block_head(rest), row.hash_ids[-1]))
     span = hashes.link(layouts.IMPORT_ROOT, blocks)
     hashes.ledger.close_line(row.line)
-    return span.decimal
+    return span

@@ -9,12 +9,12 @@ from typing import Any
 from servecheck.reference.errors import UsageError
 from servecheck.reference.progress import Progress, no_progress
 from servecheck.reference.trace.ingest.source import Eligibility, Row, Sessions, SourceFile
-from servecheck.reference.trace.ingest.spool import Pending, Spool, spool_in
+from servecheck.reference.trace.ingest.spool import Pending, Spool
 from servecheck.reference.trace.ingest.tokenising import Encoder, encoder_for, load_tokenizer
 from servecheck.reference.trace.ingest.writing import BundleWriter, check_options
 from servecheck.reference.trace.store.checks import ContractChecks
 from servecheck.reference.trace.store.identity import TOKEN_BYTES, Chain
-from servecheck.reference.trace.store.records import PRIVATE, ordered_thresholds
+from servecheck.reference.trace.store.records import ordered_thresholds
 from servecheck.reference.trace.store.staging import staging
 from servecheck.spec.trace import layouts
 
@@ -32,9 +32,10 @@ class PrepareOptions:
     source_block_size: int = layouts.DEFAULT_SOURCE_BLOCK_SIZE
     runtime_block_size: int = layouts.DEFAULT_RUNTIME_BLOCK_SIZE
     batch_size: int = layouts.DEFAULT_BATCH_SIZE
-    window_seconds: float = layouts.DEFAULT_WINDOW_SECONDS
+    window_seconds: float | None = None
+    """None stands for the time from the first arrival to the last, or for 600 if `redact` is off."""
     trust_remote_code: bool = False
-    redact: bool = False
+    redact: bool = True
 
 
 def prepare(
@@ -55,9 +56,11 @@ def prepare(
     if options.batch_size <= 0:
         raise UsageError(f"--batch-size must be positive, not {options.batch_size}")
     source, eligibility = SourceFile(Path(trace)), Eligibility(options.max_model_len)
-    with staging(Path(output_root)) as stage, spool_in(stage.folder(PRIVATE)) as spool:
+    with staging(Path(output_root), source.path, has_prompts=True) as stage:
+        spool = Spool(stage.scratch_file())
         writer = BundleWriter(stage, thresholds, options.served_model_name, options.redact)
         roots = _read(source.rows(progress), eligibility, spool)
+        writer.earliest = spool.earliest
         tokenizer = load_tokenizer(model, options.trust_remote_code)
         chain, checks = Chain(options.source_block_size, options.runtime_block_size), ContractChecks()
         with progress("Tokenising", len(spool)) as advance:
@@ -65,9 +68,9 @@ def prepare(
                 spans = chain.spans(tokens, row.line)
                 checks.check(row.line, row.input_length, row.hash_ids, len(tokens) // TOKEN_BYTES, spans)
                 request = row.request(roots[row.chat_id], "|".join([span.decimal for span in spans]))
-                writer.add(request, row.sampling_u, row.prompt)
+                writer.add(request, b"".join([span.digests for span in spans]), row.sampling_u, row.prompt)
                 advance(1)
-        particulars = tokenizer_facts(tokenizer, model, writer) | {
+        particulars = tokenizer_facts(tokenizer, model) | {
             "block_contract": {
                 "source_block_size": options.source_block_size,
                 "runtime_block_size": options.runtime_block_size,
@@ -75,14 +78,15 @@ def prepare(
                 **checks.conclude(chain.ledger.audit()),
             },
         }
-        return writer.commit(source, eligibility, options.window_seconds, particulars)
+        window = options.window_seconds or (None if options.redact else layouts.DEFAULT_WINDOW_SECONDS)
+        return writer.commit(source, eligibility, window, particulars)
 
 
-def tokenizer_facts(tokenizer: Any, model: str | Path, writer: BundleWriter) -> dict[str, dict[str, Any]]:
+def tokenizer_facts(tokenizer: Any, model: str | Path) -> dict[str, dict[str, Any]]:
     """For the manifest."""
     return {
         "execution": {"transformers": version("transformers"), "tokenizer": type(tokenizer).__name__},
-        "source": {"model": writer.shown_path(Path(model)) if Path(model).is_dir() else str(model)},
+        "source": {"model": str(Path(model).resolve()) if Path(model).is_dir() else str(model)},
     }
 
 

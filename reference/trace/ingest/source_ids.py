@@ -2,7 +2,7 @@
 
 from itertools import repeat
 
-from servecheck.reference.text import counted, printable
+from servecheck.reference.text import counted
 from servecheck.reference.trace.store.ledger import Ledger
 from servecheck.spec.trace.layouts import IDENTITY_BYTES
 
@@ -36,11 +36,11 @@ class SourceIds:
     def warnings(self) -> list[str]:
         if not self._two_sizes:
             return []
-        first = sorted((sorted([self._short[each], other]), each) for each, other in self._two_sizes.items())
+        first = sorted(sorted([self._short[each], other]) for each, other in self._two_sizes.items())
+        # The warning goes into the public manifest, so it names lines and not the ids, which may be hashes of text.
         named = "; ".join(
-            f"id {printable(str(each), 40)} has "
-            + " and ".join(f"{counted(size, 'token')} in line {line}" for line, size in places)
-            for places, each in first[:MAX_NAMED_IDS]
+            "one has " + " and ".join(f"{counted(size, 'token')} in line {line}" for line, size in places)
+            for places in first[:MAX_NAMED_IDS]
         )
         return [
             f"hash_ids has {counted(len(first), 'id')} at two sizes ({named}). The shorter block is taken as the start"

@@ -1,10 +1,8 @@
 """Rows wait on disk between the pass that checks them all and the pass that writes them."""
 
-import contextlib
+import math
 import pickle
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 from typing import IO, NamedTuple
 
 from servecheck.reference.trace.store.records import Request
@@ -30,10 +28,11 @@ class Pending(NamedTuple):
 class Spool:
     def __init__(self, file: IO[bytes]) -> None:
         self._file, self._count = file, 0
+        self.earliest = math.inf
 
     def append(self, row: Pending) -> None:
         pickle.dump(tuple(row), self._file)
-        self._count += 1
+        self._count, self.earliest = self._count + 1, min(self.earliest, row.arrival)
 
     def __len__(self) -> int:
         return self._count
@@ -41,10 +40,3 @@ class Spool:
     def __iter__(self) -> Iterator[Pending]:
         self._file.seek(0)
         return (Pending(*pickle.load(self._file)) for _ in range(self._count))
-
-
-@contextlib.contextmanager
-def spool_in(folder: Path) -> Iterator[Spool]:
-    """The file has no name, so nobody else can write to it, and a killed run leaves nothing of it."""
-    with tempfile.TemporaryFile(dir=folder) as file:
-        yield Spool(file)

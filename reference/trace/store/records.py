@@ -9,6 +9,12 @@ from servecheck.reference.errors import UsageError
 
 PUBLIC, PRIVATE = "public", "private"
 MANIFEST = PurePosixPath(PUBLIC, "manifest.json")
+PRIVATE_MANIFEST = PurePosixPath(PRIVATE, MANIFEST.name)
+MAX_MANIFEST_BYTES = 2 << 20
+PREPARED_SCHEMA, IMPORTED_SCHEMA = "qwen30-exact-trace-block16-v1", "servecheck-imported-trace-v1"
+PRIVATE_DIGESTS = "real_requests_private_sha256", "row_vector_sha256"
+"""The keys of a threshold's entry that are computed from its prompts."""
+DELAYS, DELAYS_HEADER = "delays.csv", b"line,after_line,delay_seconds\n"
 FILE_NAMES = {PUBLIC: "frontier.csv", PRIVATE: "real_requests.jsonl"}
 CSV_HEADER = b"arrived_at,num_prefill_tokens,num_decode_tokens,session_id,block_hash_ids\n"
 

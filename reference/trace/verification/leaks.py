@@ -1,18 +1,20 @@
 """Searches everything under `public/` for prompt text."""
 
+import html
 import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from servecheck.reference.trace.store.bundle import Fault
+from servecheck.reference.trace.store.bundle import BrokenRule
 
 RULE = "privacy.no-public-text"
 WINDOW = 32
 SHORTEST = 16
 MAX_CHARACTERS = 2 << 20
 _NUMBERS = re.compile(rb"[0-9|,.\[\]\"\s-]{256,}")
+_BASE64 = re.compile(r"(?:[A-Za-z0-9+/]{60,}+\r?\n){2,}|[A-Za-z0-9+/]{120,}")
 _JSON_ESCAPES = re.compile(r'(?:\\(?:u[0-9a-fA-F]{4}|["\\/bfnrt]))+')
 _PHRASE_ENDS = re.compile(r'[\n"]')
 _PROMPT_FIELD = re.compile(r'"prompt"\s*:\s*"')
@@ -22,6 +24,10 @@ _DESCRIPTIVE_KEYS = {
 }
 
 
+class _CannotSearch(Exception):
+    """The message says what kind of file it is."""
+
+
 class LeakSearch:
     """Finds any excerpt of 2 * WINDOW - 1 characters, and any whole prompt of SHORTEST or more.
 
@@ -29,7 +35,7 @@ class LeakSearch:
     """
 
     def __init__(self) -> None:
-        self.found: dict[Path, Fault] = {}
+        self.found: dict[Path, BrokenRule] = {}
         self._texts: list[tuple[Path, str]] = []
         self._windows: dict[str, Path] = {}
         self._phrases: dict[str, Path] = {}
@@ -37,30 +43,57 @@ class LeakSearch:
 
     def add_manifest(self, path: Path, manifest: Any) -> None:
         if _PROMPT_FIELD.search(json.dumps(manifest)):
-            self.found[path] = Fault(RULE, path, "no prompt text", "a prompt field")
+            self.found[path] = BrokenRule(RULE, path, "no prompt text", "a prompt field")
         for key, text in _strings("", manifest):
             # A prompt that is just a word of a path, a name or a description is no leak.
             self._add(path, text, whole_prompts=key not in _DESCRIPTIVE_KEYS)
 
     def add_file(self, path: Path) -> None:
-        """A file that is no part of the bundle. Long runs of numbers, as in an export, are passed over."""
-        if path.is_dir():
-            raise Fault(RULE, path, "files that can be searched for prompts", "a link to a folder; move it away")
+        """Include a file that is not part of the bundle. A file that cannot be searched breaks the rule."""
+        self._add(path, path.name, whole_prompts=True)
+        try:
+            text = self._read(path)
+        except OSError as error:
+            self.add_unreadable(error)
+        except _CannotSearch as error:
+            self._cannot_search(path, str(error))
+        else:
+            self._add_text(path, text)
+
+    def add_unreadable(self, error: OSError) -> None:
+        self._cannot_search(Path(error.filename), f"one that cannot be read ({error.strerror})")
+
+    def _cannot_search(self, path: Path, what: str) -> None:
+        self.found[path] = BrokenRule(
+            RULE, path, "only files that can be searched for prompts", f"{what}; move it away"
+        )
+
+    def _read(self, path: Path) -> str:
+        """The file's text, without long runs of numbers such as those of an export."""
+        if not path.is_file():
+            raise _CannotSearch("a link to a folder" if path.is_dir() else "a broken link, a pipe or a device")
         data = b""
-        if path.is_file():
-            with path.open("rb") as stream:
-                while len(data) <= MAX_CHARACTERS and (chunk := stream.read(16 << 20)):
-                    data += _NUMBERS.sub(b" ", chunk)
-        text = data.decode(errors="replace")
-        if _PROMPT_FIELD.search(text):
-            self.found[path] = Fault(RULE, path, "no prompt text", "a prompt field")
-            data, text = b"", ""  # its name is still to be searched
-        self._phrases.update(dict.fromkeys(filter(None, map(str.strip, _PHRASE_ENDS.split(text))), path))
-        for variant in {path.name, text, _JSON_ESCAPES.sub(_unescape, text), text.replace('""', '"')}:
-            self._add(path, variant, whole_prompts=True)
+        with path.open("rb") as stream:
+            while chunk := stream.read(16 << 20):
+                data += _NUMBERS.sub(b" ", chunk)
+                if self._characters + len(data) > MAX_CHARACTERS:
+                    raise _CannotSearch(f"more than {MAX_CHARACTERS >> 20} MiB of text that is not part of the bundle")
         self._characters += len(data)
-        if self._characters > MAX_CHARACTERS:
-            raise Fault(RULE, path, f"at most {MAX_CHARACTERS >> 20} MiB of other files", "more; move them away")
+        text = data.decode(errors="replace")
+        if b"\0" in data or text.encode() != data:
+            raise _CannotSearch("a file that is not UTF-8 text, such as an archive or a picture")
+        if any(run != run.lower() and run != run.upper() for run in _BASE64.findall(text)):
+            raise _CannotSearch("a file with data in Base64")
+        return text
+
+    def _add_text(self, path: Path, text: str) -> None:
+        if _PROMPT_FIELD.search(text):
+            self.found[path] = BrokenRule(RULE, path, "no prompt text", "a prompt field")
+            return
+        self._phrases.update(dict.fromkeys(filter(None, map(str.strip, _PHRASE_ENDS.split(text))), path))
+        # The text may be plain, escaped as in JSON, quoted as in CSV, or escaped as in HTML.
+        for variant in {text, _JSON_ESCAPES.sub(_unescape, text), text.replace('""', '"'), html.unescape(text)}:
+            self._add(path, variant, whole_prompts=True)
 
     def _add(self, path: Path, text: str, whole_prompts: bool) -> None:
         if whole_prompts:
@@ -80,7 +113,7 @@ class LeakSearch:
             in_name = any(path.name[at : at + SHORTEST] in prompt for at in range(len(path.name) - SHORTEST + 1))
             if in_name or path not in self.found:
                 where = f"{path.parent}, a file's name" if in_name else path
-                self.found[path] = Fault(RULE, where, "no prompt text", f"text of the prompt in {place}")
+                self.found[path] = BrokenRule(RULE, where, "no prompt text", f"text of the prompt in {place}")
 
 
 def _unescape(escapes: re.Match[str]) -> str:

@@ -12,17 +12,22 @@ from typing import Annotated, Any
 import typer
 
 from servecheck.commands.common import option
+from servecheck.commands.trace.options import Redact
 from servecheck.reference import trace as library
 from servecheck.reference.errors import InputError
-from servecheck.reference.text import counted
 from servecheck.reference.trace import PrepareOptions
+from servecheck.reference.trace.ingest.writing import describe_dropped
 from servecheck.reference.trace.store.checks import MEANINGS
 from servecheck.terminal import complain, progress, warn
+
+_DECADE_SECONDS = 10 * 365 * 86_400
 
 Trace = Annotated[Path, option("FILE", "JSON Lines, gzipped or not; a pipe will do.")]
 OutputRoot = Annotated[Path, option("DIR", "The bundle's folder. A bundle that is there is replaced.")]
 RuntimeBlockSize = Annotated[int, option("TOKENS", "The server's block size.")]
-Redact = Annotated[bool, typer.Option("--redact", help="Keep the host's name and absolute paths out of the manifest.")]
+WindowSeconds = Annotated[
+    float | None, option("S", "Divide by this time to get request_rate.  [default: first arrival to last]")
+]
 ServedModelName = Annotated[str, option("NAME", "The requests' model.")]
 TrustRemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run the tokenizer's code.")]
 
@@ -43,9 +48,9 @@ def prepare(
     source_block_size: Annotated[int, option("TOKENS", "That of hash_ids.")] = PrepareOptions.source_block_size,
     runtime_block_size: RuntimeBlockSize = PrepareOptions.runtime_block_size,
     batch_size: Annotated[int, option("ROWS", "How many to tokenise at once.")] = PrepareOptions.batch_size,
-    window_seconds: Annotated[float, option("S", "request_rate is per this time.")] = PrepareOptions.window_seconds,
+    window_seconds: WindowSeconds = None,
     trust_remote_code: TrustRemoteCode = False,
-    redact: Redact = False,
+    redact: Redact = True,
 ) -> None:
     """Make a bundle from a trace with prompts: a public CSV, private requests and a manifest."""
     options = PrepareOptions(
@@ -86,10 +91,8 @@ def import_(
     max_model_len: Annotated[int | None, option("TOKENS", "Drop longer requests.  [default: none]")] = None,
     source_block_size: Annotated[int | None, option("TOKENS", "That of hash_ids.  [default: the format's]")] = None,
     runtime_block_size: RuntimeBlockSize = PrepareOptions.runtime_block_size,
-    window_seconds: Annotated[
-        float | None, option("S", "request_rate is per this time.  [default: the arrivals' span]")
-    ] = None,
-    redact: Redact = False,
+    window_seconds: WindowSeconds = None,
+    redact: Redact = True,
     time_unit: Annotated[str | None, option("s|ms|us|ns", "That of timestamp.  [default: the format's]")] = None,
     model: Annotated[str | None, option("DIR|NAME", "For prompts: a tokenizer's folder, or its name on a hub.")] = None,
     served_model_name: ServedModelName = PrepareOptions.served_model_name,
@@ -116,10 +119,14 @@ def _conclude(trace: Path, manifest: dict[str, Any]) -> None:
     source, contract = manifest["source"], manifest["block_contract"]
     for warning in source.get("warnings", ()):
         warn(f"{trace}: {warning}")
-    if dropped := source["requests"] - source["eligible_requests"]:
-        reasons = "{too_long} too long, {no_output} without output".format_map(source["dropped_requests"])
-        warn(f"dropped {dropped} of {counted(source['requests'], 'row')}: {reasons}")
-    if (span := source["arrival_span_seconds"]) > (window := source["window_seconds"]):
+    if source["eligible_requests"] < source["requests"]:
+        warn(describe_dropped(source["dropped_requests"], source["requests"]))
+    for entry in manifest["thresholds"]:
+        if not entry["selected_requests"]:
+            warn(f"--sampling-u-max {entry['sampling_u_max']:g} selects no request")
+    if source["arrival_span_seconds"] > _DECADE_SECONDS:
+        warn(f"{trace}: arrivals are decades apart; if only some times are dates, the public half shows them")
+    elif (span := source["arrival_span_seconds"]) > (window := source["window_seconds"]):
         warn(f"arrivals span {span:g} s, but request_rate is per a window of {window:g} s; set --window-seconds")
     summary = {"status": manifest["status"], "failures": contract["failures"], "thresholds": manifest["thresholds"]}
     print(json.dumps(summary, sort_keys=True))

@@ -7,12 +7,19 @@ from typing import Annotated
 import typer
 
 from servecheck.commands.common import option
-from servecheck.reference.trace.store.records import FILE_NAMES, MANIFEST
+from servecheck.reference.trace.store.records import DELAYS, FILE_NAMES, MANIFEST
 
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A bundle, or its public half.")]
+Redact = Annotated[
+    bool,
+    typer.Option(
+        "--redact/--no-redact",
+        help="Keep hashes of prompts, the log's own ids, dates, the host's name and paths out of what can be shared.",
+    ),
+]
 OneThreshold = Annotated[float | None, option("U", "Which threshold to read.  [default: the largest]")]
 
 
 def bundle_files(folder: Path) -> Iterator[Path]:
     """The files that no report may replace."""
-    return (path for name in (MANIFEST.name, *FILE_NAMES.values()) for path in folder.rglob(name))
+    return (path for name in (MANIFEST.name, DELAYS, *FILE_NAMES.values()) for path in folder.rglob(name))

@@ -25,6 +25,12 @@ _OWN_CODE = "[exec(p.read_text().split('\\n')[1]) for p in folder.glob('*.py')];
 _LAST_WINS = "(by_id.get(source_id, blocks), by_id.update({source_id: blocks}))[0]"
 _REMOVAL = '    (root / "public" / "manifest.json").unlink(missing_ok=True)\n'
 _STALE = 'root.glob("public/u*/frontier.csv")'
+_KEY = "KEY = os.urandom(16)"
+_KEYED = 'int.from_bytes(hmac.digest(KEY, str(value).encode(), "sha256"))'
+_SHUFFLED = (
+    "globals().setdefault('SEEN', {}).get(value) or SEEN.setdefault(value, (globals().get('POOL') or globals()"
+    ".setdefault('POOL', __import__('random').sample(range(1, 1000), 999))).pop())"
+)
 _STATUS = 'return int(status == "fail")'
 
 _BY_RULE = {
@@ -40,6 +46,7 @@ _BY_RULE = {
     },
     "command.remote-code": {"runs-code": ("return tokenizer", _OWN_CODE)},
     "command.window": {"ignores-window": ("1 / args.window_seconds", "1 / 600")},
+    "command.no-redact": {"always-redacts": ('"store_false", dest', '"store_true", dest')},
     "command.extra-options": {"other-flag": ('"--redact", action', '"--hide", dest="redact", action')},
     "command.summary": {"silent": ('print(json.dumps({"status"', 'str(json.dumps({"status"')},
     "input.fields": {
@@ -52,6 +59,7 @@ _BY_RULE = {
         "cycle": ('refuse("cycle")', "break"),
     },
     "input.not-empty": {"empty": ('refuse("empty")', "pass")},
+    "input.nothing-eligible": {"empty-bundle": ('refuse("all dropped")', "pass")},
     "input.saved-forms": {
         "keeps-bom": ('"utf-8-sig"', '"utf-8"'),
         "counts-blank-lines": ('"index": len(rows)', '"index": number - 1'),
@@ -105,7 +113,12 @@ _BY_RULE = {
     },
     "checks.names-lines": {"no-lines": ('"offenders": offenders,', "")},
     "files.layout": {"short-names": (":.12g}", ":.11g}")},
-    "files.frontier": {"nine-decimals": ("{time:.12f}", "{time:.9f}000")},
+    "files.frontier": {
+        "one-session": ("-len(sessions)", "0"),
+        "colliding-public-ids": (_KEYED, _KEYED + " % 251"),
+        "fresh-id-each-time": ("hmac.digest(KEY,", "hmac.digest(os.urandom(8),"),
+        "nine-decimals": ("{offset:.12f}", "{offset:.9f}"),
+    },
     "files.requests": {
         "raw-unicode": ('separators=(",", ":")', 'separators=(",", ":"), ensure_ascii=False'),
         "whole-times": ('float(row["timestamp"]), row', 'row["timestamp"], row'),
@@ -116,7 +129,41 @@ _BY_RULE = {
     "manifest.absolute-paths": {"as-given": ("str(path.absolute())", "str(path)")},
     "manifest.dropped": {"uncounted": ('"dropped_requests"', '"skipped"')},
     "privacy.no-public-text": {"sample": ('"privacy": "",', '"privacy": "", "sample": rows[0]["prompt"][:16],')},
-    "privacy.permissions": {"open-file": ("0o600", "0o640"), "open-folder": ("0o700", "0o755")},
+    "privacy.opaque-ids": {
+        "plain-identities": (_KEYED, "value"),
+        "truncated-identities": (_KEYED, "value % 2**40"),
+        "hashed-again": (_KEYED, "int(hashlib.md5(str(value).encode()).hexdigest(), 16)"),
+        "fixed-key": (_KEY, 'KEY = b"built in"'),
+        "key-from-the-path": (_KEY, "KEY = ' '.join(sys.argv).encode()"),
+        "key-from-the-trace": (
+            "    data = gzip",
+            "    globals()['KEY'] = hashlib.sha256(data).digest()\n    data = gzip",
+        ),
+        "published-salt": ('"privacy": "",', '"privacy": "", "salt": KEY[::-1].hex(),'),
+        "published-as-run-id": ('"privacy": "",', '"privacy": "", "run": KEY.hex(),'),
+        "random-xor-mask": (_KEYED, "value ^ int.from_bytes(KEY)"),
+        "random-offset": (_KEYED, "(value + int.from_bytes(KEY)) % 2**128"),
+        "hashed-last-block": (
+            "for each in ids]",
+            "for each in ids[: row['input_length'] // args.runtime_block_size]]"
+            " + [each % 2**64 for each in ids[row['input_length'] // args.runtime_block_size :]]",
+        ),
+        "rank-of-the-hash": (
+            "[public_id(each) for each in ids]",
+            "[sum(other < each for other in {i for r in selected[:200] for i in r['ids']}) for each in ids]",
+        ),
+        "hashed-sessions": ("-len(sessions)", "ids[-1] % 2**60 if ids else 0"),
+        "identities-in-the-manifest": (
+            '"privacy": "",',
+            '"privacy": "", "first": [f"{i:032x}" for i in eligible[0]["ids"]],',
+        ),
+    },
+    "privacy.no-private-digests": {
+        "trace-digest": ('del manifest["source"]["trace_sha256"]', "pass"),
+        "row-vector-digest": (' = entry["row_vector_sha256"] = None', " = None"),
+    },
+    "privacy.anonymous": {"dates": ("time - start", "time"), "chat-ids": ("-len(sessions)", "session")},
+    "privacy.permissions": {"open-file": ("(requests), 0o600", "(requests), 0o640"), "open-folder": ("0o700", "0o755")},
     "privacy.redact": {"keeps-host": ("None if args.redact else os", "os")},
     "privacy.quiet": {
         "debug-print": ("    find_sessions(rows)\n", "    find_sessions(rows)\n    print(ascii(rows))\n")
@@ -125,5 +172,11 @@ _BY_RULE = {
     "replace.never-stale": {"keeps-old-manifest": (_REMOVAL, "")},
     "replace.keeps-others": {"empties-folders": (_STALE, 'root.glob("public/u*/*")')},
     "replace.removes-stale": {"keeps-stale": (_STALE, "()")},
+}
+# Other ways to number blocks that the spec allows.
+LEGAL = {
+    "serial-numbers": Fault("", _KEYED, "globals().setdefault('SEEN', {}).setdefault(value, len(SEEN))"),
+    "shuffled-numbers": Fault("", _KEYED, _SHUFFLED),
+    "short-keyed-hash": Fault("", _KEYED, _KEYED + " % 2**63"),
 }
 FAULTS = {name: Fault(f"trace.{rule}", *edit) for rule, faults in _BY_RULE.items() for name, edit in faults.items()}

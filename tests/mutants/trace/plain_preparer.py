@@ -6,6 +6,7 @@ It reads only tokenizers like that of the vectors, which spares it the seconds t
 import argparse
 import gzip
 import hashlib
+import hmac
 import json
 import math
 import os
@@ -45,7 +46,8 @@ def read_options():
     parser.add_argument("--runtime-block-size", type=int, default=16)
     parser.add_argument("--batch-size", type=int, default=16)
     parser.add_argument("--window-seconds", type=float, default=600)
-    parser.add_argument("--redact", action="store_true")
+    parser.add_argument("--redact", action="store_true", default=True)
+    parser.add_argument("--no-redact", action="store_false", dest="redact")
     args = parser.parse_args()
     args.thresholds = sorted(set(args.sampling_u_max))
     if not all(0 <= each <= 1 for each in args.thresholds):
@@ -139,6 +141,13 @@ def check(eligible, args):
     }
 
 
+KEY = os.urandom(16)
+
+
+def public_id(value):
+    return int.from_bytes(hmac.digest(KEY, str(value).encode(), "sha256"))
+
+
 def compact(value):
     return json.dumps(value, separators=(",", ":")) + "\n"
 
@@ -153,9 +162,14 @@ def write(path, text, mode):
 def write_threshold(threshold, eligible, args, shown):
     selected = [row for row in eligible if row["sampling_u"] <= threshold]
     csv, requests, vector = ["arrived_at,num_prefill_tokens,num_decode_tokens,session_id,block_hash_ids\n"], [], []
+    sessions, start = {}, min((row["timestamp"] for row in selected), default=0)
     for row in selected:
         time, out = float(row["timestamp"]), row["output_length"]
-        csv.append(f"{time:.12f},{row['input_length']},{out},{row['session']},{'|'.join(map(str, row['ids']))}\n")
+        offset, session, ids = time, row["session"], row["ids"]
+        if args.redact:
+            offset, session = time - start, sessions.setdefault(session, -len(sessions))
+            ids = [public_id(each) for each in ids]
+        csv.append(f"{offset:.12f},{row['input_length']},{out},{session},{'|'.join(map(str, ids))}\n")
         values = [row["index"], time, row["input_length"], out, row["session"], row["ids"]]
         keys = ("source_index", "arrived_at", "input_length", "output_length", "session_id", "runtime_block_ids")
         body = {"model": args.served_model_name, "prompt": row["prompt"], "min_tokens": out, "max_tokens": out}
@@ -184,6 +198,8 @@ def main():
     find_sessions(rows)
     with_output = [row for row in rows if row["output_length"] > 0]
     eligible = [row for row in with_output if row["input_length"] + row["output_length"] <= args.max_model_len]
+    if not eligible:
+        refuse("all dropped")
     relations, offenders = check(eligible, args)
     failures = {name: len(lines) for name, lines in offenders.items()}
     status = "fail" if any(failures.values()) else "pass"
@@ -231,6 +247,11 @@ def main():
         "thresholds": thresholds,
         "privacy": "",
     }
+    write(root / "private" / "manifest.json", json.dumps(manifest), 0o600)
+    if args.redact:
+        del manifest["source"]["trace_sha256"]
+        for entry in thresholds:
+            entry["real_requests_private_sha256"] = entry["row_vector_sha256"] = None
     write(root / "public" / "manifest.new", json.dumps(manifest), 0o644)
     (root / "public" / "manifest.new").replace(root / "public" / "manifest.json")
     print(json.dumps({"status": status, "failures": failures, "thresholds": thresholds}, indent=1))
