@@ -10,7 +10,7 @@ from servecheck.reference.findings import Finding, Message
 from servecheck.reference.text import printable
 from servecheck.spec.rules import find_rule
 
-MAX_VALUE = 400
+MAX_VALUE, MAX_COMMAND = 400, 100_000
 WIDTH = 116
 
 
@@ -36,9 +36,14 @@ def offending_message(finding: Finding) -> Message | None:
     return next((message for message in reversed(finding.exchange) if finding.field in dict(message.fields)), None)
 
 
+def message_title(message: Message) -> str:
+    """A title that starts with `$ ` is a command for the user to copy, so it is not shortened like other text."""
+    return printable(message.title, MAX_COMMAND if message.title.startswith("$ ") else MAX_VALUE)
+
+
 def message_lines(message: Message, marked: str) -> Iterator[str]:
     """The title, then the fields, as many to a line as fit. A new part (`entries[1].`) starts a new line."""
-    yield f"    {printable(message.title, MAX_VALUE)}"
+    yield f"    {message_title(message)}"
     line, part = "", ""
     for name, value in message.fields:
         owner, _, short = name.rpartition(".")

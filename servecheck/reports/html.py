@@ -4,7 +4,7 @@ from itertools import groupby
 from pathlib import Path
 
 from servecheck import __version__, spec
-from servecheck.conformance.explain import offending_message, repeat_command
+from servecheck.conformance.explain import message_title, offending_message, repeat_command
 from servecheck.conformance.results import Report, Status
 from servecheck.reference.findings import Message
 from servecheck.reference.text import counted, printable
@@ -42,6 +42,7 @@ def report_html(report: Report) -> str:
         parts=_parts,
         plot_svg=plot_svg,
         cell=cell_text,
+        message_title=message_title,
         offending_message=offending_message,
         repeat_command=repeat_command,
     )
