@@ -1,4 +1,4 @@
-"""What `servecheck bench` adds to the round trips that it measures, against a bare socket loop on the same STEPs."""
+"""What `servecheck bench` adds to the round trips that it measures, compared with a bare socket loop."""
 
 import argparse
 import contextlib

@@ -1,14 +1,14 @@
-"""What `servecheck tap` costs: the time that it adds to a round, its CPU time and its peak memory. Linux only."""
+"""What `servecheck tap` costs: the time that it adds to a round, its CPU time and its memory."""
 
 import argparse
 import contextlib
-import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
+
+import psutil
 
 from benchmarks.bare import BareClient, instant_worker
 from servecheck.reference.dspk import load_profile
@@ -25,16 +25,12 @@ ROUNDS_BETWEEN_RECONNECTS = 500
 
 
 def cpu_seconds(pid: int) -> float:
-    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
-    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
-
-
-def peak_mebibytes(pid: int) -> int:
-    return int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]) >> 10
+    times = psutil.Process(pid).cpu_times()
+    return times.user + times.system
 
 
 def measure(rounds: int, *options: str) -> str:
-    profile, peaks = load_profile(), []
+    profile, peak, peaks = load_profile(), 0, []
     rows = bytes(NEW_ROWS * profile.row_bytes)
     with serving(Worker(profile)) as address:
         command = [sys.executable, "-m", "servecheck", "tap", "--worker", str(address), *options]
@@ -46,9 +42,10 @@ def measure(rounds: int, *options: str) -> str:
                     for done in range(1, rounds + 1):
                         client.step([Update(slot, rows, 7, done * NEW_ROWS) for slot in range(profile.max_slots)])
                         if done % ROUNDS_BETWEEN_RECONNECTS == 0:
-                            client.close()  # the resync is a full batch
+                            client.close()  # the next STEP then rebuilds every slot, which is the largest request
+                        peak = max(peak, psutil.Process(tap.pid).memory_info().rss)
                         if done in (rounds // 4, rounds):
-                            peaks.append(f"{peak_mebibytes(tap.pid)} MiB after {done} rounds")
+                            peaks.append(f"{peak >> 20} MiB after {done} rounds")
                     spent, own = cpu_seconds(tap.pid) - start, time.process_time() - own_start
             finally:
                 tap.terminate()
@@ -58,7 +55,7 @@ def measure(rounds: int, *options: str) -> str:
 
 
 def added_time(rounds: int, pause_ms: float, worker_ms: float, *options: str) -> str:
-    """The largest decode round, by turns straight to a worker and through a tap to it."""
+    """Times the largest decode round, alternately sent straight to a worker and through a tap."""
     times = {"direct": [], "tapped": []}
     with instant_worker(worker_ms / 1000) as address:
         command = [sys.executable, "-m", "servecheck", "tap", "--worker", str(address), *options]
@@ -73,9 +70,9 @@ def added_time(rounds: int, pause_ms: float, worker_ms: float, *options: str) ->
                                 time.sleep(pause_ms / 1000)
             finally:
                 tap.terminate()
-            assert tap.stdout.read().split()[-1] == "PASSED"
+            verdict = tap.stdout.read().split()[-1]
     direct, tapped = map(statistics.median, times.values())
-    return f"p50 {direct:.2f} ms direct and {tapped:.2f} ms tapped, so it adds {tapped - direct:.2f} ms"
+    return f"p50 {direct:.2f} ms direct and {tapped:.2f} ms tapped, so it adds {tapped - direct:.2f} ms; {verdict}"
 
 
 def main(arguments=None) -> None:

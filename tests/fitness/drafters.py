@@ -1,4 +1,4 @@
-"""Deployments of one transformer: honest ones that round in their own ways, and ones that run something else."""
+"""Deployments of one transformer: correct ones that round differently, and ones that compute something else."""
 
 import random
 from functools import partial
@@ -46,7 +46,7 @@ def _cut_off(made, *_):
 
 
 Trusted = TransformerDrafter
-HONEST = {
+CORRECT = {
     "the same": Trusted,
     "rounds alike in every batch": partial(Trusted, follows_batch=False),
     "never rounds twice alike": partial(Trusted, jitter=True),

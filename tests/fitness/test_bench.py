@@ -1,4 +1,4 @@
-"""`servecheck bench`. Its clock is one that the worker moves, so nothing here depends on the machine's speed."""
+"""`servecheck bench`. The clock is a fake that the worker advances, so no test depends on the machine's speed."""
 
 import socket
 import tracemalloc
@@ -49,7 +49,7 @@ def timed(serve, command, clock):
     return run
 
 
-def test_5_ms_pass(timed, tmp_path):
+def test_a_worker_that_takes_5_ms_passes(timed, tmp_path):
     code, report = timed(lambda *_: 5, "--rounds", 2, "--html", tmp_path / "page.html")
     shapes = report["figures"]["shapes"]
     assert (code, DEADLINE in rules_with(report, "passed")) == (0, True)
@@ -60,7 +60,7 @@ def test_5_ms_pass(timed, tmp_path):
     assert (tmp_path / "page.html").read_text().count("<svg") == 3
 
 
-def test_80_ms_fail_without_a_long_wait(timed):
+def test_a_worker_that_takes_80_ms_fails_early(timed):
     code, report = timed(lambda *_: 80)
     assert (code, rules_with(report, "failed"), len(findings(report, DEADLINE))) == (1, {DEADLINE}, 25)
     assert "expected a p99 of at most 50 ms, got 80 ms" in report["out"]
@@ -113,7 +113,7 @@ def test_one_round_in_100_may_be_late(serve, command, clock, late, expected):
 
 
 @pytest.mark.parametrize("scheme", ["tcp", "ofl"])
-def test_the_traffic_is_an_engines(serve, command, clock, scheme):
+def test_the_traffic_has_rollbacks_and_keeps_the_client_rules(serve, command, clock, scheme):
     worker = Recording(TINY, sampled=scheme == "ofl")
     assert command("bench", "--worker", serve(worker, scheme), "--profile", "tiny", "--rounds", 2)[0] == 0
     frames = [codec.decode_frame(each.request) for each in worker.exchanges]
@@ -160,7 +160,7 @@ def test_it_gives_up_on_a_worker_that_answers_no_step(serve, command):
     assert (code, "left 3 requests in a row unanswered" in report["err"]) == (1, True)
 
 
-def test_a_death_in_a_soak_leaves_the_figures_so_far(command, clock):
+def test_a_crash_during_a_soak_leaves_the_figures_so_far(command, clock):
     with Dying(TINY, steps=SETTING_UP + 60) as url:
         code, report = command("bench", "--worker", url, "--profile", "tiny", "--duration", 600)
     assert (code, rules_with(report, "failed")) == (1, {"dspk.frame.survives"})

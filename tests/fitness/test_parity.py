@@ -12,7 +12,7 @@ from servecheck.reference.dspk import codec
 from servecheck.reference.dspk.transport import Address
 from servecheck.reference.dspk.worker import Worker
 from servecheck.spec.dspk.layouts import Op
-from tests.fitness.drafters import FAULTY, FAULTY_WHEN_SAMPLED, HONEST, Trusted, predicting, unsure
+from tests.fitness.drafters import CORRECT, FAULTY, FAULTY_WHEN_SAMPLED, Trusted, predicting, unsure
 from tests.fitness.support import SMALL, TINY, findings
 from tests.fitness.workers import Dying, Recording, WithoutMargins
 from tests.live.support import tapped
@@ -33,9 +33,9 @@ def parity(serve, command, small):
 
 @slow
 @pytest.mark.parametrize("sampled", [False, True])
-@pytest.mark.parametrize("name", HONEST)
-def test_honest_deployments_pass(parity, name, sampled):
-    code, report = parity(HONEST[name], sampled=sampled)
+@pytest.mark.parametrize("name", CORRECT)
+def test_deployments_that_only_round_differently_pass(parity, name, sampled):
+    code, report = parity(CORRECT[name], sampled=sampled)
     assert (code, report["figures"]["agreement"]["skipped"]) == (0, 0), report["out"]
     assert report["figures"]["agreement"]["log10_odds"] < 2
 
@@ -57,20 +57,20 @@ def test_another_model_fails_and_is_located(parity, name, sampled):
 
 
 @slow
-def test_without_margins_the_tokens_tell(parity):
+def test_without_margins_the_tokens_are_compared(parity):
     def next_token(profile):
         drafter = Trusted(profile)
         predict = drafter.predict
         drafter.predict = lambda *given: (made := predict(*given))._replace(ids=made.ids + 1)
         return drafter
 
-    assert parity(HONEST["never rounds twice alike"], "--drafts", 300, kind=WithoutMargins)[0] == 0
+    assert parity(CORRECT["never rounds twice alike"], "--drafts", 300, kind=WithoutMargins)[0] == 0
     code, report = parity(next_token, "--drafts", 300, kind=WithoutMargins)
     assert (code, report["figures"]["agreement"]["differing"]) == (1, ["draft_ids"])
 
 
 def test_other_rounding_passes_with_its_near_ties(parity, tmp_path):
-    code, report = parity(HONEST["never rounds twice alike"], "--drafts", 200, "--html", tmp_path / "page.html")
+    code, report = parity(CORRECT["never rounds twice alike"], "--drafts", 200, "--html", tmp_path / "page.html")
     agreement, positions = report["figures"]["agreement"], report["figures"]["positions"]
     assert (code, agreement["where"]) == (0, [])
     assert 0 < agreement["near_ties"] == agreement["mismatches"] == sum(row["first_mismatches"] for row in positions)
@@ -100,7 +100,7 @@ def test_a_stated_tolerance_counts(parity, small):
     assert parity(unsure(lambda *_: True), "--drafts", 100)[0] == 0
 
 
-def test_a_hash_does_not_excuse_itself_as_noise(serve, command):
+def test_a_hashing_drafter_gets_no_allowance_for_noise(serve, command):
     class Swapped(Worker):
         def handle(self, frame):
             is_step = codec.decode_frame(frame)[0].op == Op.STEP
@@ -135,7 +135,7 @@ def test_workers_that_differ_in_shape(serve, command, other, message):
     assert message in report["err"]
 
 
-def test_other_limits_are_no_other_shape(serve, command):
+def test_workers_with_different_limits_can_be_compared(serve, command):
     modest = serve(Worker(replace(TINY, max_slots=2, max_rows_per_step=3)))
     code, report = command("parity", "--worker", modest, "--trusted", serve(), "--profile", "tiny", "--drafts", 100)
     assert (code, report["figures"]["agreement"]["skipped"]) == (0, 0)
@@ -143,7 +143,7 @@ def test_other_limits_are_no_other_shape(serve, command):
 
 
 @pytest.mark.parametrize(("side", "expected"), [("--worker", 1), ("--trusted", 2)])
-def test_a_death_leaves_the_figures_so_far(serve, command, side, expected):
+def test_a_crash_leaves_the_figures_so_far(serve, command, side, expected):
     urls = {"--worker": serve(), "--trusted": serve()}
     with Dying(TINY, steps=60) as urls[side]:
         code, report = command("parity", "--profile", "tiny", *(word for pair in urls.items() for word in pair))
@@ -161,7 +161,7 @@ def test_a_q_with_an_id_twice_is_the_workers_fault(serve, command):
     assert (code, "pp3q.q.ascending" in rules_with(report, "failed")) == (1, True)
 
 
-def test_missing_drafts_are_no_pass(serve, command):
+def test_missing_drafts_prevent_a_pass(serve, command):
     def fails_far_out(profile):
         return unsure(lambda context, _: 1 / (context.anchor_pos < 1000) < 0)(profile)
 
@@ -176,7 +176,7 @@ def test_a_capture_stands_in_for_the_trusted_worker(serve, command, small, tmp_p
     command("bench", "--worker", serve(recording), "--profile", small, "--rounds", 1, "--deadline-ms", 9000)
     recording.write(path)
     renamed = replace(SMALL, drafter_identity=b"another build".ljust(32))
-    for drafter, expected in (HONEST["never rounds twice alike"], 0), (FAULTY["swapped taps"][0], 1):
+    for drafter, expected in (CORRECT["never rounds twice alike"], 0), (FAULTY["swapped taps"][0], 1):
         url = serve(Worker(renamed, sampled=sampled, drafter=drafter(SMALL)))
         code, report = command("parity", "--worker", url, "--capture", path, "--drafts", 150)
         assert (code, report["errors"]) == (expected, [])
@@ -231,6 +231,6 @@ def test_captures_that_cannot_be_compared(serve, command, tmp_path, lines, worke
 
 
 @pytest.mark.parametrize("words", [[], ["--trusted", "tcp://127.0.0.1:1", "--capture", "x"]])
-def test_one_side_to_trust(command, words):
+def test_exactly_one_trusted_source_is_required(command, words):
     code, report = command("parity", "--worker", "tcp://127.0.0.1:1", *words)
     assert (code, "either --trusted URL or --capture FILE" in report["err"]) == (2, True)

@@ -24,7 +24,7 @@ from tests.live.support import tap_command
 
 
 def counted(*rounds):
-    """Each round is its entries, with None behind them if its reply is lost."""
+    """Each round is a list of entries, followed by None if its reply is lost."""
     worker, statistics = Worker(TINY), TrafficStatistics()
     worker.handle(codec.encode_frame(Op.HELLO, 1, 1, codec.encode_hello(TINY.hello())))
     for seq, planned in enumerate(rounds, 2):

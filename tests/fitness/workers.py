@@ -1,4 +1,4 @@
-"""Reference workers with something on top."""
+"""Subclasses of the reference worker that record their traffic or misbehave."""
 
 import json
 import threading
@@ -31,7 +31,7 @@ class WithoutMargins(Worker):
 
 
 class OnStep(Worker):
-    """Calls `event(number, step)` before each STEP. What that returns, if anything, is the frame's status."""
+    """Calls `event(number, step)` before each STEP. If that returns a status, the STEP is refused with it."""
 
     def __init__(self, profile, event, **options):
         super().__init__(profile, **options)

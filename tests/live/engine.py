@@ -1,4 +1,4 @@
-"""A made-up engine: requests come and go in the slots, grow, roll back and skip ahead."""
+"""A simulated engine: requests come and go in the slots, grow, roll back and skip ahead."""
 
 import contextlib
 import random
@@ -8,7 +8,7 @@ from tests.live.support import TINY
 
 
 def lossy(seed, rate=0.12):
-    """A `fate` for Loopback."""
+    """A `fate` function for Loopback that loses some requests and replies at random."""
     rng = random.Random(seed)
     return lambda request: rng.choice(["unsent", "request lost", "reply lost"]) if rng.random() < rate else "answered"
 

@@ -39,7 +39,7 @@ def write_capture(path, exchanges):
 
 
 class Loopback:
-    """A `connect` for Client that needs no socket. `fate` decides what becomes of each request, and may forge."""
+    """A `connect` for Client that needs no socket. `fate` picks the requests to lose, and `forge` edits replies."""
 
     def __init__(self, worker, fate=lambda request: "answered", forge=lambda reply: reply):
         self.worker, self.fate, self.forge = worker, fate, forge

@@ -34,7 +34,7 @@ def statuses(report):
     return {result.rule.id: result.status for result in report.rules()}
 
 
-def test_only_what_was_put_to_the_test_passes(script):
+def test_only_exercised_rules_pass(script):
     found = statuses(report_of(script.exchanges))
     assert found["dspk.window.append"] is found["dspk.client.seq"] is Status.PASSED
     assert found["dspk.window.gap"] is found["dspk.client.resync"] is Status.NOT_APPLICABLE
@@ -52,7 +52,7 @@ def test_a_should_fails_only_when_strict(script):
     assert [report_of(script.exchanges, strict=strict).exit_code for strict in (False, True)] == [0, 1]
 
 
-def test_nothing_to_judge_is_no_pass(script):
+def test_a_capture_with_nothing_to_judge_does_not_pass(script):
     assert [report_of([], side).exit_code for side in Side] == [2, 2, 2]
     assert report_of(script.exchanges[1:], Side.WORKER).exit_code == 2
 
@@ -72,7 +72,7 @@ def test_a_null_reply_is_undecided_until_a_later_request_on_its_connection_is_an
     assert broken(script.exchanges, Side.WORKER) == {"dspk.frame.one-reply"}
 
 
-def test_the_worker_is_not_held_to_a_state_that_traffic_unseen_may_have_changed(script):
+def test_the_workers_state_is_forgotten_after_unseen_traffic(script):
     script.step(rows(2, 4, 4))
     oversize = Finding("dspk.client.well-formed", "less", "more")
     script.exchanges[-1] = Exchange(1, None, missing=Missing.UNSEEN, faults=(oversize,))
@@ -152,7 +152,7 @@ def test_hostile_text_stays_text(tmp_path):
         assert not {"\x1b", "\x07", "\x9b"} & set(text)
 
 
-def test_the_command_s_mistakes(tmp_path, script):
+def test_bad_usage_gives_an_error_and_writes_nothing(tmp_path, script):
     capture, report = write_capture(tmp_path / "capture.jsonl", script.exchanges), tmp_path / "report.json"
     for arguments, code, message in (
         ([tmp_path / "none"], 2, "No such file"),

@@ -156,7 +156,7 @@ def test_a_full_disk_ends_the_capture_but_not_the_traffic():
     assert "/dev/full: No space left on device" in err
 
 
-def test_no_traffic_is_no_pass():
+def test_a_tap_without_traffic_does_not_pass():
     with bare_listener() as (_, address), tap_command(address) as tap:
         code, out, err = tap.finish()
     assert (code, out) == (2, "")

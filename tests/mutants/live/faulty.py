@@ -1,4 +1,4 @@
-"""Clients with one bug each. Their worker is correct, but for a STALE_GENERATION where one is needed."""
+"""Clients with one bug each. The worker is correct, except where a bug needs a forged STALE_GENERATION to show."""
 
 import contextlib
 from typing import NamedTuple
