@@ -1,5 +1,6 @@
 """The rules that one answer can be held to by itself. Every answer of every case goes through `judge_answer`."""
 
+import re
 from collections.abc import Iterator
 
 from servecheck.conformance.server.evidence import finding, quote, side_by_side
@@ -18,6 +19,8 @@ CONTEXT_MARGIN = 8
 """Engines keep a few places of the context free, for an end token or for drafts."""
 UNLISTED_TOKENS = 3
 """llama.cpp lists no token that ends inside a character, and a reply may end with three bytes of one."""
+FORM_RULES = "server.stream.schema", "server.stream.choices", "server.stream.finish"
+_END_TOKEN = re.compile(r"(<\|[^<>\s]+\|>|</s>|<eos>|<end_of_turn>)\Z")
 
 
 def judge_answer(answer: Answer, room: int) -> list[Finding]:
@@ -99,6 +102,8 @@ def _texts(answer: Answer) -> Iterator[Finding]:
         if not request.min_tokens and (stop := next((each for each in request.stops if each in choice.text), "")):
             expected = f"choice {index} to end before the stop string {quote(stop)}"
             yield finding("server.stop.cut", expected, "a text that contains it", answer)
+        if choice.finish_reason == STOP and not request.stops and (name := _END_TOKEN.search(choice.text)):
+            yield finding("server.stop.end-token", "no text for the end token", quote(name[0]), answer)
         # With a stop string, engines differ in which of the last tokens they list.
         if choice.tokens and not request.stops:
             notes = [side_by_side(spelling_of(choice), choice.text, ("tokens", "text"))]

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from servecheck.conformance.cases import CannotRun, Case, Violation, not_applicable
 from servecheck.conformance.server.evidence import finding
-from servecheck.conformance.server.judge import judge_answer
+from servecheck.conformance.server.judge import FORM_RULES, judge_answer
 from servecheck.conformance.server.target import ServerTarget
 from servecheck.reference.findings import Finding, Message
 from servecheck.reference.openai.answer import Answer
@@ -95,7 +95,12 @@ class ServerSession:
         room = max(SMALLEST_CONTEXT, self.discovery.endpoint(answer.request.chat).known_room)
         for found in [*judge_answer(answer, room), *self._recount(answer)]:
             # A fault that shows in every answer is reported by its own cases and by the first other case to meet it.
-            if found.rule in self.case.rules or found.rule not in self.case.broken:
+            is_news = found.rule in self.case.rules or found.rule not in self.case.broken
+            if found.rule in FORM_RULES:  # the case cannot go on with an answer that it cannot read
+                if not is_news:
+                    self.case.rests_on(found.rule)
+                raise Violation(found)
+            if is_news:
                 self.case.note(found)
 
     def _recount(self, answer: Answer) -> list[Finding]:

@@ -4,9 +4,12 @@ Servers label a token that holds part of a character in many ways, and some leav
 but no text. So the comparison is exact only for ASCII, and for characters whose bytes the server gives.
 """
 
+import codecs
 import re
+from itertools import accumulate
 
-from servecheck.reference.openai.answer import Choice
+from servecheck.reference.openai.answer import Answer, Choice
+from servecheck.reference.openai.tokens import Token
 
 REPLACEMENT = "\ufffd"
 _SPECIAL = re.compile(r"</?[^<>\s]+>|\[/?[A-Z_]+\]|token_id:\d+")
@@ -14,17 +17,26 @@ _SPECIAL = re.compile(r"</?[^<>\s]+>|\[/?[A-Z_]+\]|token_id:\d+")
 _VISIBLE_ASCII = re.compile(r"[!-~]")
 
 
-def plain_tokens(choice: Choice) -> list[str] | None:
-    """The labels of a choice's tokens if they are ordinary ASCII and add up to exactly its text, or else None."""
-    labels = [token.label for token in choice.tokens]
-    return labels if labels and all(labels) and choice.text.isascii() and "".join(labels) == choice.text else None
+def token_ends(answer: Answer) -> list[int]:
+    """For each token of an answer's one choice, how long the text is after it.
+
+    Empty unless the answer lists every token that it counts, and they spell exactly its text.
+    """
+    choice, decoder = answer.first, codecs.getincrementaldecoder("utf-8")("ignore")
+    pieces = [decoder.decode(_text_bytes(token)) for token in choice.tokens]
+    is_complete = answer.usage and answer.usage.completion_tokens == len(pieces) and "".join(pieces) == choice.text
+    return list(accumulate(map(len, pieces))) if is_complete and answer.request.n == 1 else []
+
+
+def _text_bytes(token: Token) -> bytes:
+    if _SPECIAL.fullmatch(token.label):
+        return b""
+    return token.partial_bytes or token.label.encode(errors="replace")
 
 
 def spelling_of(choice: Choice) -> str:
     """The text that the tokens spell, without special tokens and bytes that form no character."""
-    ordinary = (token for token in choice.tokens if not _SPECIAL.fullmatch(token.label))
-    data = b"".join(token.partial_bytes or token.label.encode(errors="replace") for token in ordinary)
-    return data.decode(errors="ignore")
+    return b"".join(map(_text_bytes, choice.tokens)).decode(errors="ignore")
 
 
 def tokens_spell_text(choice: Choice) -> bool:

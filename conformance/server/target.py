@@ -16,6 +16,7 @@ from servecheck.reference.openai.blocking import BlockingClient
 from servecheck.reference.openai.caching import CacheDiscovery
 from servecheck.reference.openai.client import Unreachable
 from servecheck.reference.openai.discovery import Discovery, Endpoint
+from servecheck.reference.openai.request import Request
 from servecheck.reference.text import counted
 
 _SHOWN_FEATURES = {
@@ -41,6 +42,8 @@ class ServerTarget:
         """Makes the prompts of this run differ from those of every other, whatever the seed."""
         self.first_answers: dict[str, Answer] = {}
         """For each prompt, the first answer that counted its tokens."""
+        self.wide_requests: dict[str, list[Request]] = {}
+        """By endpoint, requests whose replies have characters of several bytes."""
         self.hangs = 0
         self.gone = ""
         """Why nothing more can be asked of the server."""
