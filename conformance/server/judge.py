@@ -20,6 +20,8 @@ CONTEXT_MARGIN = 8
 UNLISTED_TOKENS = 3
 """llama.cpp lists no token that ends inside a character, and a reply may end with three bytes of one."""
 FORM_RULES = "server.stream.schema", "server.stream.choices", "server.stream.finish"
+COUNT_RULES = tuple(f"server.{name}" for name in ("usage.completion", "limit.reason", "limit.max-tokens"))
+"""A count that differs from the limit breaks one of these. Only a list of the reply's tokens shows which."""
 _END_TOKEN = re.compile(r"(<\|[^<>\s]+\|>|</s>|<eos>|<end_of_turn>)\Z")
 
 

@@ -3,12 +3,13 @@
 import json
 import random
 from collections.abc import Sequence
+from dataclasses import replace
 from http import HTTPStatus
 from typing import NoReturn
 
 from servecheck.conformance.cases import CannotRun, Case, Violation, not_applicable
 from servecheck.conformance.server.evidence import finding
-from servecheck.conformance.server.judge import FORM_RULES, judge_answer
+from servecheck.conformance.server.judge import COUNT_RULES, FORM_RULES, judge_answer
 from servecheck.conformance.server.target import ServerTarget
 from servecheck.reference.findings import Finding, Message
 from servecheck.reference.openai.answer import Answer
@@ -94,6 +95,8 @@ class ServerSession:
     def _judge(self, answer: Answer) -> None:
         room = max(SMALLEST_CONTEXT, self.discovery.endpoint(answer.request.chat).known_room)
         for found in [*judge_answer(answer, room), *self._recount(answer)]:
+            if found.rule in COUNT_RULES and not (answer.first.tokens or answer.first.token_ids):
+                found = self._limit_or_count(found, answer, room)
             # A fault that shows in every answer is reported by its own cases and by the first other case to meet it.
             is_news = found.rule in self.case.rules or found.rule not in self.case.broken
             if found.rule in FORM_RULES:  # the case cannot go on with an answer that it cannot read
@@ -102,6 +105,21 @@ class ServerSession:
                 raise Violation(found)
             if is_news:
                 self.case.note(found)
+
+    def _limit_or_count(self, found: Finding, answer: Answer, room: int) -> Finding:
+        """Decides whether the reply has the wrong length or is only miscounted, by asking for its tokens too."""
+        broken = {*self.case.broken, *(each.rule for each in self.case.findings)}
+        if found.rule in broken:
+            return found
+        endpoint = self.discovery.endpoint(answer.request.chat)
+        if endpoint.logprobs is not None:
+            [listing] = self.discovery.send_all(
+                [answer.request.but(logprobs=min(1, endpoint.logprobs), wait_for=None)], neutral=True
+            )
+            findings = judge_answer(listing, room) if listing.ok else []
+            if certain := next((each for each in findings if each.rule in COUNT_RULES), None):
+                return certain
+        return replace(found, rule=next((rule for rule in COUNT_RULES if rule in broken), found.rule))
 
     def _recount(self, answer: Answer) -> list[Finding]:
         """A prompt has the same number of tokens however it is asked for."""

@@ -34,6 +34,8 @@ SHORT_QUESTIONS = ("Reply with only the word yes.", "Question: What is 2 + 2?\nA
 """A trained model soon ends its reply to one of these."""
 ENDING_TOKENS = 24
 """How long a reply may be in the search for one that the model ends by itself."""
+TOP_K_PROMPTS, VARIED_DRAWS, TIED_DRAWS = 8, 9, 3
+"""Of 16 draws, 9 must differ for a prompt to show `top_k`. With `top_k` 1, near-ties explain up to 3 different ones."""
 PROBE_WORDS = 4
 ROOM_STEP = 1.15
 """A context that the server does not state is measured to within this factor."""
@@ -231,15 +233,17 @@ class Endpoint:
     @cached_property
     def top_k(self) -> Support:
         """Whether `top_k` narrows the draws at all. Whether it does so exactly is for the suite to judge."""
-        request = self.request(max_tokens=1, temperature=2)
-        narrow = self._server.send_all([request.but(top_k=1)] * MAX_AT_ONCE, neutral=True)
-        if not all(answer.ok for answer in narrow):
+        if not self.accepts(top_k=1):
             return Support.REFUSED
-        free = self._server.send_all([request] * MAX_AT_ONCE, neutral=True)
-        narrow_kinds, free_kinds = (len({answer.text for answer in answers}) for answers in (narrow, free))
-        if narrow_kinds > 3:  # more than a near-tie between the best tokens explains
-            return Support.IGNORED
-        return Support.HONOURED if free_kinds > 2 * narrow_kinds + 2 else Support.UNKNOWN
+
+        def different_draws(request: Request) -> int:
+            return len({answer.text for answer in self._server.send_all([request] * MAX_AT_ONCE, neutral=True)})
+
+        for _ in range(TOP_K_PROMPTS):
+            request = self.request(max_tokens=1, temperature=2)
+            if different_draws(request) >= VARIED_DRAWS:
+                return Support.HONOURED if different_draws(request.but(top_k=1)) <= TIED_DRAWS else Support.IGNORED
+        return Support.UNKNOWN
 
     @cached_property
     def ignore_eos(self) -> Support:
@@ -268,7 +272,7 @@ class Endpoint:
         return Support.HONOURED if again.first.finish_reason == STOP else Support.UNKNOWN
 
     def natural_endings(self, count: int, seconds: float) -> list[Answer]:
-        """Up to `count` greedy replies that the model ends by itself. All searches together last about `seconds`."""
+        """Up to `count` greedy texts that the model ends by itself. All searches together last about `seconds`."""
         while len(self._endings) < count and self._searched_seconds < seconds:
             started = perf_counter()
             if self._searched_seconds:
@@ -327,4 +331,4 @@ class Endpoint:
 
 def _ends_early(answer: Answer) -> bool:
     length = answer.usage.completion_tokens if answer.usage else 0
-    return answer.ok and answer.first.finish_reason == STOP and length < ENDING_TOKENS
+    return answer.ok and bool(answer.text) and answer.first.finish_reason == STOP and length < ENDING_TOKENS
