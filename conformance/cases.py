@@ -1,13 +1,13 @@
-"""What a case is written with.
+"""The marks and checks that test cases are written with.
 
-A case is a pytest test marked with `rule`. A plain `assert actual == expected` that fails breaks the case's first
-rule; `require` says more, and can name another rule.
+A case is a pytest test marked with `rule`. If a plain `assert actual == expected` fails, the case's first rule is
+reported as broken. `require` gives a fuller message, and can name another rule.
 """
 
 import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import pytest
 
@@ -20,11 +20,11 @@ from servecheck.vectors.store import Vector
 MARKER = "servecheck_rule"
 UNDECIDED = "undecided: "
 NOT_APPLICABLE = "not applicable: "
-RESTS_ON = "not run: it rests on "
+RESTS_ON = "not run: it depends on "
 
 
 class Violation(AssertionError):
-    """A broken rule that ends the case. A finding without a rule belongs to the case's first."""
+    """Raised to end a case at a broken rule. If the finding names no rule, the case's first rule is meant."""
 
     def __init__(self, finding: Finding) -> None:
         super().__init__(f"{finding.rule}: {finding}" if finding.rule else str(finding))
@@ -35,9 +35,25 @@ class CannotRun(UsageError):
     """The implementation cannot be reached or started. This ends the run, and is never a pass."""
 
 
-def rule(*rule_ids: str) -> pytest.MarkDecorator:
-    """Marks a test as a case of these rules."""
-    return getattr(pytest.mark, MARKER).with_args(*(find_rule(each).id for each in rule_ids))  # type: ignore[no-any-return]
+def rule(*rule_ids: str, isolates_cases: bool = False) -> pytest.MarkDecorator:
+    """Return a mark that makes a test a case of these rules. Raises KeyError for an id that no spec has.
+
+    `isolates_cases` says that these rules keep one case's state away from the next. While one of them is broken, which
+    other cases fail depends on their order, and a known-failures file makes allowance for that.
+    """
+    mark: pytest.MarkDecorator = getattr(pytest.mark, MARKER)
+    return mark.with_args(*(find_rule(rule_id).id for rule_id in rule_ids), isolates_cases=isolates_cases)
+
+
+def each(names: str, variants: Mapping[str, Any]) -> pytest.MarkDecorator:
+    """Make one case of each value in `variants`. The value's key goes into the case id."""
+    return pytest.mark.parametrize(names, list(variants.values()), ids=list(variants))
+
+
+def each_with_rule(name: str, variants: Mapping[str, tuple[str, Any]]) -> pytest.MarkDecorator:
+    """Like `each`, where every variant is a rule id and a value."""
+    cases = [pytest.param(value, id=key, marks=rule(rule_id)) for key, (rule_id, value) in variants.items()]
+    return pytest.mark.parametrize(name, cases)
 
 
 def each_vector(vectors: Iterable[Vector]) -> pytest.MarkDecorator:
@@ -46,23 +62,29 @@ def each_vector(vectors: Iterable[Vector]) -> pytest.MarkDecorator:
 
 
 def fail(expected: object, actual: object, *, rule: str = "", where: str = "", field: str = "") -> NoReturn:
+    """End the case with a finding. The arguments are those of `require`."""
     raise Violation(Finding(rule, str(expected), str(actual), where, field))
 
 
 def require(
     holds: object, expected: object, actual: object, *, rule: str = "", where: str = "", field: str = ""
 ) -> None:
+    """Do nothing if `holds` is true; otherwise raise Violation, reported as "expected EXPECTED, got ACTUAL".
+
+    `rule` is the broken rule, by default the case's first. `where` says at which point of the test it happened, and
+    `field` names the field of the last message that the report should highlight.
+    """
     if not holds:
         fail(expected, actual, rule=rule, where=where, field=field)
 
 
 def not_applicable(reason: str) -> NoReturn:
-    """The rule does not bind this implementation."""
+    """End the case, by raising pytest's skip exception, because its rule does not apply to this implementation."""
     pytest.skip(NOT_APPLICABLE + printable(reason))
 
 
 def undecided(reason: str) -> NoReturn:
-    """The rule binds this implementation, but its behaviour shows neither way."""
+    """End the case because its rule applies, but the observed behaviour neither confirms nor breaks it."""
     pytest.skip(UNDECIDED + printable(reason))
 
 
@@ -76,33 +98,36 @@ class Case:
     seed: int
     findings: list[Finding] = field(default_factory=list)
     exchange: Callable[[], Sequence[Message]] = tuple
-    """Gives the evidence so far. Called only when something is found."""
+    """Returns the messages exchanged so far. It is called only when a finding needs them as evidence."""
     locate: Callable[[Finding], Finding] = lambda finding: finding
-    """Adds the place and the field to the finding that ends the case."""
+    """Fills in `where` and `field` of the finding that ends the case."""
     conclude: Callable[[], None] = lambda: None
-    """Last checks, run once the test has ended in any way. They note what they find.
+    """Final checks, which run however the test function has ended. They record findings with `note`.
 
     If they raise CannotRun, the case's findings are void and the run ends.
     """
     figures: dict[str, dict[str, float | str]] = field(default_factory=dict)
-    """What the case has measured, by name, for the report. People are shown a figure's `summary`, a sentence."""
+    """What the case has measured, by name, for the report. The terminal prints each figure's `summary`."""
     broken: Mapping[str, bool] = field(default_factory=dict)
-    """The rules that earlier cases have seen broken, each with whether that fails the run."""
+    """The rules that earlier cases found broken. The value is False for a mere warning or a known failure."""
     cause: str = ""
-    """The broken rule that the case has steered round, or stopped at."""
+    """A rule in `broken` that made this case skip some or all of its checks."""
     in_passing: set[str] = field(default_factory=set)
-    """Rules that the case has seen broken, but only leans on. One that already fails the run does not fail it too."""
+    """Rules that this case found broken while testing something else, as during its set-up.
+
+    If such a rule already fails the run, this case is not failed for it again.
+    """
     effects: set[str] = field(default_factory=set)
-    """Rules whose findings only tell of another finding's event again, as the reply that a crash has lost."""
+    """Rules whose findings are side effects of another finding, such as the missing reply after a crash."""
 
     def is_broken(self, rule_id: str) -> bool:
-        """Whether an earlier case has broken this rule, so that this one had better do without it."""
+        """Whether an earlier case found this rule broken. If so, it becomes the `cause` of what this case skips."""
         if find_rule(rule_id).id in self.broken:
             self.cause = self.cause or rule_id
         return rule_id in self.broken
 
     def rests_on(self, *rule_ids: str) -> None:
-        """End the case as not run if an earlier case has broken one of these rules."""
+        """End the case as not run if an earlier case found one of these rules broken."""
         for rule_id in rule_ids:
             if self.is_broken(rule_id):
                 self.cause = rule_id

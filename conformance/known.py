@@ -27,12 +27,16 @@ class KnownFailures:
         entries = ((_entry_of(line), number) for number, line in enumerate(lines, 1))
         return cls({entry: f"{path}, line {number}" for entry, number in entries if entry})
 
-    def excused(self, case: CaseResult) -> frozenset[str]:
+    def excused(self, case: CaseResult, collected: Collection[CaseResult]) -> frozenset[str]:
+        """The rules among the case's findings that are expected to fail. `collected` are all cases, run or not.
+
+        If a listed case shows that state leaks from one case to the next, that rule is excused in other cases too.
+        """
         suite = suite_of(case.id)
         names = [case.id.lower(), *(old for start, old in suite.former_names.items() if case.id.startswith(start))]
         listed = any(name in self.places for name in names)
-        leak_listed = suite.leak not in case.rules and any(entry.startswith(suite.leak_cases) for entry in self.places)
-        rules = {*self.places, *[suite.leak] * leak_listed}
+        leaks = (each for each in collected if each.isolates_cases and each.id.lower() in self.places)
+        rules = {*self.places, *(rule for each in leaks for rule in each.rules if rule not in case.rules)}
         return frozenset(finding.rule for finding in case.findings if listed or finding.rule in rules)
 
     def stale(self, ran: Collection[CaseResult], left_out: Collection[CaseResult], whole: set[str]) -> Iterator[str]:
@@ -42,7 +46,8 @@ class KnownFailures:
         of the two lists.
         """
         rules = all_rules()
-        leaking = [name for name, suite in BY_NAME.items() if any(suite.leak in case.known for case in ran)]
+        isolation_rules = {rule for case in (*ran, *left_out) if case.isolates_cases for rule in case.rules}
+        leaking = {suite_of(case.id).name for case in ran if case.known & isolation_rules}
         for entry, place in self.places.items():
             cases = [case for case in ran if entry == case.id.lower() or entry in case.all_rules]
             others = [case for case in left_out if entry == case.id.lower() or entry in case.rules]
@@ -50,8 +55,8 @@ class KnownFailures:
             elsewhere = entry in rules or (colon and suite in BY_NAME and suite not in whole)
             if not (cases or others or elsewhere):
                 yield f"{place}: {entry} matches no case and no rule"
-            elif suite in leaking and not entry.startswith(BY_NAME[suite].leak_cases):
-                continue
+            elif suite in leaking and not any(case.isolates_cases for case in cases):
+                continue  # while state leaks between cases, whether this one fails depends on their order
             elif cases and not others and not any(self._may_fail(entry, case) for case in cases):
                 yield f"{place}: {entry} is listed as a known failure but did not fail; remove it"
 

@@ -58,7 +58,8 @@ class Recorder:
             suite = _suite_of(item, rules[0])
             case = item.stash[CASE] = Case(f"{suite}:{item.name.removeprefix('test_')}", suite, rules, settings.seed)
             case.broken = self._broken
-            item.stash[RESULT] = CaseResult(case.id, rules)
+            isolates = any(mark.kwargs.get("isolates_cases") for mark in item.iter_markers(MARKER))
+            item.stash[RESULT] = CaseResult(case.id, rules, isolates_cases=isolates)
             item.extra_keyword_matches.update((case.id, *rules))
             item.user_properties += [("case", case.id), ("rules", " ".join(rules))]
             self._collected.append(item.stash[RESULT])
@@ -106,16 +107,16 @@ class Recorder:
         return report
 
     def _weigh(self, case: Case, result: CaseResult) -> None:
-        """Set apart what the run has already failed for, so that one bug fails the cases of one rule."""
+        """Move findings that only repeat an earlier failure to `repeats`, so that one bug fails only one rule."""
         result.findings = found = tuple(sorted(case.findings, key=lambda each: each.rule in case.effects))
-        result.known, result.effects = self._known.excused(result), frozenset(case.effects)
+        result.known, result.effects = self._known.excused(result, self._collected), frozenset(case.effects)
         repeated = {rule for rule in case.in_passing - result.known if self._broken.get(rule)}
         result.repeats = tuple(each for each in found if each.rule in repeated)
         result.findings = tuple(each for each in found if each.rule not in repeated)
         if result.outcome is not Status.NOT_RUN or not result.reason:  # an error of its own has no such cause
             result.cause = result.repeats[0].rule if result.repeats else case.cause
         if result.is_blocked:
-            result.reason = f"it rests on {result.cause}, which is broken"
+            result.reason = f"it depends on {result.cause}, which is broken"
         for each in result.findings:
             self._broken[each.rule] = self._broken.get(each.rule) or self.report.fails(result.status_of(each.rule))
 

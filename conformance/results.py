@@ -48,6 +48,8 @@ class CaseResult:
     """Violations of rules that earlier cases have already reported. They do not fail this case."""
     effects: frozenset[str] = frozenset()
     """The rules among its findings that failed only as a side effect of its first finding."""
+    isolates_cases: bool = False
+    """Whether its rules are those that keep one case's state away from the next."""
 
     @property
     def is_blocked(self) -> bool:

@@ -26,10 +26,6 @@ class Suite:
     """The settings that the command which repeats a case needs, beside the targets and those of every suite."""
     former_names: Mapping[str, str] = field(default_factory=dict)
     """By the start of their ids, cases that find a fault which older known-failures files list under another case."""
-    leak: str = ""
-    """A rule that, while it is broken, makes other cases fail depending on their order."""
-    leak_cases: tuple[str, ...] = ()
-    """How the ids of that rule's own cases start."""
 
 
 _ROWS = (
@@ -42,8 +38,6 @@ _ROWS = (
         ),
         repeated=("profile", "startup_timeout"),
         former_names={"dspk:larger_offset[": "dspk:route_does_not_matter[larger-offset]"},
-        leak="dspk.session.new-id",
-        leak_cases=("dspk:new_session_drops_", "dspk:earlier_session_id_"),
     ),
     Suite(
         "codec",

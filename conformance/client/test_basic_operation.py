@@ -2,7 +2,7 @@
 
 import itertools
 
-from servecheck.conformance.cases import rule
+from servecheck.conformance.cases import each, rule
 from servecheck.conformance.client.faulty_worker.catalogue import HARMLESS
 from servecheck.conformance.client.faulty_worker.injection import InjectedFault, PlannedFault
 from servecheck.conformance.client.generated import ODD_SHAPES, RequestPlan, RowPattern, same_for
@@ -11,7 +11,6 @@ from servecheck.conformance.client.judge import SEED, TRUE_DRAFT, WINDOW
 from servecheck.conformance.client.runner import ScenarioRunner
 from servecheck.conformance.client.target import ClientSettings
 from servecheck.conformance.dspk.judge.request import RESERVED_ZERO, WELL_FORMED
-from servecheck.conformance.dspk.scenarios.variants import each
 from servecheck.reference.dspk.profile import Profile
 
 KINDS = {kind.name.lower(): kind for kind in RowPattern}

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 
-from servecheck.conformance.cases import not_applicable, rule
+from servecheck.conformance.cases import each, not_applicable, rule
 from servecheck.conformance.client.faulty_worker import catalogue
 from servecheck.conformance.client.faulty_worker.catalogue import FAULTS, named
 from servecheck.conformance.client.faulty_worker.injection import InjectedFault, PlannedFault
@@ -14,7 +14,6 @@ from servecheck.conformance.client.runner import LONG_DEADLINE, SHORT_DEADLINE, 
 from servecheck.conformance.client.target import DEADLINE, SURVIVES
 from servecheck.conformance.dspk.judge.client import RESYNC
 from servecheck.conformance.dspk.judge.request import HANDSHAKE, RESERVED_ZERO, WELL_FORMED
-from servecheck.conformance.dspk.scenarios.variants import each
 
 _SHORT, _CACHE_HIT = RequestPlan(RowPattern.SHORT), RequestPlan(RowPattern.HEIR)
 ALL_ENTRY_KINDS = _SHORT._replace(draw=False), _SHORT, RequestPlan(draft=False), _CACHE_HIT

@@ -3,7 +3,7 @@
 import itertools
 import time
 
-from servecheck.conformance.cases import rule
+from servecheck.conformance.cases import each, rule
 from servecheck.conformance.client.faulty_worker.catalogue import (
     FATAL_REFUSALS,
     FAULTS,
@@ -16,7 +16,6 @@ from servecheck.conformance.client.harness import RECOVERS, Harness
 from servecheck.conformance.client.judge import Round
 from servecheck.conformance.client.runner import LONG_DEADLINE, SHORT_DEADLINE, ScenarioRunner
 from servecheck.conformance.client.target import DEADLINE, ClientSettings
-from servecheck.conformance.dspk.scenarios.variants import each
 from servecheck.reference.dspk.messages import NEED_DRAFT
 from servecheck.reference.findings import Finding
 from servecheck.reference.text import counted

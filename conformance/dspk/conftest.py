@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from servecheck.conformance.cases import CannotRun, Case, Violation, not_applicable
-from servecheck.conformance.dspk.driver.discovery import Discovery, Facts, stranger
+from servecheck.conformance.dspk.driver.discovery import Discovery, WorkerFacts, refused_hello
 from servecheck.conformance.dspk.driver.link import Link, with_log
 from servecheck.conformance.dspk.driver.target import WorkerTarget
-from servecheck.conformance.dspk.root_cause import find_the_cause
+from servecheck.conformance.dspk.root_cause import find_root_cause
 from servecheck.conformance.dspk.session import Session
 from servecheck.conformance.process.command import Command
 from servecheck.conformance.process.service import Startup, progress_on_stderr
@@ -25,7 +25,7 @@ from servecheck.spec.pp3q.layouts import DEPTHS
 from servecheck.spec.rules import find_rule
 
 __all__ = ["dspk_workers", "ofl_session", "sampled_session", "session", "tcp_session"]
-FOUNDATIONS = (
+BASIC_RULES = (
     *(f"dspk.hello.{name}" for name in ("accept", "reply", "length", "version", "identity", "config", "refusal-body")),
     "dspk.frame.echo",
     "dspk.window.append",
@@ -37,17 +37,20 @@ FOUNDATIONS = (
     "dspk.entry.isolated",
     "dspk.session.any-higher-seq",
 )
-"""The rules that other cases lean on, each after those that its own cases lean on."""
+"""The rules that the set-up of other cases depends on. Each comes after those that its own cases depend on."""
+SECTIONS = "hello window session entries step frames ofl tcp reply drafts sampled generated".split()  # noqa: SIM905
+"""The test files, without their `test_` prefix, in the order in which they run. Any other file runs after them."""
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
-    """The cases of the foundations go first, so that the first failure is the cause. The rest keep their order."""
+    """Run the cases of the basic rules first, so that the first failure is usually the root cause."""
 
-    def rank(item: pytest.Item) -> int:
-        first = item.stash[CASE].rules[0]
-        generated = item.path.name == "test_11_generated.py"
-        return FOUNDATIONS.index(first) if first in FOUNDATIONS and not generated else len(FOUNDATIONS)
+    def rank(item: pytest.Item) -> tuple[int, int]:
+        rule_id, section = item.stash[CASE].rules[0], item.path.stem.removeprefix("test_")
+        is_basic = rule_id in BASIC_RULES and section != "generated"
+        by_file = SECTIONS.index(section) if section in SECTIONS else len(SECTIONS)
+        return BASIC_RULES.index(rule_id) if is_basic else len(BASIC_RULES), by_file
 
     places = [at for at, item in enumerate(items) if CASE in item.stash and item.path.parent == Path(__file__).parent]
     for at, item in zip(places, sorted((items[at] for at in places), key=rank), strict=True):
@@ -55,13 +58,13 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
 
 
 class Workers:
-    """The user's one worker. With no target, a reference worker for each mode and transport that a case asks for."""
+    """Gives cases their sessions on the user's worker or, if none is named, on reference workers that it starts."""
 
     def __init__(self, settings: Settings, stack: contextlib.ExitStack, say: Callable[[str], None]) -> None:
         self._startup = Startup(settings.startup_timeout or (STARTUP_SECONDS if settings.worker_cmd else 0), say)
         self._settings, self._stack, self._profile = settings, stack, load_profile(settings.profile)
         self._targets: dict[tuple[str, bool], WorkerTarget] = {}
-        self._facts: dict[WorkerTarget, Facts] = {}
+        self._facts: dict[WorkerTarget, WorkerFacts] = {}
 
     def session(self, case: Case, scheme: str = "", *, sampled: bool = False) -> Session:
         target = self._target(scheme or "tcp", sampled)
@@ -80,7 +83,7 @@ class Workers:
         def conclude() -> None:
             try:
                 opened.conclude()
-                find_the_cause(opened)
+                find_root_cause(opened)
             finally:
                 opened.disconnect()
 
@@ -93,7 +96,7 @@ class Workers:
         if key not in self._targets:
             settings, address = self._settings, self._address(scheme, sampled)
             command = None if settings.worker_cmd is None else Command.for_suite(settings, "dspk", ())
-            target = WorkerTarget(address, command, settings.timeout, self._startup, stranger(self._profile))
+            target = WorkerTarget(address, command, settings.timeout, self._startup, refused_hello(self._profile))
             self._targets[key] = self._stack.enter_context(contextlib.closing(target))
         return self._targets[key]
 
@@ -105,7 +108,7 @@ class Workers:
         worker = Worker(self._profile, sampled=sampled and self._profile.num_spec in DEPTHS)
         return self._stack.enter_context(serving(worker, f"{scheme}://127.0.0.1:0"))
 
-    def _discover(self, target: WorkerTarget, case: Case) -> Facts:
+    def _discover(self, target: WorkerTarget, case: Case) -> WorkerFacts:
         link = Link(target, case)
         try:
             return Discovery(link, self._profile).facts()
@@ -121,12 +124,14 @@ class Workers:
 
 @pytest.fixture(scope="session")
 def dspk_workers(servecheck_settings: Settings, pytestconfig: pytest.Config) -> Iterator[Workers]:
+    """The fixture behind `session`. It starts the configured worker at first use, and stops it at the end."""
     with contextlib.ExitStack() as stack:
         yield Workers(servecheck_settings, stack, progress_on_stderr(pytestconfig))
 
 
 @pytest.fixture
 def session(dspk_workers: Workers, servecheck_case: Case) -> Session:
+    """A fixture that gives the case a new, open Session. Raises CannotRun if the worker cannot be reached."""
     return dspk_workers.session(servecheck_case)
 
 

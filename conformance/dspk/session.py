@@ -1,4 +1,4 @@
-"""A fresh session on the worker under test, as each case gets it."""
+"""The `session` fixture's value: a new DSPK session on the worker under test, with helpers that send requests."""
 
 import contextlib
 from collections import defaultdict
@@ -10,10 +10,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from servecheck.conformance.cases import Case, Violation, not_applicable, require, undecided
-from servecheck.conformance.dspk.driver.discovery import Facts
-from servecheck.conformance.dspk.driver.link import Link, Reply, is_must, with_log
+from servecheck.conformance.dspk.driver.discovery import WorkerFacts
+from servecheck.conformance.dspk.driver.link import ONE_REPLY, Link, Reply, is_must, with_log
 from servecheck.conformance.dspk.driver.target import WorkerTarget
-from servecheck.conformance.dspk.entries import GENERATION, HELD, ROW_IDS, U32_MAX, Planned, Row, entry, rows_data
+from servecheck.conformance.dspk.entries import (
+    FILLED,
+    GENERATION,
+    ROW_IDS,
+    U32_MAX,
+    PlannedEntry,
+    Row,
+    entry,
+    rows_data,
+)
 from servecheck.reference.dspk import codec
 from servecheck.reference.dspk.messages import APPLIED, Entry, SampleMeta, Step, StepReply
 from servecheck.reference.findings import Finding
@@ -22,11 +31,11 @@ from servecheck.reference.wire import Buffer, CodecError
 from servecheck.spec.dspk.layouts import MAX_FRAME, OFL_MAX_RESPONSE, Capability, EntryStatus, FrameStatus, Op
 
 _FRAME_OVERHEAD = 1 << 14
-"""Room for a frame's headers, 256 entries and their metas."""
+"""The bytes that are kept free in a frame for its headers, 256 entries and their sampling metadata."""
 
 
-class Draft(NamedTuple):
-    """An entry's consumed positions, and what they should be a function of."""
+class WorkerDraft(NamedTuple):
+    """The draft that a worker returned for one entry, together with the rows that were in the slot's window."""
 
     entry: Entry
     window: tuple[Row, ...]
@@ -39,38 +48,48 @@ class Draft(NamedTuple):
         return self.tokens, self.confidence, self.margin
 
 
-class SampledDraft(Draft):
+class SampledWorkerDraft(WorkerDraft):
+    """A draft whose tokens were sampled. For each position it has the candidate `ids` and their probabilities `q`."""
+
     ids: NDArray[np.int32]
     q: NDArray[np.float32]
 
 
 class Session(Link):
-    def __init__(self, target: WorkerTarget, facts: Facts, case: Case) -> None:
+    """One case's session. Every reply is checked against the rules, and a method raises Violation to end the case.
+
+    The `session` fixture makes it from the worker (`target`), what is known about the worker (`facts`) and the running
+    `case`. `terms` has the limits and capabilities that the worker's HELLO reply has settled.
+    """
+
+    def __init__(self, target: WorkerTarget, facts: WorkerFacts, case: Case) -> None:
         super().__init__(target, case)
         self.facts, self.terms, self.random = facts, facts.terms, case.random()
         self.id = self.seq = 0
         self.window, self.num_spec, self.sampled = self.terms.window, self.terms.num_spec, self.terms.sampled
         self.slots = min(self.terms.limits.max_slots, 256)
         self.frame_rows = (MAX_FRAME - _FRAME_OVERHEAD) // self.terms.limits.row_bytes
-        """The rows that fit into a frame, whatever the worker's limit."""
+        """How many rows fit into the largest frame, regardless of the worker's own limit."""
         self.step_rows = min(self.terms.limits.max_rows, self.frame_rows)
         self.batch = min(self.slots, self.step_rows, self._entries_per_reply())
-        """The entries of one row each that a STEP can have."""
+        """The most entries, of one row each, that one STEP can hold."""
         self.has_margin = bool(self.terms.capabilities & Capability.HAS_MARGIN) and not self.sampled
         self.ends: dict[int, int] = defaultdict(int)
-        """For each slot, the anchor of the last entry that was applied."""
-        self.drafts: dict[int, Draft] = {}
+        """For each slot, where its window ends: the anchor_pos of the last entry that was applied."""
+        self.drafts: dict[int, WorkerDraft] = {}
         """The drafts of the last STEP, by slot."""
-        self.plays = 0
-        """The histories that have shared this session."""
+        self.histories_run = 0
+        """How many histories have run since the last new session id. Each one must use newer generations."""
+        self.crash: Finding | None = None
+        """Set by `conclude` if the worker has died or stopped answering."""
         self._rows: dict[int, dict[int, Row]] = defaultdict(lambda: defaultdict(int))
         self._open = self._said_hello_again = False
 
     def _entries_per_reply(self) -> int:
         if self.target.address.scheme == "tcp":
             return self.slots
-        each = codec.ENTRY_RESULT.size + 12 * self.num_spec + trailer_size(1, self.num_spec) * self.sampled
-        return (OFL_MAX_RESPONSE - codec.HEADER.size - codec.REPLY_HEADER.size) // each
+        size = codec.ENTRY_RESULT.size + 12 * self.num_spec + (trailer_size(1, self.num_spec) if self.sampled else 0)
+        return (OFL_MAX_RESPONSE - codec.HEADER.size - codec.REPLY_HEADER.size) // size
 
     def open(self) -> None:
         with self.setting_up():
@@ -78,21 +97,22 @@ class Session(Link):
         self._open = True
 
     def other_id(self) -> int:
+        """A random session id that is neither 0 nor the current one."""
         return (self.id + self.random.randrange(1 << 30)) % ((1 << 31) - 1) + 1
 
     def restart(self, session: int | None = None, seq: int = 1, **changes: Any) -> None:
-        """Start a new session."""
+        """Open a new session, with a random id unless one is given. `changes` override fields of the HELLO."""
         self.id, self.seq = session or self.other_id(), seq
         self.ends.clear()
         self._expect_ok(self.hello(seq=seq, **changes))
 
     def reconnect(self, *, reset: bool = False) -> None:
-        """Go on with this session over a new connection, as a client would."""
+        """Continue this session on a new connection. With `reset`, the old one ends with a TCP RST."""
         self.disconnect(reset=reset)
         self._expect_ok(self.hello())
 
     def needs(self, *, slots: int = 1, window: int = 1, step_rows: int = 1) -> None:
-        """End the case if the worker is too small for it."""
+        """Skip the case if the worker's limits are below these."""
         if self.batch < slots:
             not_applicable(f"the worker takes fewer than {slots} entries in a STEP")
         if self.step_rows < step_rows:
@@ -101,13 +121,18 @@ class Session(Link):
             undecided(f"this case needs a window of {window} rows")
 
     def frame(self, op: int, *body: Buffer, seq: int | None = None, session: int | None = None, **header: int) -> bytes:
-        """A request with the next seq, unless told otherwise. `header` overrides fields."""
+        """Encode a request, by default with the next seq and the current session id. `header` overrides fields."""
         if seq is None:
             seq = self.seq = self.seq + 1
         head, *parts = codec.frame_parts(op, seq, self.id if session is None else session, *body)
         return b"".join([codec.HEADER.pack(codec.HEADER.unpack(head)._replace(**header)) if header else head, *parts])
 
     def request(self, op: int, *body: Buffer, **header: Any) -> Reply:
+        """Send one request, and return the reply's `status`, `header` and `body`, even if it is a refusal.
+
+        `body` is the request's body, in any number of parts. `header` overrides fields such as `seq` or `session`.
+        Raises Violation if no readable reply comes.
+        """
         return self.exchange(self.frame(op, *body, **header))
 
     def hello_body(self, **changes: Any) -> bytes:
@@ -123,8 +148,8 @@ class Session(Link):
     def any_rows(self, count: int) -> list[Row]:
         return list(self.random.choices(range(ROW_IDS), k=count))
 
-    def build(self, *entries: Planned, margin: bool = False, extra_padding: int = 0, **header: int) -> Step:
-        """A STEP in the session's mode. `header` overrides fields of its header."""
+    def build(self, *entries: PlannedEntry, margin: bool = False, extra_padding: int = 0, **header: int) -> Step:
+        """Make a greedy or sampled STEP, as the session requires, without sending it. `header` overrides fields."""
         size = self.terms.limits.row_bytes
         rows = [row for each in entries for row in each.rows or self.any_rows(each.wire.n_rows)]
         seeds = [self.random.getrandbits(63) if each.seed is None else each.seed for each in entries]
@@ -139,17 +164,20 @@ class Session(Link):
         )
         return step._replace(header=step.header._replace(**header))
 
-    def step_frame(self, step: Step | Planned, **header: Any) -> bytes:
+    def step_frame(self, step: Step | PlannedEntry, **header: Any) -> bytes:
         return self.frame(Op.STEP, *codec.step_parts(step if isinstance(step, Step) else self.build(step)), **header)
 
-    def send(self, step: Step | Planned, **header: Any) -> Reply:
-        """A STEP that may well be refused."""
+    def send(self, step: Step | PlannedEntry, **header: Any) -> Reply:
+        """Send a STEP and return the reply, whether the worker accepts the STEP or refuses it."""
         return self.exchange(self.step_frame(step, **header))
 
-    def step(self, *entries: Planned, padding_byte: int = 0, **options: Any) -> StepReply:
-        """A STEP that must be accepted."""
-        if (rows := sum(each.wire.n_rows for each in entries)) > self.step_rows:
-            self.needs(step_rows=rows)
+    def step(self, *entries: PlannedEntry, padding_byte: int = 0, **options: Any) -> StepReply:
+        """Send the entries in one STEP and return the decoded reply. Raises Violation if the STEP is refused.
+
+        The options are `margin` to ask for margins, `extra_padding` in bytes, which is filled with `padding_byte`, and
+        fields of the STEP's header. If the rows exceed the worker's limit, the case ends as not applicable.
+        """
+        self.needs(step_rows=sum(each.wire.n_rows for each in entries))
         entries = tuple(each._replace(rows=each.rows or self.any_rows(each.wire.n_rows)) for each in entries)
         step = self.build(*entries, **options)
         reply = self.step_reply(self.send(step._replace(padding=bytes([padding_byte]) * len(step.padding))))
@@ -157,7 +185,7 @@ class Session(Link):
         return reply
 
     def step_reply(self, answer: Reply) -> StepReply:
-        """The body of the reply to an accepted STEP, with its statuses by name."""
+        """Decode the reply to a STEP, which must be OK. The entries' statuses become EntryStatus members."""
         self._expect_ok(answer)
         try:
             reply = codec.decode_step_reply(answer.body)
@@ -171,7 +199,8 @@ class Session(Link):
     def _expect_ok(self, reply: Reply) -> None:
         require(reply.status == FrameStatus.OK, "OK", reply.status.name, field="status")
 
-    def _track(self, entries: Sequence[Planned], reply: StepReply) -> None:
+    def _track(self, entries: Sequence[PlannedEntry], reply: StepReply) -> None:
+        """Update `ends` and `drafts` from a STEP's reply."""
         self.drafts = {}
         for index, ((wire, rows, mask, _), result) in enumerate(zip(entries, reply.entries, strict=True)):
             if result.status not in APPLIED:
@@ -183,15 +212,15 @@ class Session(Link):
                 window = tuple(map(known.__getitem__, range(wire.anchor_pos - result.window_rows, wire.anchor_pos)))
                 arrays, trailer = (reply.draft_ids, reply.confidence, reply.margin), reply.trailer
                 tokens, confidence, margin = (() if a is None else tuple(a[index, :depth].tolist()) for a in arrays)
-                self.drafts[wire.slot] = draft = Draft(wire, window, tokens, confidence, margin)
+                self.drafts[wire.slot] = draft = WorkerDraft(wire, window, tokens, confidence, margin)
                 if mask and trailer:
-                    self.drafts[wire.slot] = draft = SampledDraft(*draft)
+                    self.drafts[wire.slot] = draft = SampledWorkerDraft(*draft)
                     draft.ids, draft.q = trailer.ids[index], trailer.q[index]
 
     def load(
         self, rows: int | Sequence[Row], first_pos: int = 0, *, margin: bool = False, step_id: int = 0, **fields: Any
     ) -> StepReply:
-        """Any number of rows into one slot, in as few STEPs as the limits allow."""
+        """Send any number of rows to one slot, in as few STEPs as the limits allow. Returns the last reply."""
         rows, most = self.any_rows(rows) if isinstance(rows, int) else rows, min(self.window, self.step_rows)
         for start in range(0, len(rows), most):
             planned = entry(rows=rows[start : start + most], first_pos=first_pos + start, **fields)
@@ -199,50 +228,62 @@ class Session(Link):
             fields["new_gen"] = False
         return reply
 
-    def fill(self, rows: int = HELD, first_pos: int = 0, **fields: Any) -> None:
-        """Set a slot up. What goes wrong here is put down to the rule that the model names."""
-        self.needs(window=HELD + 1)
+    def fill(self, rows: int = FILLED, first_pos: int = 0, **fields: Any) -> None:
+        """Set a slot up with `rows` random rows from `first_pos` on. `fields` are those of `entry`, such as `slot`.
+
+        Returns nothing. A wrong reply raises Violation under the rule that it breaks, and not under the case's rule.
+        """
+        self.needs(window=FILLED + 1)
         with self.setting_up():
             self.load(rows, first_pos, **fields)
 
     def window_rows(self, slot: int = 0, generation: int = GENERATION) -> int:
-        """The rows in a window that is not full, found by adding one where the last applied entry ended."""
+        """Count the rows in a window that is not full, by appending one more and reading the reply."""
         result = self.step(entry(slot=slot, generation=generation, first_pos=self.ends[slot])).entries[0]
-        expected = f"the slot to go on in generation {generation}"
+        expected = f"the slot to accept an entry of generation {generation}"
         require(result.status in APPLIED, expected, EntryStatus(result.status).name, field="entries[0].status")
         return result.window_rows - 1
 
     def conclude(self) -> None:
-        """Prove with a PING that nothing else is on the stream and that the worker lives; if not, see to it."""
+        """End the case: check with a PING that no stray reply is pending, and after a lost reply look for a crash."""
         self.target.stop_if_taken_over()
-        # A lost reply ends a case, so it is the last finding.
-        earlier = {each.rule for each in self.case.findings[: -1 if self.lost else None]}
-        if not self.lost and self._open:
-            try:
-                self._closing_ping()
-            except Violation as violation:
-                self.case.note(violation.finding)
-        elif self.lost and self._open and not self.trusting_model and is_must(self.case.rules[0]):
-            with contextlib.suppress(StopIteration):
-                silence = next(each for each in self.case.findings if each.rule == "dspk.frame.one-reply")
-                self.case.note(replace(silence, rule=self.case.rules[0]))
-                self.case.effects |= {silence.rule} - {*self.case.rules}
-        self.release_held_back()
-        if self.case.findings and self._said_hello_again:
+        case, lost = self.case, self.lost
+        unrelated = {each.rule for each in case.findings[: -1 if lost else None]}  # a lost reply is the last finding
+        if self._open and not lost:
+            self._closing_ping()
+        elif self._open and self._stimulus_unanswered() and lost and is_must(case.rules[0]):
+            # Not answering the request under test breaks the case's own rule, so report that one as the cause.
+            case.note(replace(lost, rule=case.rules[0]))
+            case.effects |= {lost.rule} - {*case.rules}
+        if self.deferred and not any(each.rule in case.rules and is_must(each.rule) for each in case.findings):
+            case.note(self.deferred)
+        if case.findings and self._said_hello_again:
             # If another client had taken the worker, that HELLO opened an empty session without any sign of it.
             self.target.require_sole_client()
-        evidence = tuple(self.case.findings[0].exchange if self.case.findings else ())
+        evidence = case.findings[0].exchange if case.findings else ()
         self.disconnect()
         if self.lost and (death := self.target.recover()):
-            died = Finding("dspk.frame.survives", "a worker that goes on", death.how, exchange=evidence)
-            others = [each for each in self.case.findings if each.rule != died.rule]
-            self.case.findings = [with_log(each, death.log) for each in (died, *others)]
-            self.case.effects |= {each.rule for each in others} - earlier
+            crash = Finding("dspk.frame.survives", "a worker that keeps running", death.how, exchange=evidence)
+            others = [each for each in case.findings if each.rule != crash.rule]
+            self.crash, *others = (with_log(each, death.log) for each in (crash, *others))
+            case.findings = [self.crash, *others]
+            case.effects |= {each.rule for each in others} - unrelated
+
+    def _stimulus_unanswered(self) -> bool:
+        """Whether the worker gave no reply to a request that the case sent after its set-up."""
+        return self.lost is not None and self.lost.rule == ONE_REPLY and not self.judge_decides
+
+    def rules_under_test(self) -> set[str]:
+        """The rules that fail this case even if an earlier case has broken them: its own, and a crash or a hang."""
+        events = self.crash, self.lost if self._stimulus_unanswered() else None
+        return {*self.case.rules, *(finding.rule for finding in events if finding)}
 
     def _closing_ping(self) -> None:
         ping = self.ping_frame()
-        raw = self.round_trip(ping)
-        with contextlib.suppress(CodecError):
-            header, _ = codec.decode_frame(raw)
-            if header.op != Op.PING and header.seq != codec.HEADER.unpack(ping).seq:
-                self.case.note(Finding("dspk.frame.one-reply", "the reply to a PING", "one more reply before it"))
+        try:
+            with contextlib.suppress(CodecError):
+                header, _ = codec.decode_frame(self.round_trip(ping))
+                in_step = header.op == Op.PING or header.seq == codec.HEADER.unpack(ping).seq
+                require(in_step, "the reply to a PING", "one more reply before it", rule=ONE_REPLY)
+        except Violation as violation:
+            self.case.note(violation.finding)

@@ -11,7 +11,7 @@ import pytest
 from tests.mutants.dspk import variant
 from tests.mutants.dspk.faulty import FAULTS
 from tests.mutants.dspk.legal import LEGAL
-from tests.mutants.dspk.should_violations import LAPSES
+from tests.mutants.dspk.should_violations import SHOULD_VIOLATIONS
 from tests.support import SERVECHECK, rules_with, run_suite, servecheck
 
 TINY_WORKER = shlex.join([*SERVECHECK, "worker", "--profile", "tiny"])
@@ -43,7 +43,7 @@ def one_line(done):
 
 
 def test_every_variant_still_fits_the_reference():
-    for each in (FAULTS | LAPSES | LEGAL).values():
+    for each in (FAULTS | SHOULD_VIOLATIONS | LEGAL).values():
         for module, (_, source) in variant.sources(each.edits).items():
             compile(source, module, "exec")
 

@@ -15,8 +15,8 @@ import pytest
 
 from servecheck import runner
 from servecheck.conformance.cases import CannotRun
-from servecheck.conformance.dspk.driver.discovery import stranger
-from servecheck.conformance.dspk.driver.startup import Leads
+from servecheck.conformance.dspk.driver.discovery import refused_hello
+from servecheck.conformance.dspk.driver.startup import UrlCandidates
 from servecheck.conformance.dspk.driver.target import WorkerTarget
 from servecheck.conformance.process import service
 from servecheck.conformance.process.command import Command
@@ -53,7 +53,7 @@ def run(script, keyword="dspk.ping.ok", url="tcp://127.0.0.1:0", **settings):
 
 def target(script, address=None, seconds=60, say=print):
     command = Command(("sh", "-c", script), 10)
-    return contextlib.closing(WorkerTarget(address, command, 10, Startup(seconds, say), stranger(TINY)))
+    return contextlib.closing(WorkerTarget(address, command, 10, Startup(seconds, say), refused_hello(TINY)))
 
 
 def free_url():
@@ -104,14 +104,14 @@ def live(older, monkeypatch):
     ],
 )
 def test_which_urls_in_a_log_may_be_the_workers(text, found):
-    leads = Leads()
+    leads = UrlCandidates()
     leads.read([Line("stderr", 3, text)])
     assert (list(map(str, leads.addresses)), leads.certain) == (found, False)
 
 
 @pytest.mark.parametrize(("stream", "number", "trusted"), [("stdout", 0, 1), ("stdout", 1, 0), ("stderr", 0, 0)])
 def test_another_host_counts_only_as_the_whole_first_line(stream, number, trusted):
-    leads = Leads()
+    leads = UrlCandidates()
     leads.read([Line(stream, number, "tcp://elsewhere.invalid:9000")])
     assert leads.addresses == [Address("tcp", "elsewhere.invalid", 9000)] * trusted
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from servecheck.conformance.dspk.deployment.engine import SimulatedEngine
 from servecheck.conformance.dspk.deployment.timed_connection import TimedConnection
-from servecheck.conformance.dspk.entries import Planned
+from servecheck.conformance.dspk.entries import PlannedEntry
 from servecheck.conformance.dspk.live.timings import Timeline, Timings
 from servecheck.conformance.dspk.session import Session
 from servecheck.conformance.results import CaseResult, Report, Status
@@ -138,7 +138,7 @@ class Bench:
             return self._step([engine.prefill(slots[0], shape.rows_each, engine.any_position())])
         return self._step([engine.decode(slot, shape.rows_each) for slot in slots])
 
-    def _step(self, entries: list[Planned]) -> tuple[float | None, float]:
+    def _step(self, entries: list[PlannedEntry]) -> tuple[float | None, float]:
         ms, reply = self.worker.step(self.worker.session.build(*entries, step_id=self.worker.session.seq))
         if reply is None or any(result.status not in APPLIED for result in reply.entries):
             return None, 0

@@ -12,7 +12,7 @@ import numpy as np
 
 from servecheck.conformance.cases import CannotRun
 from servecheck.conformance.dspk.deployment.timed_connection import TimedConnection
-from servecheck.conformance.dspk.session import Draft, SampledDraft
+from servecheck.conformance.dspk.session import SampledWorkerDraft, WorkerDraft
 from servecheck.reference.dspk.messages import NEW_GEN, Entry, Hello, Step, StepReply
 from servecheck.spec.dspk.layouts import SampleMode, StepFlag
 
@@ -58,10 +58,10 @@ class ComparedDraft(NamedTuple):
     """The drafts for one entry: from the trusted drafter, and from the worker under test."""
 
     origin: Origin
-    trusted: Draft
-    draft: Draft
-    perturbed: Draft
-    trusted_perturbed: Draft | None = None
+    trusted: WorkerDraft
+    draft: WorkerDraft
+    perturbed: WorkerDraft
+    trusted_perturbed: WorkerDraft | None = None
     """None if the trusted drafts come from a file."""
 
 
@@ -76,7 +76,7 @@ class DraftPool:
     def requested(self) -> int:
         return len(self.compared) + self.skipped
 
-    def add(self, origin: Origin, *drafts: Draft | None) -> None:
+    def add(self, origin: Origin, *drafts: WorkerDraft | None) -> None:
         """Takes the drafts in the order of ComparedDraft's fields.
 
         They are skipped if one is missing or their windows differ in size, which the rules sometimes allow.
@@ -97,9 +97,9 @@ def require_same_shape(worker: Hello, trusted: Hello, trusted_name: str) -> None
         raise CannotRun(f"the worker and {trusted_name} differ in shape, so they cannot be compared: {differing}")
 
 
-def drafts_in(step: Step, reply: StepReply | None) -> dict[int, Draft]:
+def drafts_in(step: Step, reply: StepReply | None) -> dict[int, WorkerDraft]:
     """The drafts in a reply, by the index of their entries. Each `window` has the right length but holds only zeros."""
-    drafts: dict[int, Draft] = {}
+    drafts: dict[int, WorkerDraft] = {}
     if reply is None or len(reply.entries) != len(step.entries):
         return drafts
     # The audit reports NaN and infinity as broken rules. Here they are replaced, so that arithmetic on them works.
@@ -108,16 +108,16 @@ def drafts_in(step: Step, reply: StepReply | None) -> dict[int, Draft]:
     for index, (entry, result) in enumerate(zip(step.entries, reply.entries, strict=True)):
         if depth := entry.consumed(result.status, reply.header.num_spec):
             tokens, confidence, margin, *_ = *(tuple(each[index, :depth].tolist()) for each in arrays), ()
-            drafts[index] = draft = Draft(entry, (0,) * result.window_rows, tokens, confidence, margin)
+            drafts[index] = draft = WorkerDraft(entry, (0,) * result.window_rows, tokens, confidence, margin)
             if step.metas and step.metas[index].mask and reply.trailer and q is not None:
-                drafts[index] = draft = SampledDraft(*draft)
+                drafts[index] = draft = SampledWorkerDraft(*draft)
                 draft.ids, draft.q = reply.trailer.ids[index], q[index]
                 if (draft.ids[:, 1:] <= draft.ids[:, :-1]).any():
                     del drafts[index]  # a q whose ids do not ascend is invalid, and cannot be compared
     return drafts
 
 
-def drafts_from(worker: TimedConnection, step: Step, *, perturbed: bool = False) -> dict[int, Draft]:
+def drafts_from(worker: TimedConnection, step: Step, *, perturbed: bool = False) -> dict[int, WorkerDraft]:
     """Send a STEP and return its drafts, with margins if the worker supports them."""
     if worker.session.has_margin:
         step = step._replace(header=step.header._replace(step_flags=step.header.step_flags | StepFlag.WANT_MARGIN))

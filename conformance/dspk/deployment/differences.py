@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from servecheck.conformance.dspk.deployment.compared_drafts import SHORT_WINDOW, ComparedDraft
-from servecheck.conformance.dspk.drafts.distance import Sizes, Value, gaps, mask_of
-from servecheck.conformance.dspk.drafts.noise import Pair, Sample
-from servecheck.conformance.dspk.session import Draft, SampledDraft
+from servecheck.conformance.dspk.drafts.distance import DraftField, Sizes, gaps, mask_of
+from servecheck.conformance.dspk.drafts.noise import NoiseSample, Pair
+from servecheck.conformance.dspk.session import SampledWorkerDraft, WorkerDraft
 from servecheck.reference.dspk.profile import Profile
 
 NOISE_MARGIN = 1.5
@@ -21,7 +21,7 @@ MAX_NOISE_RATIO = 3
 """The tested worker's noise counts up to this many times the trusted one's, so that a noisy fault cannot pass."""
 NEAR_TIE = 3
 """A differing token is a near-tie if a change in the scores of at most this many times their noise explains it."""
-SCORES = Value.CONFIDENCE, Value.MARGIN, Value.Q
+SCORES = DraftField.CONFIDENCE, DraftField.MARGIN, DraftField.Q
 _MIN_GROUP = 24
 """Noise is estimated for each range of window sizes that has this many drafts. Other ranges use all window sizes."""
 _HIDDEN_NOISE = 2
@@ -47,7 +47,7 @@ def largest_per_draft(gaps: Floats) -> Floats:
     return largest
 
 
-def first_mismatch(one: Draft, other: Draft) -> int | None:
+def first_mismatch(one: WorkerDraft, other: WorkerDraft) -> int | None:
     return next((at for at, pair in enumerate(zip(one.tokens, other.tokens, strict=False)) if pair[0] != pair[1]), None)
 
 
@@ -55,8 +55,8 @@ class Differences:
     def __init__(self, compared: Sequence[ComparedDraft], profile: Profile, window: int) -> None:
         self.compared, self.window = compared, window
         self.depth = max(len(each.draft.tokens) for each in compared)
-        self.gaps = {value: Gaps(*np.full((3, len(compared), self.depth), np.nan)) for value in Value}
-        self.noise = {value: np.ones(len(compared)) for value in Value}
+        self.gaps = {value: Gaps(*np.full((3, len(compared), self.depth), np.nan)) for value in DraftField}
+        self.noise = {value: np.ones(len(compared)) for value in DraftField}
         """For each draft, how far rounding typically moves drafts of the same mode and a similar window size."""
         groups, by_mode = defaultdict(list), defaultdict(list)
         for number, each in enumerate(compared):
@@ -81,7 +81,7 @@ class Differences:
             for value, each in _gaps(*pair).items():
                 self.gaps[value][kind][number, : len(each)] = each
 
-    def times_noise(self, value: Value, region: NDArray[np.bool_] | slice = slice(None)) -> float | None:
+    def times_noise(self, value: DraftField, region: NDArray[np.bool_] | slice = slice(None)) -> float | None:
         """The mean difference between the two sides, as a multiple of the noisier side's mean noise."""
         between, *own = (largest_per_draft(each[region]) for each in self.gaps[value])
         if value not in SCORES or not (known := ~np.isnan(between) & ~np.isnan(own[0]) & ~np.isnan(own[1])).any():
@@ -91,27 +91,31 @@ class Differences:
 
     def is_near_tie(self, number: int, at: int) -> bool | None:
         """Whether noise explains a draft's first differing token. None if there is no margin or q to tell by."""
-        value = Value.Q if mask_of(self.compared[number].draft) else Value.MARGIN
+        value = DraftField.Q if mask_of(self.compared[number].draft) else DraftField.MARGIN
         gap = self.gaps[value].between[number, at]
         return None if math.isnan(gap) else bool(gap <= NEAR_TIE * self.noise[value][number])
 
 
-def _gaps(one: Draft, other: Draft) -> dict[Value, list[float]]:
+def _gaps(one: WorkerDraft, other: WorkerDraft) -> dict[DraftField, list[float]]:
     """Like `gaps`, but a differing token counts as a difference in margin, if either draft has margins."""
     found, flip = gaps(one, other), first_mismatch(one, other)
-    if Value.TOKENS in found and (margins := one.margin or other.margin):
-        del found[Value.TOKENS]
-        if flip is not None and Value.MARGIN not in found:  # the scores have moved by at least the one known margin
-            found[Value.MARGIN] = [math.nan] * flip + [margins[flip]]
-    elif Value.TOKENS in found:
-        found[Value.TOKENS] = [0.0] * min(len(one.tokens), len(other.tokens)) if flip is None else [0.0] * flip + [1.0]
+    if DraftField.TOKENS in found and (margins := one.margin or other.margin):
+        del found[DraftField.TOKENS]
+        if (
+            flip is not None and DraftField.MARGIN not in found
+        ):  # the scores have moved by at least the one known margin
+            found[DraftField.MARGIN] = [math.nan] * flip + [margins[flip]]
+    elif DraftField.TOKENS in found:
+        found[DraftField.TOKENS] = (
+            [0.0] * min(len(one.tokens), len(other.tokens)) if flip is None else [0.0] * flip + [1.0]
+        )
     return found
 
 
-def _sample(drafts: list[Draft], perturbed: list[Pair], profile: Profile) -> Sample:
+def _sample(drafts: list[WorkerDraft], perturbed: list[Pair], profile: Profile) -> NoiseSample:
     far_apart = zip(drafts, [*drafts[len(drafts) // 2 :], *drafts[: len(drafts) // 2]], strict=True)
     unrelated = [pair for pair in far_apart if len(pair[0].tokens) == len(pair[1].tokens)]
-    return Sample(profile, shapes={0: []}, last_bits=perturbed, unrelated=unrelated)
+    return NoiseSample(profile, shapes={0: []}, last_bits=perturbed, unrelated=unrelated)
 
 
 def _estimate_noise(compared: list[ComparedDraft], profile: Profile) -> tuple[Sizes, tuple[bool, bool]]:
@@ -129,7 +133,7 @@ def _estimate_noise(compared: list[ComparedDraft], profile: Profile) -> tuple[Si
     )
     noise = {}
     for value in SCORES:
-        base = own if value is Value.MARGIN and not any(each.trusted.margin for each in compared) else trusted
+        base = own if value is DraftField.MARGIN and not any(each.trusted.margin for each in compared) else trusted
         if base.is_hash or profile.states_tolerance:
             noise[value] = base.allowed[value] / NOISE_MARGIN
         else:
@@ -139,10 +143,10 @@ def _estimate_noise(compared: list[ComparedDraft], profile: Profile) -> tuple[Si
     return noise, (own.is_hash, trusted.is_hash)
 
 
-def _sharper(one: Draft, other: Draft) -> float:
+def _sharper(one: WorkerDraft, other: WorkerDraft) -> float:
     """How much more widely the first draft's scores are spread, as a share: positive for a lower temperature."""
     flip = first_mismatch(one, other)
-    if isinstance(one, SampledDraft) and isinstance(other, SampledDraft):
+    if isinstance(one, SampledWorkerDraft) and isinstance(other, SampledWorkerDraft):
         compared = slice(None if flip is None else flip + 1)
         logs = (np.log(np.sort(each.q[compared]) + _LOG_OFFSET) for each in (one, other))
         mine, theirs = (float(each.std(axis=1).sum()) for each in logs)

@@ -3,7 +3,7 @@
 import random
 from dataclasses import dataclass
 
-from servecheck.conformance.dspk.entries import ROW_IDS, Planned, entry
+from servecheck.conformance.dspk.entries import ROW_IDS, PlannedEntry, entry
 from servecheck.reference.dspk.messages import Terms
 
 _ROLLBACK_SHARE = 0.15
@@ -32,7 +32,7 @@ class SimulatedEngine:
         longest = self._terms.max_model_len
         return self._random.choice((self._random.randrange(longest), int(longest ** self._random.random()) - 1))
 
-    def prefill(self, slot: int, rows: int, first_pos: int) -> Planned:
+    def prefill(self, slot: int, rows: int, first_pos: int) -> PlannedEntry:
         """The first entry of a new request, which replaces the one in the slot."""
         rows = min(rows, self._terms.max_model_len)
         first_pos = min(first_pos, self._terms.max_model_len - rows)
@@ -41,7 +41,7 @@ class SimulatedEngine:
         self._requests[slot] = _Request(generation, self._random.getrandbits(63), mask, first_pos, first_pos)
         return self._entry(slot, rows, first_pos, new_gen=True)
 
-    def decode(self, slot: int, rows: int) -> Planned:
+    def decode(self, slot: int, rows: int) -> PlannedEntry:
         """An entry that appends rows to the slot's request. At `max_model_len` it overwrites the last rows instead."""
         request, rolled_back = self._requests[slot], 0
         if self._random.random() < _ROLLBACK_SHARE:
@@ -50,7 +50,7 @@ class SimulatedEngine:
         first_pos = min(request.end - rolled_back, self._terms.max_model_len - rows)
         return self._entry(slot, rows, first_pos, k_window=min(self._terms.num_spec, 255))
 
-    def _entry(self, slot: int, rows: int, first_pos: int, *, new_gen: bool = False, k_window: int = 0) -> Planned:
+    def _entry(self, slot: int, rows: int, first_pos: int, *, new_gen: bool = False, k_window: int = 0) -> PlannedEntry:
         request = self._requests[slot]
         request.end = first_pos + rows
         request.start = max(min(request.start, first_pos), request.end - self._terms.window)

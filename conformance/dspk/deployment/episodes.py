@@ -15,7 +15,7 @@ from servecheck.conformance.dspk.deployment.compared_drafts import (
 )
 from servecheck.conformance.dspk.deployment.engine import SimulatedEngine
 from servecheck.conformance.dspk.deployment.timed_connection import TimedConnection
-from servecheck.conformance.dspk.entries import Planned, Row, row_data
+from servecheck.conformance.dspk.entries import PlannedEntry, Row, row_data
 from servecheck.reference.dspk.messages import NEED_DRAFT, Step
 
 _MAX_ENTRIES, _MAX_ROUNDS = 16, 48
@@ -68,10 +68,10 @@ class Episodes:
             origins = zip(step.entries, tracker.of(step, f"step_id {self._steps}"), strict=True)
             yield step, [origin._replace(row_kind=kinds[entry.slot]) for entry, origin in origins]
 
-    def _batches(self, slots: list[int]) -> Iterator[list[Planned]]:
+    def _batches(self, slots: list[int]) -> Iterator[list[PlannedEntry]]:
         """The entries of each STEP: the prefills, in as few STEPs as the row limit allows, and then decode rounds."""
         source, window, engine = self._random, self._session.window, self._engine
-        batch: list[Planned] = []
+        batch: list[PlannedEntry] = []
         for slot in slots:
             sizes = 1, source.randint(1, SHORT_WINDOW), source.randint(1, window), window, window
             wanted = min(window, source.choice(sizes))
@@ -97,7 +97,7 @@ class Episodes:
         near_end = max(0, self._session.terms.max_model_len - self._random.randint(1, 2 * self._session.window))
         return self._random.choices((0, near_end, self._engine.any_position()), weights=(2, 1, 17))[0]
 
-    def _with_rare_fields(self, planned: Planned) -> Planned:
+    def _with_rare_fields(self, planned: PlannedEntry) -> PlannedEntry:
         """Occasionally ask for no draft or a shorter one, or use the first, last or noise token as the anchor."""
         wire, terms, chance = planned.wire, self._session.terms, self._random.random()
         if chance < _UNDRAFTED_SHARE:

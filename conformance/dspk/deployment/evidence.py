@@ -21,7 +21,7 @@ from servecheck.conformance.dspk.deployment.differences import (
     largest_per_draft,
 )
 from servecheck.conformance.dspk.deployment.regions import Region, regions_of
-from servecheck.conformance.dspk.drafts.distance import Value, mask_of, shown
+from servecheck.conformance.dspk.drafts.distance import DraftField, mask_of, shown
 from servecheck.conformance.evidence.sequential import ODDS
 from servecheck.reference.findings import Finding, Message
 from servecheck.reference.text import counted
@@ -38,7 +38,7 @@ _ROUNDING_SHARES = {1: (0.3, 0.6), 2: (0.05, 0.35), 4: (0.015, 0.15), 12: (0.002
 move further than that. Within this range, the share measured on the tested worker's perturbed drafts is used."""
 _TOKEN_SHARES = 0.15, 0.5
 """The lowest and highest share of drafts in which rounding is assumed to change a token, if there are no margins."""
-_MIN_SHARPER = {Value.Q: (0.01, 1 / 3), Value.MARGIN: (0.02, 1 / 5)}
+_MIN_SHARPER = {DraftField.Q: (0.01, 1 / 3), DraftField.MARGIN: (0.02, 1 / 5)}
 """A draft is sharper or flatter if the spread of its scores differs by more than the first number, as a share, and by
 more than the second number times the noise."""
 
@@ -47,7 +47,7 @@ more than the second number times the noise."""
 class _Count:
     """One kind of difference to count. Each array has an element for each draft."""
 
-    value: Value
+    value: DraftField
     kind: str
     compared: Region
     hits: Region
@@ -62,7 +62,7 @@ class _Count:
         lowest, highest = self.share_range
         if self.perturbed_hits is None:
             return lowest
-        margin = NOISE_MARGIN if self.value is Value.TOKENS else 1  # for scores, the margin is in the threshold
+        margin = NOISE_MARGIN if self.value is DraftField.TOKENS else 1  # for scores, the margin is in the threshold
         own, trusted = (margin * float(each[region & self.compared].mean()) for each in self.perturbed_hits)
         return min(max(lowest, trusted, min(own, highest)), 1)
 
@@ -106,7 +106,7 @@ class Evidence:
         for value, gaps in self.differences.gaps.items():
             between, own, trusted_own = (largest_per_draft(each[:, positions]) for each in gaps)
             compared = ~np.isnan(between)
-            if value is Value.MARGIN:  # if only one side has margins, `between` is NaN wherever the tokens agree
+            if value is DraftField.MARGIN:  # if only one side has margins, `between` is NaN wherever the tokens agree
                 compared |= ~np.isnan(own) | ~np.isnan(trusted_own)
             for multiple, shares in _ROUNDING_SHARES.items() if value in SCORES else [(0, _TOKEN_SHARES)]:
                 noise = multiple * self.differences.noise[value]
@@ -122,7 +122,7 @@ class Evidence:
         # Margins that do not depend on the rows recur in many drafts and round the same way, so they are left out.
         depends_on_rows = np.array([each.draft.margin != each.perturbed.margin for each in drafts])
         for value, (least, per_noise) in _MIN_SHARPER.items():
-            compared = ~np.isnan(sharper) & (sampled if value is Value.Q else depends_on_rows)
+            compared = ~np.isnan(sharper) & (sampled if value is DraftField.Q else depends_on_rows)
             limits = np.maximum(least, per_noise * self.differences.noise[value])
             yield _Count(value, "sharper", compared, compared & (sharper > limits), limits)
             yield _Count(value, "flatter", compared, compared & (-sharper > limits), limits)
@@ -140,7 +140,7 @@ class Evidence:
             contrasts = {name: self._contrast(inside, region) for name, region in self._regions.items()}
             candidates = sorted((name for name in contrasts if contrasts[name] >= _STRONG), key=lambda n: -contrasts[n])
             for name in candidates:
-                if self._is_only_rounding(inside & ~self._regions[name], list(Value)):
+                if self._is_only_rounding(inside & ~self._regions[name], list(DraftField)):
                     inside = inside & self._regions[name]
                     # Drop the name of any region that contains the new one.
                     names = [each for each in names if (self._regions[name] & ~self._regions[each]).any()] + [name]
@@ -149,7 +149,7 @@ class Evidence:
                 phrases = [f"only {name}" for name in names] or [f"most {name}" for name in candidates[:1]]
                 return inside & self._strongest.compared, phrases
 
-    def _is_only_rounding(self, region: Region, values: list[Value]) -> bool:
+    def _is_only_rounding(self, region: Region, values: list[DraftField]) -> bool:
         """Whether a region shows not even weak evidence of a difference in these values."""
         odds = max((count.log_odds(region) for count in self._counts if count.value in values), default=0)
         return odds < _WEAK and all((self.differences.times_noise(each, region) or 0) < NOISE_MARGIN for each in values)

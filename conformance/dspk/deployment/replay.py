@@ -15,7 +15,7 @@ from servecheck.conformance.dspk.deployment.compared_drafts import (
     require_same_shape,
 )
 from servecheck.conformance.dspk.deployment.timed_connection import TimedConnection
-from servecheck.conformance.dspk.session import Draft
+from servecheck.conformance.dspk.session import WorkerDraft
 from servecheck.reference.dspk import codec
 from servecheck.reference.dspk.capture import read_capture
 from servecheck.reference.dspk.messages import NEW_GEN, Header, Hello
@@ -48,8 +48,8 @@ class CaptureReplay:
 
     def run(self, worker: TimedConnection, pool: DraftPool, advance: Advance) -> None:
         """Send the capture twice, the second time perturbed. Progress is in bytes of the file, so it counts twice."""
-        normal: dict[Origin, tuple[Draft, Draft | None]] = {}
-        perturbed: dict[Origin, Draft | None] = {}
+        normal: dict[Origin, tuple[WorkerDraft, WorkerDraft | None]] = {}
+        perturbed: dict[Origin, WorkerDraft | None] = {}
         try:
             for origin, recorded, draft in self._play(worker, advance, perturbed=False):
                 normal[origin] = recorded, draft
@@ -61,7 +61,7 @@ class CaptureReplay:
 
     def _play(
         self, worker: TimedConnection, advance: Advance, *, perturbed: bool
-    ) -> Iterator[tuple[Origin, Draft, Draft | None]]:
+    ) -> Iterator[tuple[Origin, WorkerDraft, WorkerDraft | None]]:
         """Yields each recorded draft with the worker's, which is None if the two cannot be compared."""
         tracker, count, session_id, unknown_slots = OriginTracker(), 0, None, set[int]()
         for line, header, body, reply, restart in self._requests():

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from servecheck.conformance.cases import CannotRun, Case, Violation
-from servecheck.conformance.dspk.driver.discovery import Discovery, ProfileMismatchError, stranger
+from servecheck.conformance.dspk.driver.discovery import Discovery, ProfileMismatchError, refused_hello
 from servecheck.conformance.dspk.driver.link import Link
 from servecheck.conformance.dspk.driver.target import TakenOverError, WorkerTarget
 from servecheck.conformance.dspk.judge.reply import read_reply
@@ -69,7 +69,9 @@ class TimedConnection:
 
     def prepare(self, profile: Profile) -> None:
         """Get ready to send PINGs. This sends nothing; for any other request call `discover` instead."""
-        target = WorkerTarget(self.address, None, self.settings.timeout, Startup(0, lambda _: None), stranger(profile))
+        target = WorkerTarget(
+            self.address, None, self.settings.timeout, Startup(0, lambda _: None), refused_hello(profile)
+        )
         self._link = Link(target, self._case)
 
     def discover(self, profile: Profile, fitting: str = "") -> Session:

@@ -1,6 +1,9 @@
-"""Experiments on a drafter as a black box. docs/drafts.md explains the method.
+"""Black-box experiments on what a worker's drafts depend on. docs/drafts.md explains the method.
 
-What is sent: a `script` plays a history, from `dead_data`, `routes` or a random `walk`, with ordinary or `loud_rows`.
-What is measured: the `distance` between two drafts, and the worker's own `noise`.
-What is judged: dead data by `twins`, unread rows by `live_rows`, and routes by `comparison`, each on enough `evidence`.
+A `history` is a sequence of requests that ends in some drafts. The named ones are in `dead_data` and `routes`, and
+`walk` makes random ones. `distance` compares two drafts, and `noise` measures how much the worker rounds.
+`paired_runs` checks that data outside the window has no effect, `live_rows` that each row inside it has one, and
+`comparison` that the draft is the same however the rows arrived.
 """
+
+DEAD_DATA, LIVE_DATA, ANY_ROUTE = "dspk.draft.dead-data", "dspk.draft.live-data", "dspk.draft.any-route"

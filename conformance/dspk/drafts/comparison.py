@@ -1,93 +1,95 @@
-"""Drafts that must be equal up to rounding, because their windows are."""
+"""Checks that two drafts from the same window are equal up to rounding, however the window's rows arrived."""
 
 from collections.abc import Callable, Container
 from functools import partial
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from servecheck.conformance.cases import Violation, fail
-from servecheck.conformance.dspk.drafts.distance import Value, in_words, shown, whereabouts, widest
+from servecheck.conformance.dspk.drafts import DEAD_DATA, LIVE_DATA
+from servecheck.conformance.dspk.drafts import history as histories
+from servecheck.conformance.dspk.drafts.distance import DraftField, draft_name, in_words, shown, widest
+from servecheck.conformance.dspk.drafts.history import EVERY_ROW, UNCHANGED, DataChange, DraftKey, History, HistoryRun
 from servecheck.conformance.dspk.drafts.noise import Noise, Pair, noise_of
-from servecheck.conformance.dspk.drafts.script import (
-    EVERY_ROW,
-    UNCHANGED,
-    Change,
-    History,
-    Place,
-    Script,
-    by_plain_route,
-    play,
-)
-from servecheck.conformance.dspk.session import Draft, Session
+from servecheck.conformance.dspk.session import Session
 from servecheck.conformance.evidence.sequential import Bet
 
-DEAD_DATA_RULE, LIVE_DATA_RULE, ANY_ROUTE_RULE = "dspk.draft.dead-data", "dspk.draft.live-data", "dspk.draft.any-route"
-RUNS = 1, 23
-"""Loud rows whose signs alternate show a row in its neighbour's place, but a block of them cancels out."""
-_MOST_SUSPECTS = 6
-_OUTLIERS = 1 / 3
-"""The share of windows in which rounding may exceed what is allowed, as when it flips the choice of an expert."""
-_FLIPS = 1 / 4
-"""The share in which it may flip the token at one given position, if it was seen to flip any in less than a third."""
-_SETTINGS = {Value.CONFIDENCE: "confidence_tolerance", Value.MARGIN: "margin_tolerance", Value.Q: "margin_tolerance"}
+SIGN_RUNS = 1, 23
+"""How many amplified rows in a row have one sign. Alternating signs expose a misplaced row, long runs a lost block."""
+_MAX_SUSPECTS = 6
+_OUTLIER_SHARE = 1 / 3
+"""The share of trials in which rounding may exceed the allowed size, as when it makes a router pick another expert."""
+_FLIP_SHARE = 1 / 4
+"""The share of trials in which rounding may change the token at any one position of a draft."""
 
-Trial = Callable[[int, Container[Place] | None], dict[Place, Pair]]
-"""From the number of a window, and the places that matter if not all do, to pairs of drafts."""
+Experiment = Callable[[int, Container[DraftKey] | None], dict[DraftKey, Pair]]
+"""Takes a dataset number and the drafts of interest (None for all), and returns pairs of drafts that should agree."""
 
 
-def excess(noise: Noise, one: Draft, other: Draft) -> dict[Value, float]:
-    """Each difference, as a multiple of what is allowed."""
-    allowed = noise.allowed(one)
-    return {value: gap / allowed[value] for value, gap in widest(one, other).items() if value in allowed}
+class _Difference(NamedTuple):
+    key: DraftKey
+    field: DraftField
+    flip: float
+    """For tokens, a number that identifies the first position at which they differ; otherwise 0."""
 
 
-def is_certain(noise: Noise, one: Draft, other: Draft) -> Value | None:
-    """A value that differs although the worker does not round at all. One such pair is proof."""
-    found = excess(noise, one, other) if noise.is_exact else {}
-    return next((value for value in (Value.CONFIDENCE, Value.Q) if found.get(value, 0) > 1), None)
+def excess(noise: Noise, pair: Pair) -> dict[DraftField, float]:
+    """The fields that differ by more than rounding allows, each with its difference as a multiple of that limit."""
+    allowed = noise.allowed(pair[0])
+    return {field: gap / allowed[field] for field, gap in widest(*pair).items() if gap > allowed.get(field, gap)}
 
 
-def differ(noise: Noise, pair: Pair, value: Value, expected: str, *, times: str = "", rule: str = "") -> NoReturn:
-    allowed = in_words({value: noise.allowed(pair[0])[value]}) if value in _SETTINGS else "a token now and then"
-    setting = f"; a profile's {_SETTINGS[value]} sets another limit" if value in _SETTINGS else ""
+def require_equal_if_exact(noise: Noise, pair: Pair, expected: str, rule: str) -> None:
+    """If the worker does not round at all, one pair of drafts that differ is enough to fail it."""
+    for field in (DraftField.CONFIDENCE, DraftField.Q) if noise.is_exact else ():
+        if field in excess(noise, pair):
+            _fail(noise, pair, field, expected, rule)
+
+
+def _fail(noise: Noise, pair: Pair, field: DraftField, expected: str, rule: str, times: str = "") -> NoReturn:
+    allowed, advice = "a token now and then", ""
+    if field is not DraftField.TOKENS:
+        setting = "confidence_tolerance" if field is DraftField.CONFIDENCE else "margin_tolerance"
+        allowed, advice = (
+            in_words({field: noise.allowed(pair[0])[field]}),
+            f"; a profile's {setting} sets another limit",
+        )
     actual = (
         f"a difference of {in_words(widest(*pair))}: {shown(pair[0])} against {shown(pair[1])}. Rounding explains "
-        f"{allowed}{times}. With this worker {noise.near(pair[0])}{setting}"
+        f"{allowed}{times}. With this worker {noise.near(pair[0])}{advice}"
     )
-    fail(expected, actual, rule=rule, field=f"entries[0].{value}")
+    fail(expected, actual, rule=rule, field=f"entries[0].{field}")
 
 
-def _symptoms(noise: Noise, place: Place, pair: Pair) -> dict[tuple[Place, Value, float], float]:
-    """The differences above what is allowed. Rounding flips some token often, so a flip's position is part of it."""
-    flip = widest(*pair).get(Value.TOKENS, 0.0)
-    found = ((value, size) for value, size in excess(noise, *pair).items() if size > 1)
-    return {(place, value, flip * (value is Value.TOKENS)): size * (value is not Value.TOKENS) for value, size in found}
+def _differences(noise: Noise, key: DraftKey, pair: Pair) -> dict[_Difference, float]:
+    """What exceeds rounding, with how suspicious it is. A changed token is least so: rounding often does that."""
+    found = {_Difference(key, field, 0.0): size for field, size in excess(noise, pair).items()}
+    if found.pop(_Difference(key, DraftField.TOKENS, 0.0), None):
+        found[_Difference(key, DraftField.TOKENS, widest(*pair)[DraftField.TOKENS])] = 0.0
+    return found
 
 
-def _rivals(one: Draft, other: Draft) -> frozenset[int]:
-    return next(frozenset(tokens) for tokens in zip(one.tokens, other.tokens, strict=False) if tokens[0] != tokens[1])
-
-
-def require_agreement(session: Session, trial: Trial, like: str, *, rule: str = "") -> None:
-    """Rounding has outliers. So a difference in the first window only raises a suspicion, and must then recur."""
-    noise, suspects = noise_of(session), dict[tuple[Place, Value, float], float]()
-    for place, pair in trial(0, None).items():
-        if value := is_certain(noise, *pair):
-            differ(noise, pair, value, f"{whereabouts(place, pair[0])} to be the same {like}", rule=rule)
-        suspects |= _symptoms(noise, place, pair)
-    likeliest, number = sorted(suspects, key=suspects.__getitem__)[-_MOST_SUSPECTS:], 1
-    bets = {suspect: Bet(_FLIPS if suspect[1] is Value.TOKENS else _OUTLIERS) for suspect in likeliest}
-    flipped = set[tuple[Place, frozenset[int]]]()
+def require_agreement(session: Session, experiment: Experiment, like: str, *, rule: str = "") -> None:
+    """Check that the experiment's pairs agree. Rounding has outliers, so a difference must recur with other data."""
+    noise, suspects = noise_of(session), dict[_Difference, float]()
+    for key, pair in experiment(0, None).items():
+        require_equal_if_exact(noise, pair, f"{draft_name(key, pair[0])} to be the same {like}", rule)
+        suspects |= _differences(noise, key, pair)
+    likeliest, dataset = sorted(suspects, key=suspects.__getitem__)[-_MAX_SUSPECTS:], 1
+    bets = {suspect: Bet(_FLIP_SHARE if suspect.flip else _OUTLIER_SHARE) for suspect in likeliest}
+    swaps = set[tuple[DraftKey, frozenset[int]]]()
     while bets := {suspect: bet for suspect, bet in bets.items() if bet.is_open}:
-        pairs, number = trial(number, {place for place, _, _ in bets}), number + 1
-        for (place, value, flip), bet in bets.items():
-            recurs = place in pairs and (place, value, flip) in _symptoms(noise, place, pairs[place])
-            if recurs and value is Value.TOKENS:  # two tokens may be tied whatever the window, so they count once
-                recurs = (tie := (place, _rivals(*pairs[place]))) not in flipped
-                flipped.add(tie)
+        pairs, dataset = experiment(dataset, {suspect.key for suspect in bets}), dataset + 1
+        for suspect, bet in bets.items():
+            key = suspect.key
+            recurs = key in pairs and suspect in _differences(noise, key, pairs[key])
+            if recurs and suspect.flip:  # the same two tokens may be tied whatever the rows, so they count only once
+                both = map(frozenset, zip(pairs[key][0].tokens, pairs[key][1].tokens, strict=False))
+                recurs = (swap := (key, next(tokens for tokens in both if len(tokens) > 1))) not in swaps
+                swaps.add(swap)
             bet.add(recurs)
             if bet.won:
-                expected = f"{whereabouts(place, pairs[place][0])} to be the same {like}"
-                differ(noise, pairs[place], value, expected, times=f", which {bet} windows exceeded", rule=rule)
+                expected = f"{draft_name(key, pairs[key][0])} to be the same {like}"
+                _fail(noise, pairs[key], suspect.field, expected, rule, f", which {bet} trials exceeded")
 
 
 def require_any_route(
@@ -95,24 +97,28 @@ def require_any_route(
     history: History,
     mask: int = 0,
     *,
-    first: Script | None = None,
+    first: HistoryRun | None = None,
     rule: str = "",
-    runs: tuple[int, ...] = RUNS[:1],
+    sign_runs: tuple[int, ...] = SIGN_RUNS[:1],
 ) -> None:
-    """`first` is a play of window 0 with ordinary rows, if one has been made already."""
-    noise = noise_of(session)
-    changes = [UNCHANGED] if noise.is_hash else [Change(EVERY_ROW, noise.loud, run=run) for run in runs]
+    """Compare each draft of the history with that of the same window sent in one piece.
 
-    def trial(rows: Change, number: int, places: Container[Place] | None) -> dict[Place, Pair]:
-        script = first if noise.is_hash and not number else None
-        script = script or play(session, history, number, rows, mask, alike=not noise.is_exact)
-        plain = by_plain_route(script, (place for place in script.drafts if places is None or place in places))
-        return {place: (script.drafts[place], draft) for place, draft in plain.items()}
+    `first` is an unchanged run of dataset 0, if the caller has one already.
+    """
+    noise = noise_of(session)
+
+    def experiment(change: DataChange, dataset: int, keys: Container[DraftKey] | None) -> dict[DraftKey, Pair]:
+        run = first if noise.is_hash and not dataset else None
+        run = run or histories.run_history(session, history, dataset, change, mask, noise.is_exact)
+        plain = histories.drafts_in_one_piece(run, (key for key in run.drafts if keys is None or key in keys))
+        return {key: (run.drafts[key], draft) for key, draft in plain.items()}
 
     try:
-        for rows in changes:
-            require_agreement(session, partial(trial, rows), "as for its window sent in one piece", rule=rule)
+        for change in (
+            [UNCHANGED] if noise.is_hash else [DataChange(EVERY_ROW, noise.amplified, run=n) for n in sign_runs]
+        ):
+            require_agreement(session, partial(experiment, change), "as for its window sent in one piece", rule=rule)
     except Violation:
-        if not session.wrong_status and not session.lost:  # a row too many or too few shows here as well
-            session.case.rests_on(DEAD_DATA_RULE, LIVE_DATA_RULE)
+        if not session.must_violation and not session.lost:  # a stale or unread row would cause this difference too
+            session.case.rests_on(DEAD_DATA, LIVE_DATA)
         raise

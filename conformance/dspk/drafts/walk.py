@@ -1,33 +1,37 @@
-"""Random traffic as a history. Each slot stays near one position, where its rows meet in every combination."""
+"""Random histories. Each slot stays near one position, so that its appends, rollbacks and gaps overlap in many ways."""
 
 import random
 from dataclasses import dataclass
 from typing import Any
 
-from servecheck.conformance.dspk.drafts.script import Script
-from servecheck.conformance.dspk.entries import Planned
+from servecheck.conformance.dspk.drafts.history import HistoryRun
+from servecheck.conformance.dspk.entries import PlannedEntry
 from servecheck.conformance.dspk.scenarios.events import EVENTS
 from servecheck.reference.dspk.messages import APPLIED
 from servecheck.spec.dspk.layouts import ROWS_ALIGNMENT, EntryFlag
 
 REACH = 6
-"""How far from its slot's position an entry may start afresh."""
+"""How far from its slot's position an entry may start when it does not continue the window."""
 MOST_SLOTS = 16
+BAD_ANCHOR = 9
+"""How far the anchor of a deliberately bad entry lies past its last row."""
 
 
 @dataclass(frozen=True)
 class Walk:
+    """A random history, which is the same each time it is run. All its probabilities are arbitrary mixes."""
+
     steps: int
     full_windows: float
     """The share of slots that start with a full window, or nearly, and mostly keep it."""
     number: int = 0
-    """Picks the path."""
+    """Seeds the random choices."""
     anywhere: bool = False
-    """Whether the slots lie all over the range of positions, or all where a ring wraps for the second time."""
+    """If set, slots start at any position. Otherwise all start at 2 W, where a ring buffer wraps a second time."""
     used_rings: bool = False
-    """Whether an earlier request has filled every cell of the slots."""
+    """Whether to begin by filling each slot with rows of an older generation, which must then be ignored."""
 
-    def __call__(self, s: Script) -> None:
+    def __call__(self, s: HistoryRun) -> None:
         walker = _Walker(self, s, random.Random(f"{s.session.case.seed}:{s.session.case.id}:path {self.number}"))
         walker.start()
         for _ in range(self.steps):
@@ -37,6 +41,8 @@ class Walk:
 
 @dataclass
 class _Request:
+    """The inference request that occupies one slot."""
+
     slot: int
     position: int
     full: bool
@@ -45,7 +51,7 @@ class _Request:
 
 
 class _Walker:
-    def __init__(self, walk: Walk, s: Script, path: random.Random) -> None:
+    def __init__(self, walk: Walk, s: HistoryRun, path: random.Random) -> None:
         self.walk, self.s, self.path, self.session = walk, s, path, s.session
         most = max(1, min(self.session.batch, self.session.step_rows // 4, MOST_SLOTS if path.random() < 0.3 else 4))
         slots = path.sample(range(self.session.slots if path.random() < 0.5 else most), most)
@@ -56,7 +62,7 @@ class _Walker:
         ]
 
     def _position(self) -> int:
-        """Where a ring wraps, where a narrow type runs out, or anywhere."""
+        """A position at which a ring buffer wraps, or a narrow integer type overflows, or any other."""
         path, window, longest = self.path, self.s.window, self.session.terms.max_model_len
         if not self.walk.anywhere:
             return 2 * window
@@ -69,7 +75,7 @@ class _Walker:
         if self.walk.used_rings:
             starts = {r.slot: max(0, r.position - path.choice((1, 2)) * window) for r in self.requests}
             self._load([(r, window, starts[r.slot]) for r in self.requests], draft=False, generation=s.generation)
-        s.watching, loads = True, []
+        s.keeps_all_drafts, loads = True, []
         for request in self.requests:
             some = 1, 2, 3, 5, min(window, path.choice((8, 16, 17, 32, 33, 64, 65))), path.randint(1, window)
             rows = max(1, window - path.choice((0, 0, 0, 1, 3))) if request.full else min(path.choice(some), window)
@@ -100,7 +106,7 @@ class _Walker:
         self._send(chosen, [self._entry(request, self.session.step_rows // len(chosen)) for request in chosen])
 
     def finish(self) -> None:
-        """Every slot drafts, which shows what the STEPs that left it out have done to it."""
+        """Ask every slot for a draft, which shows any damage from the STEPs that it was not part of."""
         path, ends, longest = self.path, self.session.ends, self.session.terms.max_model_len
         chosen, batch = path.sample(self.requests, len(self.requests)), []
         for r in chosen:
@@ -108,14 +114,14 @@ class _Walker:
             batch.append(self.s.entry(rows, ends[r.slot], slot=r.slot, generation=r.generation, mask=r.mask))
         self._send(chosen, batch)
 
-    def _send(self, chosen: list[_Request], batch: list[Planned]) -> None:
+    def _send(self, chosen: list[_Request], batch: list[PlannedEntry]) -> None:
         margin = self.session.has_margin and self.path.random() < 0.85
         reply = self.s.step(*batch, margin=margin, extra_padding=ROWS_ALIGNMENT * self.path.choice((0, 0, 0, 1)))
         for request, planned, result in zip(chosen, batch, reply.entries, strict=True):
             if result.status in APPLIED:
                 request.generation = planned.wire.generation
 
-    def _entry(self, request: _Request, most_rows: int) -> Planned:
+    def _entry(self, request: _Request, most_rows: int) -> PlannedEntry:
         path, session, end = self.path, self.session, self.session.ends[request.slot]
         rows = path.choice((0, 0, 1, 1, 1, 2, 3, 4, 5, 6, path.choice((1, path.randint(1, session.window)))))
         rows = min(rows if self.walk.anywhere else rows % 5, session.window, most_rows)
@@ -123,20 +129,20 @@ class _Walker:
         afresh = path.random() < 0.08 if request.full else strayed or path.random() < 0.25
         near = request.position if strayed else end
         first_pos = near + path.randint(-REACH, REACH) if afresh else end - path.choice((0, 0, 0, 0, 1, 2, 3))
-        first_pos = max(0, min(first_pos, session.terms.max_model_len - rows - 9 * afresh))
-        fate = path.choices(("plain", "stale", "bad", "newer"), (24, 2, 1, 1 + 3 * self.walk.anywhere))[0]
-        if fate == "newer" and self.walk.anywhere:  # a new request joins the batch with its prompt
+        first_pos = max(0, min(first_pos, session.terms.max_model_len - rows - (BAD_ANCHOR if afresh else 0)))
+        kind = path.choices(("plain", "stale", "bad", "newer"), (24, 2, 1, 4 if self.walk.anywhere else 1))[0]
+        if kind == "newer" and self.walk.anywhere:  # a new request joins the batch with its prompt
             rows = min(path.choice((session.window, path.randint(1, session.window))), most_rows)
             first_pos = path.choice((0, max(0, request.position - rows)))
         return self.s.entry(
             rows,
             first_pos,
             slot=request.slot,
-            generation=max(0, request.generation + {"stale": -1, "newer": 1}.get(fate, 0)),
+            generation=max(0, request.generation + {"stale": -1, "newer": 1}.get(kind, 0)),
             mask=request.mask,
-            anchor_pos=first_pos + rows + 9 * (fate == "bad"),
+            anchor_pos=first_pos + rows + (BAD_ANCHOR if kind == "bad" else 0),
             draft=path.random() < 0.7,
-            new_gen=path.random() < (0.5 if fate == "stale" else 0.25 * afresh),
+            new_gen=path.random() < (0.5 if kind == "stale" else 0.25 if afresh else 0),
             flags=path.choice((0, 0, EntryFlag.RESYNC)),
             n_out=0 if session.sampled else path.choice((0, 0, 0, 0, 1, session.num_spec // 2, session.num_spec - 1)),
             k_window=path.choice((0, 0, 1, 5)),
@@ -144,6 +150,6 @@ class _Walker:
         )
 
     def _other_anchor(self, slot: int) -> int:
-        """It differs between windows too, or each would meet the same near-tie."""
+        """A random anchor that also differs between datasets. Otherwise all could meet one near-tie of tokens."""
         vocab_size = self.session.terms.vocab_size
         return (self.s.anchor(slot) + self.path.randrange(vocab_size)) % vocab_size

@@ -1,4 +1,7 @@
-"""Learning from a worker all that it can tell: identities, N, W, limits, capabilities and mode."""
+"""Finds a HELLO that the worker accepts, and so learns its identities, N, W, limits, capabilities and mode.
+
+A worker describes itself in the reply to a HELLO that it refuses. So we send a wrong HELLO and copy from the reply.
+"""
 
 import bisect
 import contextlib
@@ -17,10 +20,10 @@ from servecheck.spec.dspk.layouts import Capability, FrameStatus, Op, SampleMode
 
 
 @dataclass(frozen=True)
-class Facts:
+class WorkerFacts:
     profile: Profile
     hello: Hello
-    """One that the worker accepts."""
+    """A HELLO that the worker accepts."""
     about: HelloReply
     before_hello: tuple[tuple[bytes, bytes], ...]
     """RESETs that were sent before our first HELLO was accepted, with their replies."""
@@ -39,46 +42,44 @@ class ProfileMismatchError(CannotRun):
         self.reason = reason
 
 
-def stranger(profile: Profile) -> Hello:
-    """A well-formed HELLO that no worker accepts."""
+def refused_hello(profile: Profile) -> Hello:
+    """A well-formed HELLO that every worker refuses, since its identities are made up."""
     return profile.hello()._replace(drafter_identity=b"?", markov_identity=b"?")
 
 
 class Discovery:
-    """Judges as little as it can, so that a fault is left for the cases of its rule to find."""
+    """Raises Violation only if no session can be opened. Any other fault is left for the test cases to find."""
 
     def __init__(self, link: Link, profile: Profile) -> None:
         self._link, self._profile = link, profile
+        self._send = link.round_trip
         self._session = link.case.random().randrange(1, 1 << 15)
 
-    def facts(self) -> Facts:
+    def facts(self) -> WorkerFacts:
         first = self._first_contact()
-        resets = [
-            codec.encode_frame(Op.RESET, seq, session, codec.encode_reset(0))
-            for seq, session in ((8, 0), (9, self._session))
-        ]
+        body = codec.encode_reset(0)
+        resets = codec.encode_frame(Op.RESET, 8, 0, body), codec.encode_frame(Op.RESET, 9, self._session, body)
         before_hello = tuple((frame, self._send(frame)) for frame in resets)
         refused: tuple[Hello, FrameStatus] | None = None
         for stated in self._statements(first):
-            hello = self._profile.hello()._replace(
-                **{name: getattr(stated, name) for name in HelloReply._fields if name in Hello._fields}
-            )
-            for attempt in _both_modes(hello, stated):
+            copied = {name: getattr(stated, name) for name in HelloReply._fields if name in Hello._fields}
+            for mode in sorted(SampleMode, reverse=bool(stated.capabilities & Capability.TOP32)):
+                attempt = self._profile.hello()._replace(sample_mode=mode, **copied)
                 status, about = self._hello(attempt)
                 if status == FrameStatus.OK:
                     if about is None or not (about.max_slots and about.max_rows_per_step):
-                        fail("a whole body with limits above 0", about or "another length", rule="dspk.hello.reply")
+                        fail("a complete body with limits above 0", about or "another length", rule="dspk.hello.reply")
                     self._link.target.accepted_hello = attempt
-                    return Facts(self._profile, attempt, about, before_hello)
+                    return WorkerFacts(self._profile, attempt, about, before_hello)
                 refused = refused if refused and status != FrameStatus.CONFIG_MISMATCH else (attempt, status)
         if refused is None:
-            fail("a refusal with the whole body", "none", rule="dspk.hello.refusal-body", field="body_len")
+            fail("a refusal with a complete HELLO reply body", "none", rule="dspk.hello.refusal-body", field="body_len")
         return self._explain(*refused)
 
     def _first_contact(self) -> HelloReply | None:
         target = self._link.target
         try:
-            return self._hello(stranger(self._profile))[1]
+            return self._hello(refused_hello(self._profile))[1]
         except Violation as violation:
             if not target.has_answered:
                 with contextlib.suppress(Violation):
@@ -94,10 +95,10 @@ class Discovery:
             ) from None
 
     def _statements(self, first: HelloReply | None) -> Iterator[HelloReply]:
-        """What the worker says of itself in each kind of refusal."""
+        """The worker's descriptions of itself, from refusals for a wrong identity, version and model shape."""
         if first:
             yield first
-        known = unknown = stranger(self._profile)
+        known = unknown = refused_hello(self._profile)
         if first:
             known = known._replace(drafter_identity=first.drafter_identity, markov_identity=first.markov_identity)
         for probe in (unknown._replace(proto_min=2, proto_max=2), known._replace(vocab_size=1)):
@@ -105,7 +106,7 @@ class Discovery:
                 yield stated
 
     def _explain(self, hello: Hello, status: FrameStatus) -> NoReturn:
-        """Tell a worker that contradicts itself from a profile that does not fit."""
+        """No HELLO was accepted. Raise Violation if the worker misdescribed itself, and otherwise blame the profile."""
         profile = self._profile
         if status == FrameStatus.IDENTITY_MISMATCH:
             fail("OK for the identities that it stated", status.name, rule="dspk.hello.refusal-body", field="status")
@@ -115,8 +116,9 @@ class Discovery:
         if self._accepted(modest):
             fail("OK for the limits that it stated", "OK only for lower ones", rule="dspk.hello.accept")
         n, w = hello.num_spec, hello.window
-        slips = [(w, n), (n + 1, w), (abs(n - 1), w), (n, w + 1), (n, abs(w - 1)), (n, w // 2), (n, w * 2)]
-        for num_spec, window in [(profile.num_spec, profile.window), *(slip for slip in slips if max(slip) < 1 << 16)]:
+        likely_mistakes = [(w, n), (n + 1, w), (abs(n - 1), w), (n, w + 1), (n, abs(w - 1)), (n, w // 2), (n, w * 2)]
+        encodable = [pair for pair in likely_mistakes if max(pair) < 1 << 16]
+        for num_spec, window in [(profile.num_spec, profile.window), *encodable]:
             if self._accepted(modest._replace(num_spec=num_spec, window=window)):
                 stated = f"num_spec {hello.num_spec} and window {hello.window}"
                 fail(f"num_spec {num_spec} and window {window}", stated, rule="dspk.hello.refusal-body")
@@ -135,12 +137,11 @@ class Discovery:
         return any(self._hello(hello._replace(sample_mode=mode))[0] == FrameStatus.OK for mode in SampleMode)
 
     def _hello(self, hello: Hello) -> tuple[FrameStatus, HelloReply | None]:
-        for _ in range(2):  # the first id may happen to be the current session's
+        for _ in range(2):  # retry once: by chance the first id may be that of the worker's current session
             self._session += 1
+            frame = codec.encode_frame(Op.HELLO, 1, self._session, codec.encode_hello(hello))
             try:
-                header, body = read_reply(
-                    self._send(codec.encode_frame(Op.HELLO, 1, self._session, codec.encode_hello(hello)))
-                )
+                header, body = read_reply(self._send(frame))
                 status = FrameStatus(header.status)
             except CodecError as error:
                 raise Violation(error.finding()) from None
@@ -154,11 +155,3 @@ class Discovery:
         else:
             fail("a new session to start with any seq", status.name, rule="dspk.session.new-id", field="status")
         return status, codec.decode_hello_reply(body) if len(body) == codec.HELLO_REPLY.size else None
-
-    def _send(self, frame: bytes) -> bytes:
-        return self._link.round_trip(frame)
-
-
-def _both_modes(hello: Hello, stated: HelloReply) -> list[Hello]:
-    modes = sorted(SampleMode, reverse=bool(stated.capabilities & Capability.TOP32))
-    return [hello._replace(sample_mode=mode) for mode in modes]

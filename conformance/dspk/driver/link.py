@@ -1,4 +1,4 @@
-"""One case's line to the worker. Every exchange on it is recorded, and judged by the model."""
+"""One case's connection to the worker. Every exchange on it is recorded as evidence and checked by the judge."""
 
 import contextlib
 import re
@@ -11,7 +11,7 @@ from typing import NamedTuple, NoReturn
 from servecheck.conformance.cases import Case, Violation
 from servecheck.conformance.dspk.driver.target import WorkerTarget
 from servecheck.conformance.dspk.judge.reply import read_reply
-from servecheck.conformance.dspk.judge.slot import SlotState
+from servecheck.conformance.dspk.judge.slot import SlotModel
 from servecheck.conformance.dspk.judge.worker import WorkerJudge, place
 from servecheck.reference.dspk import codec
 from servecheck.reference.dspk.describe import describe
@@ -25,9 +25,10 @@ from servecheck.spec.rules import Level, find_rule
 
 SHOWN_EXCHANGES = 6
 ECHOED_BYTES = next(field.offset for field in fields(HEADER) if field.name == "body_len")
-"""A reply starts with this many bytes of its request."""
-WINDOW_BOUND = "dspk.reply.window-bound"
+"""The first bytes of a reply's header are a copy of the request's. This is their number."""
+ONE_REPLY = "dspk.frame.one-reply"
 _GARBLED = ("dspk.frame.header", "dspk.frame.echo", "dspk.reply.length", "pp3q.trailer.header", "pp3q.trailer.crc")
+"""After a reply that breaks one of these rules, the rest of the byte stream cannot be trusted."""
 
 
 class Reply(NamedTuple):
@@ -36,17 +37,19 @@ class Reply(NamedTuple):
     body: memoryview
 
 
-class Mishap(NamedTuple):
-    """A status that the model does not permit, with what it takes to try the like in a control experiment."""
+class WrongStatus(NamedTuple):
+    """A status or row count that the rules do not permit, with the details that are needed to reproduce it."""
 
     finding: Finding
     step: Step | None
-    position: int | None
-    """In the STEP, of the entry that it is about."""
-    states: tuple[SlotState, ...]
-    """Those that the entry's slot may have been in."""
+    entry_index: int | None
+    """The index in `step` of the entry that got the wrong result; None if the status of the whole frame is wrong."""
+    slot: SlotModel | None
+    """A copy of what the judge knew about that entry's slot."""
     events: frozenset[str]
+    """The session's `events` so far: the rules under which earlier requests had to leave the slots unchanged."""
     earlier_findings: int
+    """How many findings the case had before this one."""
 
 
 def is_must(rule_id: str) -> bool:
@@ -59,29 +62,36 @@ def with_log(finding: Finding, log: list[str]) -> Finding:
 
 
 class Link:
-    """A fault in a reply's form is noted at once, under its own rule. A wrong status is held back: if the case's own
-    check fails too, the case knows better than the model which rule is behind it."""
+    """Sends frames to the worker, and turns what is wrong with the replies into findings of the case.
+
+    A malformed reply is recorded at once, since the rule that it breaks is certain. For a wrong status the judge can
+    only guess the rule, so that finding is deferred: it is dropped if one of the case's own checks fails as well.
+    """
 
     def __init__(self, target: WorkerTarget, case: Case) -> None:
         self.target, self.case, self.judge = target, case, WorkerJudge()
-        self.trusting_model = False
-        """Whether a wrong status ends the case at once, under the rule that the model names."""
+        self.judge_decides = False
+        """If set, a wrong status is not deferred: it ends the case at once, under the rule that the judge names."""
         self.ofl_hello = OflHello()
-        """The handshake of the next ofl connection."""
-        self.lost = False
-        """Whether the worker has left a request unanswered."""
+        """The handshake that the next ofl connection will send."""
+        self.lost: Finding | None = None
+        """Set once a reply is missing or garbled, to the finding that says so."""
         self.transcript: deque[tuple[bytes, bytes | None] | str] = deque(maxlen=SHOWN_EXCHANGES)
+        """The latest requests with their replies, and remarks for the reader in between."""
         self._connection: Connection | None = None
         self._connections = 0
         self._last_echo: bytes | None = None
-        self.held_back: Finding | None = None
-        self.wrong_status: Finding | None = None
-        """The first status that breaks a MUST, held back or not."""
-        self.mishap: Mishap | None = None
-        """That status or, failing it, the first that breaks a SHOULD."""
-        self.form_faults: set[str] = set()
-        """The rules that a reply's form has broken. These are certain."""
+        self.deferred: Finding | None = None
+        self.wrong_status: WrongStatus | None = None
+        """The first status that breaks a MUST or, if there is none, the first that breaks a SHOULD."""
+        self.format_rules: set[str] = set()
+        """The rules that malformed replies have broken."""
         case.exchange, case.locate = self.evidence, self._locate
+
+    @property
+    def must_violation(self) -> Finding | None:
+        """The finding of `wrong_status`, if it breaks a MUST."""
+        return wrong.finding if (wrong := self.wrong_status) and is_must(wrong.finding.rule) else None
 
     @property
     def connection(self) -> Connection:
@@ -96,39 +106,39 @@ class Link:
             connection.stream.close(reset=reset)
 
     def abandon(self) -> Connection | None:
-        """Leave the connection open, and use a new one from now on."""
+        """Return the current connection without closing it. The next request opens a new one."""
         connection, self._connection = self._connection, None
         self.transcript.append("(a new connection)")
         return connection
 
     @contextlib.contextmanager
     def expecting(self, what: str) -> Iterator[None]:
-        """Turn a hang, a close or a broken transport in the block into a broken rule."""
+        """Turn a timeout, a closed connection or a transport error in the block into a Violation."""
         try:
             yield
         except CodecError as error:
             self.target.has_answered = True
             self._lose(error.finding())
         except OSError as error:
-            stream = self._connection.stream if self._connection else None
-            got = f"nothing within {self.target.patience}" if isinstance(error, TimeoutError) else _reason(error)
+            stream, got = self._connection.stream if self._connection else None, (error.strerror or str(error)).lower()
             if isinstance(error, TimeoutError):
-                self.target.hung()
+                self.target.timeouts += 1
+                got = f"nothing within {self.target.timeout_text}"
             elif isinstance(error, ConnectionResetError | BrokenPipeError):
                 self.target.require_sole_client()
+                got = "a closed connection"
             if stream and stream.received and not isinstance(error, OflRefusedError):
                 self.target.has_answered = True
                 rule = "dspk.tcp.framing" if self.target.address.scheme == "tcp" else "dspk.ofl.response"
                 self._lose(Finding(rule, "a whole message", f"its first {stream.received} bytes, then {got}"))
-            self._lose(Finding("dspk.frame.one-reply", what, got))
+            self._lose(Finding(ONE_REPLY, what, got))
         if what != "a connection":
             self.target.has_answered = True
 
     def _lose(self, finding: Finding) -> NoReturn:
-        self.lost = True
-        finding = replace(self._locate(finding), exchange=tuple(self.evidence()))
+        self.lost = replace(self._locate(finding), exchange=tuple(self.evidence()))
         self.disconnect()
-        raise Violation(finding) from None
+        raise Violation(self.lost) from None
 
     def exchange(self, frame: bytes) -> Reply:
         raw = self.round_trip(frame)
@@ -136,7 +146,7 @@ class Link:
         return self.judged(frame, raw)
 
     def round_trip(self, frame: bytes) -> bytes:
-        """An exchange that is recorded but not judged."""
+        """Send a frame and return the reply's bytes. The exchange is recorded, but the judge does not see it."""
         connection = self.connection
         self.transcript.append((frame, None))
         with self.expecting("a reply"):
@@ -146,11 +156,11 @@ class Link:
         self.transcript[-1] = frame, raw
         earlier, self._last_echo = self._last_echo, frame[:ECHOED_BYTES]
         if raw[:ECHOED_BYTES] == earlier != self._last_echo:
-            self._lose(Finding("dspk.frame.one-reply", "the reply to this request", "another reply to the one before"))
+            self._lose(Finding(ONE_REPLY, "the reply to this request", "a second reply to the previous one"))
         return raw
 
     def receive(self, frame: bytes) -> Reply:
-        """The reply to a frame that the case has written to the connection itself."""
+        """Read and judge the reply to a frame that the case has written to the connection itself."""
         self.transcript.append((frame, None))
         with self.expecting("a reply"):
             raw = self.connection.receive()
@@ -161,39 +171,38 @@ class Link:
         return bool(select.select([self.connection.stream.socket], [], [], seconds)[0])
 
     def unanswered(self, frame: bytes) -> None:
-        """Record a whole frame that got no reply, which the rules allow here."""
+        """Record a frame that got no reply, in a situation where the rules allow that."""
         self.transcript.append((frame, None))
         self.judge.observe(self._connections, frame, None)
 
     def judged(self, frame: bytes, raw: bytes) -> Reply:
+        """Show the judge an exchange, record what it finds, and return the decoded reply."""
         self.transcript.append((frame, raw))
         if self._has_lost_session(raw):
             self.target.require_sole_client()
-        form, state = self.judge.examine(self._connections, frame, raw)
-        wrong = [finding for finding in state if is_must(finding.rule)]
-        if (wrong and not self.wrong_status) or (state and not self.mishap):
-            self.mishap = self._mishap((wrong or state)[0], frame)
-        for finding in form:
-            if wrong and finding.rule == WINDOW_BOUND and finding.rule not in self.form_faults:
-                self.case.effects.add(finding.rule)  # a window that is wrong may well be too large
+        malformed, statuses = self.judge.examine(self._connections, frame, raw)
+        musts = [replace(each, exchange=tuple(self.evidence())) for each in statuses if is_must(each.rule)]
+        if (musts and not self.must_violation) or (statuses and not self.wrong_status):
+            self.wrong_status = self._with_details((musts or statuses)[0], frame)
+        for finding in malformed:
+            is_new_must = is_must(finding.rule) and finding.rule not in self.format_rules
+            if musts and is_new_must and finding.field.endswith(".window_rows"):
+                self.case.effects.add(finding.rule)  # a wrong window can also be too large: that is the same fault
             else:
-                self.form_faults.add(finding.rule)
+                self.format_rules.add(finding.rule)
             if finding.rule in _GARBLED:
-                self.lost = True  # what follows on this connection may be out of step
+                self.lost = finding
                 raise Violation(finding)
             self.case.note(finding)
-        for finding in state:
-            if finding.rule == "dspk.frame.internal" and self.trusting_model:
-                # In live traffic a worker may have its reasons. These requests give it none.
+        for finding in statuses:
+            if finding.rule == "dspk.frame.internal" and self.judge_decides:
+                # INTERNAL is only a warning in live traffic, but these requests are valid and must be accepted.
                 raise Violation(replace(finding, rule="dspk.step.accept"))
             if not is_must(finding.rule):
                 self.case.note(finding)
-                continue
-            shown = replace(finding, exchange=tuple(self.evidence()))
-            self.wrong_status = self.wrong_status or shown
-            if self.trusting_model:
+            elif self.judge_decides:
                 raise Violation(finding)
-            self.held_back = self.held_back or shown
+        self.deferred = self.deferred or next(iter(musts), None)
         header, body = read_reply(raw)
         return Reply(FrameStatus(header.status), header, body)
 
@@ -204,61 +213,53 @@ class Link:
         header = codec.HEADER.unpack(reply)
         return header.status == FrameStatus.NO_SESSION and header.session == self.judge.session.id
 
-    def _mishap(self, finding: Finding, frame: bytes) -> Mishap:
+    def _with_details(self, finding: Finding, frame: bytes) -> WrongStatus:
         header, body = codec.decode_frame(frame)
         step = codec.read_step(body)[0] if header.op == Op.STEP else None
-        model, index, states = self.judge.session, None, tuple[SlotState, ...]()
+        model, index, slot = self.judge.session, None, None
         if model and step and (named := re.match(r"entries\[(\d+)", finding.field)):
             index = int(named[1])
-            states = model.slot(step.entries[index].slot).last_known
-        return Mishap(finding, step, index, states, frozenset(model.events if model else ()), len(self.case.findings))
+            slot = replace(model.slot(step.entries[index].slot))
+        return WrongStatus(
+            finding, step, index, slot, frozenset(model.events if model else ()), len(self.case.findings)
+        )
 
     @contextlib.contextmanager
     def setting_up(self) -> Iterator[None]:
-        """What goes wrong in the block is not the fault of the case's rule. After a failure the flag stays set."""
-        before, self.trusting_model = self.trusting_model, True
-        yield
-        self.trusting_model = before
+        """Set `judge_decides` for the block, so that a failure in set-up is not blamed on the case's own rule.
 
-    def release_held_back(self) -> None:
-        explained = any(finding.rule in self.case.rules and is_must(finding.rule) for finding in self.case.findings)
-        if self.held_back and not explained:
-            self.case.note(self.held_back)
+        If the block raises, the flag stays set. That is how later code knows that the case ended during set-up.
+        """
+        before, self.judge_decides = self.judge_decides, True
+        yield
+        self.judge_decides = before
 
     def evidence(self) -> list[Message]:
+        """The transcript, decoded. An accepted HELLO that is not the last exchange is shown without its fields."""
         messages = []
         for number, item in enumerate(self.transcript, 1):
             if isinstance(item, str):
                 messages.append(Message(item))
                 continue
-            request, reply = item
-            pair = [
-                describe(request, reply=False),
-                Message("< no reply") if reply is None else describe(reply, reply=True),
-            ]
-            routine = number < len(self.transcript) and "HELLO" in pair[0].title and pair[1].title.endswith(" OK")
-            messages += [Message(message.title) for message in pair] if routine else pair
+            request = describe(item[0], reply=False)
+            reply = Message("< no reply") if item[1] is None else describe(item[1], reply=True)
+            routine = number < len(self.transcript) and "HELLO" in request.title and reply.title.endswith(" OK")
+            messages += [Message(request.title), Message(reply.title)] if routine else [request, reply]
         return messages
 
     def _locate(self, finding: Finding) -> Finding:
-        """Point at the last exchange, and at the field in which the model saw it go wrong."""
+        """Fill in a finding's `where` from the last exchange, and its `field` from the deferred finding."""
         last = self.transcript[-1] if self.transcript else ""
         if isinstance(last, str) or finding.where:
             return finding
-        field = finding.field or (self.held_back.field if self.held_back else "")
-        if self.held_back and finding.expected.isdigit() and self.held_back.exchange == tuple(self.evidence()):
-            # A plain assert on a count does not say what it counts. The model does.
-            finding = replace(finding, expected=self.held_back.expected, actual=self.held_back.actual)
+        field = finding.field or (self.deferred.field if self.deferred else "")
+        if self.deferred and finding.expected.isdigit() and self.deferred.exchange == tuple(self.evidence()):
+            # A failed assert gives only two bare numbers. The judge's wording says what they count.
+            finding = replace(finding, expected=self.deferred.expected, actual=self.deferred.actual)
         with contextlib.suppress(CodecError):
             return replace(finding, field=field, where=place(*codec.decode_frame(last[0]), field))
         return replace(finding, field=field)
 
     def ping_frame(self) -> bytes:
-        """A PING that no other frame could be mistaken for."""
+        """A PING whose seq and session id spell "PING", so that its reply cannot be mistaken for any other."""
         return codec.encode_frame(Op.PING, 0x50494E47, 0x50494E47)
-
-
-def _reason(error: OSError) -> str:
-    if isinstance(error, ConnectionResetError | BrokenPipeError):
-        return "a closed connection"
-    return (error.strerror or str(error)).lower()

@@ -1,4 +1,4 @@
-"""Finding a worker that is starting: which URL in its log is its own, and when it answers there."""
+"""Finds a worker that is starting: which URL in its output is its own, and when it begins to answer there."""
 
 import contextlib
 import ipaddress
@@ -25,9 +25,9 @@ URL = re.compile(
 _OF_ANOTHER = re.compile(
     r"(init.method|rendezvous|rdzv|dist.url|upstream|connect(ing|ed) to)(?!.*(listen|serving|ready))", re.IGNORECASE
 )
-"""What a log says ahead of a URL that is not the worker's."""
+"""A URL that follows these words in a log line belongs to some other service."""
 _LOOPBACK = {"": "127.0.0.1", "*": "127.0.0.1", "0.0.0.0": "127.0.0.1", "[::]": "[::1]", "::": "[::1]"}
-KNOCK_SECONDS = 5.0
+CONNECT_SECONDS = 5.0
 
 
 class Listener(NamedTuple):
@@ -45,7 +45,7 @@ def listeners() -> set[Listener]:
     return {Listener(each.laddr.ip, each.laddr.port, each.pid) for each in tcp_sockets() if each.status == "LISTEN"}
 
 
-class Leads:
+class UrlCandidates:
     """The addresses in a log that may be the worker's, in the order of the log."""
 
     def __init__(self, earlier: Set[Listener] = frozenset()) -> None:
@@ -53,9 +53,9 @@ class Leads:
         self._earlier = earlier
         self.addresses: list[Address] = []
         self.certain = False
-        """Whether there is one address, and nothing else can be meant."""
+        """Whether the one address was given by the user, or was the whole first line of stdout."""
         self.passed_over: dict[str, str] = {}
-        """Why each other URL is left alone."""
+        """For each other URL in the log, why it is not tried."""
         self._read: set[Line] = set()
         self._earlier_in_log: set[Listener] = set()
 
@@ -74,7 +74,7 @@ class Leads:
 
     def _consider(self, url: re.Match[str], before: str, *, alone: bool) -> None:
         shown = printable(url[0], 200)
-        scheme = url["scheme"].lower().replace("o1rdma", "o1tcp")  # the same listener takes both
+        scheme = url["scheme"].lower().replace("o1rdma", "o1tcp")  # an RDMA worker accepts TCP on the same port
         try:
             address = Address.parse(f"{scheme}://{_LOOPBACK.get(url['host'], url['host'])}{url['port'] or ''}")
         except UsageError as error:
@@ -100,7 +100,7 @@ def _own_names() -> tuple[str, str]:
 
 
 def _is_this_machine(host: str) -> bool:
-    """Without a look-up or a packet: only an address of our own can be bound."""
+    """Tries to bind to the address, which works only for local ones. This needs no DNS lookup and sends nothing."""
     if host in _own_names():
         return True
     try:
@@ -112,8 +112,8 @@ def _is_this_machine(host: str) -> bool:
     return not number.is_multicast
 
 
-class Knock:
-    """One request to an address, left waiting there until it is answered. It is sent again if the line drops."""
+class HelloProbe:
+    """Sends one HELLO to an address and waits for the answer, a little at each `poll`. It reconnects as needed."""
 
     def __init__(self, address: Address, frame: bytes) -> None:
         self.address, self._frame = address, frame
@@ -131,11 +131,11 @@ class Knock:
             return
         try:
             if self._connection is None:
-                self._connection = connect(self.address, min(seconds_left, KNOCK_SECONDS))
+                self._connection = connect(self.address, min(seconds_left, CONNECT_SECONDS))
                 self._connection.send(self._frame)
             if select.select([self._connection.stream.socket], [], [], 0.02)[0]:
                 self._listen(self._connection)
-        except CodecError:  # a faulty ofl handshake, which the cases will judge
+        except CodecError:  # an ofl worker with a faulty handshake, which the test cases will report
             self.answered = self.is_dspk = True
         except OSError:
             self.close()

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from servecheck.conformance.cases import CannotRun
 from servecheck.conformance.dspk.driver.other_clients import OtherClients
-from servecheck.conformance.dspk.driver.startup import URL, Knock, Leads, listeners
+from servecheck.conformance.dspk.driver.startup import URL, HelloProbe, UrlCandidates, listeners
 from servecheck.conformance.process.command import Command
 from servecheck.conformance.process.service import QUIET_SECONDS, Service, Startup
 from servecheck.reference.dspk.codec import encode_frame, encode_hello
@@ -15,7 +15,7 @@ from servecheck.reference.dspk.transport import Address, Connection, OflHello, c
 from servecheck.reference.wire import CodecError
 from servecheck.spec.dspk.layouts import Op
 
-MAX_HANGS = 20
+MAX_TIMEOUTS = 20
 RESTART_ALLOWANCES = 3
 """All restarts together may take this many times as long as one start may."""
 GRACE_SECONDS = 2.0
@@ -27,23 +27,29 @@ class TakenOverError(CannotRun):
 
 
 class Death(NamedTuple):
+    """How a worker has died, in words, and the last lines of its output."""
+
     how: str
     log: list[str]
 
 
 class WorkerTarget:
-    """A worker at an address, one that a command starts, or both. `stranger` is a HELLO that it will refuse."""
+    """A worker given by its address, by a command that starts it, or by both.
+
+    `refused` is a HELLO that the worker will refuse. It shows whether the worker answers, and changes no state.
+    """
 
     def __init__(
-        self, address: Address | None, command: Command | None, timeout: float, startup: Startup, stranger: Hello
+        self, address: Address | None, command: Command | None, timeout: float, startup: Startup, refused: Hello
     ) -> None:
         self._fixed, self._command, self._startup = address, command, startup
-        self._greeting = encode_frame(Op.HELLO, 1, 1, encode_hello(stranger))
+        self._greeting = encode_frame(Op.HELLO, 1, 1, encode_hello(refused))
         self._service: Service | None = None
-        self.timeout, self._hangs, self._restart_seconds = timeout, 0, 0.0
+        self.timeout, self.timeouts, self._restart_seconds = timeout, 0, 0.0
         self.has_answered = self.has_applied = False
+        """Whether the worker has ever answered a request, and whether it has ever applied an entry."""
         self.gone = ""
-        """Why no further case can run."""
+        """Why no further case can run; empty while the worker is usable."""
         self.accepted_hello: Hello | None = None
         self._taken_over = ""
         if address and command:
@@ -56,57 +62,58 @@ class WorkerTarget:
         A tunnel with nothing behind it yet accepts a connection and closes it, which counts as vacant.
         """
         deadline = time.monotonic() + GRACE_SECONDS
-        with contextlib.closing(Knock(address, self._greeting)) as knock:
-            knock.poll(QUIET_SECONDS)
-            while knock.is_waiting and time.monotonic() < deadline:
-                knock.poll(QUIET_SECONDS)
-            if knock.answered or knock.is_waiting:
+        with contextlib.closing(HelloProbe(address, self._greeting)) as probe:
+            probe.poll(QUIET_SECONDS)
+            while probe.is_waiting and time.monotonic() < deadline:
+                probe.poll(QUIET_SECONDS)
+            if probe.answered or probe.is_waiting:
                 raise CannotRun(f"something listens at {address} before the worker command has started; stop it first")
 
     def _start(self) -> None:
-        leads = Leads(listeners() if self._command else set())
+        candidates = UrlCandidates(listeners() if self._command else set())
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.close)
             self._service = Service(self._command, URL) if self._command else None
-            self.address = self._await_answer(leads)
+            self.address = self._await_answer(candidates)
             on_failure.pop_all()
         self._other_clients = OtherClients(self.address, self.connect, self.timeout)
 
-    def _await_answer(self, leads: Leads) -> Address:
-        service, knocks = self._service, dict[Address, Knock]()
+    def _await_answer(self, candidates: UrlCandidates) -> Address:
+        """Probe each URL that appears in the command's output, until a worker answers at one of them."""
+        service, probes = self._service, dict[Address, HelloProbe]()
         if self._fixed:
-            leads.addresses, leads.certain = [self._fixed], True
+            candidates.addresses, candidates.certain = [self._fixed], True
 
         def awaited() -> str:
-            return f"an answer at {' or '.join(map(str, leads.addresses))}" if leads.addresses else "the worker's URL"
-
-        def state() -> str:
-            said = service.last_line() if service else ""
-            return "; ".join(filter(None, [awaited(), *list(leads.passed_over.values())[-2:], said]))
+            addresses = " or ".join(map(str, candidates.addresses))
+            parts = [f"an answer at {addresses}" if addresses else "the worker's URL"]
+            parts += [*list(candidates.passed_over.values())[-2:], service.last_line() if service else ""]
+            return "; ".join(filter(None, parts))
 
         ending = ""
         with contextlib.ExitStack() as stack:
-            for seconds_left in self._startup.turns(state):
+            for seconds_left in self._startup.turns(awaited):
                 if service:
                     ending = service.ending()
-                    leads.read(service.matches())
-                for address in leads.addresses:
-                    if address not in knocks:
-                        knocks[address] = stack.enter_context(contextlib.closing(Knock(address, self._greeting)))
-                    knocks[address].poll(seconds_left)
-                    if knocks[address].is_dspk or (leads.certain and knocks[address].answered):
+                    candidates.read(service.matches())
+                for address in candidates.addresses:
+                    if address not in probes:
+                        probes[address] = stack.enter_context(contextlib.closing(HelloProbe(address, self._greeting)))
+                    probes[address].poll(seconds_left)
+                    if probes[address].is_dspk or (candidates.certain and probes[address].answered):
                         return address
                 if ending:
                     break
         if self._fixed and not service:
-            return self._fixed  # the first request will say what is wrong there
+            return self._fixed  # the first real request will fail, and explain why
         if ending:
-            what = f"ended before it {'answered' if leads.addresses else 'printed its URL'} ({ending})"
+            what = f"ended before it {'answered' if candidates.addresses else 'printed its URL'} ({ending})"
         else:
-            what = f"gave no answer at {' or '.join(map(str, knocks))}" if knocks else "printed no URL"
+            what = f"gave no answer at {' or '.join(map(str, probes))}" if probes else "printed no URL"
             what += f" within {self._startup.seconds:g} s; --startup-timeout allows more"
-            what += "" if leads.certain else ". Does it flush? If its port is fixed, name its URL with --worker"
-        raise self.cannot_run("; ".join([f"the worker command {what}", *list(leads.passed_over.values())[-5:]]))
+            if not candidates.certain:
+                what += ". Does it flush its output? If its port is fixed, name its URL with --worker"
+        raise self.cannot_run("; ".join([f"the worker command {what}", *list(candidates.passed_over.values())[-5:]]))
 
     def log(self) -> list[str]:
         """The end of the worker's output, if we have started it."""
@@ -116,25 +123,22 @@ class WorkerTarget:
         return CannotRun("\n  ".join([complaint, *self.log()]))
 
     def ending(self) -> str:
-        """How the worker's command has ended, in brackets, if it has."""
+        """The exit code or signal of the worker's command, in brackets; empty while it is running."""
         how = self._service.ending(QUIET_SECONDS) if self._service else ""
         return f" ({how})" if how else ""
 
     @property
-    def patience(self) -> str:
+    def timeout_text(self) -> str:
         return f"{self.timeout:g} s (--timeout allows more)"
 
-    def hung(self) -> None:
-        self._hangs += 1
-
     def connect(self, ofl_hello: OflHello | None = None) -> Connection:
-        """An ofl worker may be at its limit of connections until it notices that our last one has closed."""
+        """Retries for a moment, since an ofl worker may refuse us until it notices that our last connection closed."""
         self.stop_if_taken_over()
         deadline = time.monotonic() + GRACE_SECONDS
         while True:
             try:
                 connection = connect(self.address, self.timeout, ofl_hello)
-                self.has_answered |= self.address.scheme == "ofl"  # its handshake is an answer
+                self.has_answered |= self.address.scheme == "ofl"  # the handshake counts as an answer
                 self._other_clients.add_own(connection)
                 return connection
             except (ConnectionResetError, BrokenPipeError):
@@ -159,11 +163,11 @@ class WorkerTarget:
             raise TakenOverError(self._taken_over)
 
     def recover(self) -> Death | None:
-        """After a lost reply: how the worker has died, or nothing if it lives. Restarts it if we can."""
+        """Call after a lost reply. If the worker has died, restart it where possible and return how it died."""
         how = self._death()
         death = Death(how + self.ending(), self.log()) if how else None
-        if self._hangs >= MAX_HANGS:
-            self.gone = f"the worker has hung {MAX_HANGS} times, so the run ends here; is --timeout too short?"
+        if self.timeouts >= MAX_TIMEOUTS:
+            self.gone = f"the worker has timed out {MAX_TIMEOUTS} times, so the run ends here; is --timeout too short?"
         elif death and self._restart_seconds > RESTART_ALLOWANCES * self._startup.seconds:
             spent = f"restarts have taken {self._restart_seconds:.0f} s"
             self.gone = f"the worker keeps dying and {spent}, so the run ends here; --startup-timeout allows more"
@@ -180,6 +184,7 @@ class WorkerTarget:
         return death
 
     def _death(self) -> str:
+        """Empty if the worker still answers on a new connection; otherwise what is wrong with it."""
         try:
             with contextlib.closing(self.connect()) as connection:
                 connection.send(self._greeting)
@@ -187,7 +192,7 @@ class WorkerTarget:
         except CodecError:
             return ""
         except TimeoutError:
-            return f"a worker that answers nothing more within {self.patience}"
+            return f"a worker that answers nothing more within {self.timeout_text}"
         except OSError:
             return "a dead worker"
         return ""

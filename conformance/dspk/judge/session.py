@@ -1,4 +1,4 @@
-"""What the rules permit of a worker's session: which errors a request may get, and what it changes."""
+"""The judge's model of a worker and its session: which errors a request may get, and which seqs are used up."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -14,16 +14,17 @@ U32_MAX, U64_MAX = (1 << 32) - 1, (1 << 64) - 1
 
 
 @dataclass
-class Grounds:
+class PermittedErrors:
     """The errors that apply to one request. When several do, the worker may give any."""
 
     accept_rule: str
+    """The rule that is broken if the request is refused without a reason."""
     due: dict[FrameStatus, list[str]] = field(default_factory=lambda: defaultdict(list))
     """The rules, MUST or SHOULD, that ask for each error."""
     tolerated: dict[FrameStatus, str] = field(default_factory=dict)
-    """Errors that nothing asks for but that no MUST forbids, with the SHOULD that does, if any."""
-    excuse: str = ""
-    """A SHOULD that asks for acceptance, so that any error breaks only that."""
+    """Errors that no rule asks for and no MUST forbids. The value is the SHOULD that forbids it, or empty."""
+    should_accept: str = ""
+    """Set if only a SHOULD asks the worker to accept the request. A refusal then breaks that rule and no MUST."""
 
     @property
     def rules(self) -> list[str]:
@@ -37,8 +38,8 @@ class Grounds:
             rule = "dspk.frame.internal"
         elif status in self.tolerated:
             rule = self.tolerated[status]
-        elif self.excuse and status != FrameStatus.OK and not musts:
-            rule = self.excuse
+        elif self.should_accept and status != FrameStatus.OK and not musts:
+            rule = self.should_accept
         else:
             rule = (musts or self.rules or [self.accept_rule])[0]
         expected = " or ".join(error.name for error, rules in self.due.items() if rules) or "OK"
@@ -47,28 +48,31 @@ class Grounds:
 
 @dataclass
 class SeqModel:
-    """The session's last seq lies between `lowest` and `highest`, and should be at least `proper`."""
+    """What the worker's last seq may be: anything from `lowest` to `highest`.
+
+    The SHOULD rule `recommended_by` asks for it to be at least `recommended`.
+    """
 
     lowest: int = -1
     highest: int = U64_MAX
-    proper: int = -1
-    proper_by: str = ""
+    recommended: int = -1
+    recommended_by: str = ""
 
-    def add_grounds(self, grounds: Grounds, seq: int, rule: str) -> None:
+    def add_errors(self, errors: PermittedErrors, seq: int, rule: str) -> None:
         if seq <= self.lowest:
-            grounds.due[FrameStatus.STALE_SEQ].append(rule)
-        elif seq <= self.proper:
-            grounds.due[FrameStatus.STALE_SEQ].append(self.proper_by)
+            errors.due[FrameStatus.STALE_SEQ].append(rule)
+        elif seq <= self.recommended:
+            errors.due[FrameStatus.STALE_SEQ].append(self.recommended_by)
         elif seq <= self.highest:
-            grounds.tolerated[FrameStatus.STALE_SEQ] = ""
+            errors.tolerated[FrameStatus.STALE_SEQ] = ""
 
     def used(self, seq: int) -> None:
-        self.lowest = self.highest = self.proper = seq
+        self.lowest = self.highest = self.recommended = seq
 
     def should_be_used(self, seq: int, rule: str) -> None:
-        if seq <= self.highest:  # taken although it may have been stale, so the worker may have gone back to it
+        if seq <= self.highest:  # accepted although possibly stale, so the worker's last seq may have gone down
             self.lowest = min(self.lowest, seq) if rule == "dspk.hello.seq" else self.lowest
-        self.highest, self.proper, self.proper_by = max(self.highest, seq), seq, rule
+        self.highest, self.recommended, self.recommended_by = max(self.highest, seq), seq, rule
 
     def may_be_used(self, seq: int) -> None:
         self.highest = max(self.highest, seq)
@@ -84,10 +88,10 @@ class SessionModel:
     seq: SeqModel = field(default_factory=SeqModel)
     slots: dict[int, SlotModel] = field(default_factory=dict)
     certain: bool = True
-    """False after a HELLO for another session was lost: this one may be over."""
+    """False after the reply to a HELLO with another id was lost, since that HELLO may have ended this session."""
     reconnected: bool = False
     events: set[str] = field(default_factory=set)
-    """The rules by which something in this session had to leave the slots alone."""
+    """The rules under which requests in this session had to leave the slots unchanged."""
 
     @property
     def terms(self) -> Terms:
@@ -99,42 +103,43 @@ class SessionModel:
     def slot(self, index: int) -> SlotModel:
         return self.slots.setdefault(index, SlotModel())
 
-    def cast_suspicion(self, rule: str) -> None:
+    def note_event(self, rule: str) -> None:
+        """Record a request that `rule` forbids to change the slots. If a slot then turns out wrong, blame that rule."""
         self.events.add(rule)
         for slot in self.slots.values():
             slot.suspect = rule
 
-    def add_grounds(self, grounds: Grounds, header: Header) -> None:
-        """The session and seq checks of a STEP, RESET or STATS."""
-        stats = "dspk.stats.session" * (header.op == Op.STATS)
+    def add_errors(self, errors: PermittedErrors, header: Header) -> None:
+        """Add the errors that a STEP, RESET or STATS may get for its session id and seq."""
+        stats = "dspk.stats.session" if header.op == Op.STATS else ""
         if header.session != self.id:
             if self.certain:
-                grounds.due[FrameStatus.NO_SESSION].append(stats or "dspk.session.required")
+                errors.due[FrameStatus.NO_SESSION].append(stats or "dspk.session.required")
             else:
-                grounds.tolerated[FrameStatus.NO_SESSION] = ""
+                errors.tolerated[FrameStatus.NO_SESSION] = ""
             if header.seq <= self.seq.highest or not self.certain:
-                grounds.tolerated[FrameStatus.STALE_SEQ] = ""
+                errors.tolerated[FrameStatus.STALE_SEQ] = ""
             return
-        self.seq.add_grounds(grounds, header.seq, stats or "dspk.session.stale-seq")
+        self.seq.add_errors(errors, header.seq, stats or "dspk.session.stale-seq")
         if not self.certain or self.reconnected:
-            grounds.tolerated[FrameStatus.NO_SESSION] = "dspk.session.no-second-hello" * self.certain
+            errors.tolerated[FrameStatus.NO_SESSION] = "dspk.session.no-second-hello" if self.certain else ""
 
-    def add_step_grounds(self, grounds: Grounds, step: Step) -> None:
-        """What only a SHOULD says about a STEP that can be read."""
+    def add_step_errors(self, errors: PermittedErrors, step: Step) -> None:
+        """Add what depends on the mode and limits of the session, for a STEP that is well-formed."""
         terms, flags = self.terms, step.header.step_flags
         if terms.sampled:
             short = any(entry.n_out not in (0, terms.num_spec) for entry in step.entries)
             if short or flags & StepFlag.WANT_MARGIN or not flags & StepFlag.SAMPLED:
-                grounds.due[FrameStatus.MALFORMED].append("pp3q.mode.sampled-only")
+                errors.due[FrameStatus.MALFORMED].append("pp3q.mode.sampled-only")
         elif flags & StepFlag.SAMPLED:
-            grounds.due[FrameStatus.MALFORMED].append("dspk.step.sampled-in-greedy")
+            errors.due[FrameStatus.MALFORMED].append("dspk.step.sampled-in-greedy")
         elif any(entry.n_out > terms.num_spec for entry in step.entries):
-            grounds.excuse = "dspk.entry.large-n-out"
+            errors.should_accept = "dspk.entry.large-n-out"
         if len(step.padding) >= ROWS_ALIGNMENT:
-            grounds.accept_rule = "dspk.step.larger-offset"
+            errors.accept_rule = "dspk.step.larger-offset"
         slots_needed = max((entry.slot + 1 for entry in step.entries), default=0)
         if slots_needed > self.hello.max_slots or step.header.n_rows > self.hello.max_rows_per_step:
-            grounds.excuse = "dspk.hello.reply-limits-apply"
+            errors.should_accept = "dspk.hello.reply-limits-apply"
 
 
 @dataclass
@@ -155,27 +160,26 @@ class WorkerModel:
         if hello.max_model_len < U32_MAX:
             self.longest = max(self.longest, hello.max_model_len)
 
-    def add_grounds(self, grounds: Grounds, hello: Hello, stated: HelloReply | None) -> None:
-        """`stated` is the reply's body, if it has one."""
+    def add_errors(self, errors: PermittedErrors, hello: Hello, stated: HelloReply | None) -> None:
+        """Add the errors that a HELLO may get for its contents. `stated` is the reply's body, if it has one."""
         if not hello.proto_min <= WIRE_VERSION <= hello.proto_max:
-            grounds.due[FrameStatus.BAD_VERSION].append("dspk.hello.version")
+            errors.due[FrameStatus.BAD_VERSION].append("dspk.hello.version")
         about = self.about or stated
         if about is None:
-            grounds.tolerated[FrameStatus.IDENTITY_MISMATCH] = grounds.tolerated[FrameStatus.CONFIG_MISMATCH] = ""
+            errors.tolerated[FrameStatus.IDENTITY_MISMATCH] = errors.tolerated[FrameStatus.CONFIG_MISMATCH] = ""
             return
         if (hello.drafter_identity, hello.markov_identity) != (about.drafter_identity, about.markov_identity):
-            grounds.due[FrameStatus.IDENTITY_MISMATCH].append("dspk.hello.identity")
-        config = grounds.due[FrameStatus.CONFIG_MISMATCH]
+            errors.due[FrameStatus.IDENTITY_MISMATCH].append("dspk.hello.identity")
+        config = errors.due[FrameStatus.CONFIG_MISMATCH]
+        supports_payload = about.capabilities & payload_capability(hello.payload_kind)
         if self.hello is None:
-            grounds.tolerated[FrameStatus.CONFIG_MISMATCH] = ""
-        elif hello.payload_kind != self.hello.payload_kind and about.capabilities & payload_capability(
-            hello.payload_kind
-        ):
-            grounds.tolerated[FrameStatus.CONFIG_MISMATCH] = ""  # what else that kind needs is not specified
+            errors.tolerated[FrameStatus.CONFIG_MISMATCH] = ""
+        elif hello.payload_kind != self.hello.payload_kind and supports_payload:
+            errors.tolerated[FrameStatus.CONFIG_MISMATCH] = ""  # the spec does not say what else that kind needs
         elif hello.shape != self.hello.shape or hello.payload_kind != self.hello.payload_kind:
             config.append("dspk.hello.config")
         if hello.max_model_len > self.longest:
-            grounds.tolerated[FrameStatus.CONFIG_MISMATCH] = ""
+            errors.tolerated[FrameStatus.CONFIG_MISMATCH] = ""
         about = stated or about
         if not (
             1 <= hello.max_slots <= max(self.most_slots, about.max_slots)

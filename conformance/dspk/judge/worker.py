@@ -1,4 +1,4 @@
-"""The one model of what the rules permit a worker to answer. The suite, the tap and the audit all use it."""
+"""Judges a worker's replies. The suite, the tap and the audit all use this one model of what the rules permit."""
 
 import contextlib
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from servecheck.conformance.dspk.judge.reply import (
     simple_body_findings,
     step_body_findings,
 )
-from servecheck.conformance.dspk.judge.session import Grounds, SeqModel, SessionModel, WorkerModel
+from servecheck.conformance.dspk.judge.session import PermittedErrors, SeqModel, SessionModel, WorkerModel
 from servecheck.conformance.dspk.judge.slot import SlotModel
 from servecheck.reference.dspk import codec
 from servecheck.reference.dspk.messages import APPLIED, Header, Hello, HelloReply, Step, StepReply, Terms
@@ -32,11 +32,13 @@ _ACCEPT_RULES: dict[int, str] = {
     Op.STATS: "dspk.stats.json",
     Op.PING: "dspk.ping.ok",
 }
+"""For each op, the rule that is broken if a valid request is refused."""
 _UNCHANGED_BY: dict[int, str] = {
     FrameStatus.NO_SESSION: "dspk.session.required",
     FrameStatus.STALE_SEQ: "dspk.session.stale-seq",
     FrameStatus.UNSUPPORTED_OP: "dspk.frame.unknown-op",
 }
+"""For each error, the rule which says that a request refused with it changes nothing."""
 _FRAME_RULES = [f"dspk.frame.{name}" for name in ("one-reply", "header", "echo", "reserved-zero", "internal")]
 _REPLY_RULES = [rule.id for rule in rules_of("dspk").values() if rule.section == "dspk.reply"]
 _TRAILER_RULES = [rule.id for rule in rules_of("pp3q").values() if rule.section in ("pp3q.trailer", "pp3q.q")]
@@ -67,13 +69,13 @@ class WorkerJudge:
         return form + state
 
     def examine(self, connection: int, request: Buffer, reply: Buffer | None) -> tuple[list[Finding], list[Finding]]:
-        """Like `observe`, with the findings on the reply's form apart from those on its statuses.
+        """Like `observe`, but returns two lists: the findings on a malformed reply, and those on wrong statuses.
 
-        The rule of a form finding is certain. That of a status finding is the likeliest cause.
+        The first kind names the broken rule for certain. The second names only the likeliest cause.
         """
         if connection != self._connection and self._session:
             self._session.reconnected = True
-            self._session.cast_suspicion("dspk.session.outlives-connection")
+            self._session.note_event("dspk.session.outlives-connection")
         self._connection = connection
         form: list[Finding] = []
         try:
@@ -95,9 +97,10 @@ class WorkerJudge:
         return _located(form, header, body), []
 
     def _unreadable(self, request: Buffer, reply: Buffer | None) -> list[Finding]:
+        """Judge the answer to a request that is not a valid frame. The worker must not apply it."""
         sent = codec.HEADER.unpack(bytes(request[: codec.HEADER.size]).ljust(codec.HEADER.size, b"\0"))
         if self._session:
-            self._session.cast_suspicion("dspk.frame.unreadable")
+            self._session.note_event("dspk.frame.unreadable")
             if sent.session == self._session.id:
                 self._session.seq.may_be_used(sent.seq)
         if reply is None:
@@ -107,11 +110,8 @@ class WorkerJudge:
             answer, _ = read_reply(reply)
         except CodecError as error:
             return [error.finding()]
-        findings = [
-            fault.finding()
-            for fault in header_faults(sent, answer)
-            if fault.field == "status" or getattr(answer, fault.field)
-        ]
+        faults = header_faults(sent, answer)  # here the worker may send 0 in place of a field that it should echo
+        findings = [fault.finding() for fault in faults if fault.field == "status" or getattr(answer, fault.field)]
         wrong_version = sent.magic == MAGIC and sent.version != WIRE_VERSION
         if answer.status != FrameStatus.MALFORMED and not (wrong_version and answer.status == FrameStatus.BAD_VERSION):
             rule = "dspk.frame.unreadable" if answer.status == OK else "dspk.frame.unreadable-answer"
@@ -122,6 +122,7 @@ class WorkerJudge:
         return [replace(finding, where="an unreadable frame") for finding in findings]
 
     def _lost(self, header: Header, body: memoryview) -> None:
+        """A request got no usable reply, so from now on allow both that it was applied and that it was not."""
         if (session := self._session) is None or header.op == Op.PING:
             return
         if header.op == Op.HELLO and header.session != session.id:
@@ -139,77 +140,80 @@ class WorkerJudge:
     def _answered(
         self, header: Header, body: memoryview, status: FrameStatus, reply: memoryview, form: list[Finding]
     ) -> Iterator[Finding]:
-        grounds = Grounds(_ACCEPT_RULES.get(header.op, ""))
-        message = self._read_request(header, body, status, reply, grounds)
-        if dirty := has_reserved_bits(header, message):
-            grounds.excuse = "dspk.frame.reserved-ignored"
-        self.exercised.update(grounds.rules or [grounds.excuse or grounds.accept_rule])
-        if finding := grounds.judge(status):
-            yield self._by_cause(finding, grounds, status)
-        if isinstance(message, Hello) and not (status == OK and grounds.due.keys() & WITH_HELLO_BODY and finding):
+        """Yield the findings on the reply's statuses, add those on its format to `form`, and update the model."""
+        errors = PermittedErrors(_ACCEPT_RULES.get(header.op, ""))
+        message = self._read_request(header, body, status, reply, errors)
+        if has_reserved := has_reserved_bits(header, message):
+            errors.should_accept = "dspk.frame.reserved-ignored"
+        self.exercised.update(errors.rules or [errors.should_accept or errors.accept_rule])
+        if finding := errors.judge(status):
+            yield self._by_cause(finding, errors, status)
+        if isinstance(message, Hello) and not (status == OK and errors.due.keys() & WITH_HELLO_BODY and finding):
             form += hello_body_findings(message, status, reply, self._worker.about)
         if status != OK:
             self._refused(header, status)
         elif isinstance(message, Hello):
             self._opened(header, message, reply)
         elif self._session and header.op in (Op.STEP, Op.RESET, Op.STATS):
-            self._accepted(self._session, header, body, trusted=not grounds.due.get(FrameStatus.NO_SESSION))
+            self._accepted(self._session, header, body, trusted=not errors.due.get(FrameStatus.NO_SESSION))
             if finding and finding.rule.startswith(("dspk.step.", "dspk.session.", "pp3q.mode.")):
                 # The rules do not say what a request that should have been refused does, or what its reply holds.
                 self._session.forget_slots()
             elif message and header.session == self._session.id:
+                # Only a SHOULD says how to treat reserved bits or too large an n_out, so only that can be broken.
+                only_a_should = has_reserved or errors.should_accept == "dspk.entry.large-n-out"
                 for finding in self._step(self._session, message, codec.decode_step_reply(reply), form):
-                    yield replace(finding, rule=grounds.excuse) if _excused(grounds, dirty) else finding
+                    yield replace(finding, rule=errors.should_accept) if only_a_should else finding
 
     def _read_request(
-        self, header: Header, body: memoryview, status: FrameStatus, reply: memoryview, grounds: Grounds
+        self, header: Header, body: memoryview, status: FrameStatus, reply: memoryview, errors: PermittedErrors
     ) -> Hello | Step | None:
         """Decode a request, and collect the errors that apply to it."""
         session, message, faults = self._session, None, list[CodecError]()
         if header.op not in _OPS:
-            grounds.due[FrameStatus.UNSUPPORTED_OP].append("dspk.frame.unknown-op")
+            errors.due[FrameStatus.UNSUPPORTED_OP].append("dspk.frame.unknown-op")
             if not session or header.session != session.id or header.seq <= session.seq.highest:
-                grounds.tolerated[FrameStatus.NO_SESSION] = grounds.tolerated[FrameStatus.STALE_SEQ] = ""
+                errors.tolerated[FrameStatus.NO_SESSION] = errors.tolerated[FrameStatus.STALE_SEQ] = ""
         elif header.op == Op.HELLO:
-            return self._read_hello(header, body, _stated(status, reply), grounds)
+            return self._read_hello(header, body, _hello_reply(status, reply), errors)
         elif header.op != Op.PING and session:
-            session.add_grounds(grounds, header)
+            session.add_errors(errors, header)
         elif header.op != Op.PING:
-            unknowable = [FrameStatus.NO_SESSION, FrameStatus.STALE_SEQ]
-            unknowable += [FrameStatus.MALFORMED, FrameStatus.CAPACITY] * (header.op == Op.STEP)
-            grounds.tolerated.update(dict.fromkeys(unknowable, ""))
+            errors.tolerated[FrameStatus.NO_SESSION] = errors.tolerated[FrameStatus.STALE_SEQ] = ""
+            if header.op == Op.STEP:  # we have not seen the session's HELLO, so its limits are unknown too
+                errors.tolerated[FrameStatus.MALFORMED] = errors.tolerated[FrameStatus.CAPACITY] = ""
         if header.op == Op.STEP:
             message, faults = codec.read_step(body, session.terms.limits if session else None)
             if session and message:
-                session.add_step_grounds(grounds, message)
+                session.add_step_errors(errors, message)
         elif header.op == Op.RESET and len(body) != codec.RESET.size:
-            grounds.due[FrameStatus.MALFORMED].append("dspk.reset.length")
+            errors.due[FrameStatus.MALFORMED].append("dspk.reset.length")
         elif header.op in (Op.PING, Op.STATS) and body:  # the rules do not say what such a body means
-            grounds.tolerated[FrameStatus.MALFORMED] = ""
+            errors.tolerated[FrameStatus.MALFORMED] = ""
         for fault in faults:
-            grounds.due[fault.status].append(fault.rule)
+            errors.due[fault.status].append(fault.rule)
         return None if faults else message
 
     def _read_hello(
-        self, header: Header, body: memoryview, stated: HelloReply | None, grounds: Grounds
+        self, header: Header, body: memoryview, stated: HelloReply | None, errors: PermittedErrors
     ) -> Hello | None:
         if header.session == 0:
-            grounds.due[FrameStatus.MALFORMED].append("dspk.hello.zero-session")
+            errors.due[FrameStatus.MALFORMED].append("dspk.hello.zero-session")
         if self._session is None or not self._session.certain:
-            grounds.tolerated[FrameStatus.STALE_SEQ] = ""
+            errors.tolerated[FrameStatus.STALE_SEQ] = ""
         elif header.session == self._session.id:
-            self._session.seq.add_grounds(grounds, header.seq, "dspk.hello.seq")
+            self._session.seq.add_errors(errors, header.seq, "dspk.hello.seq")
         if len(body) != codec.HELLO.size:
-            grounds.due[FrameStatus.MALFORMED].append("dspk.hello.length")
+            errors.due[FrameStatus.MALFORMED].append("dspk.hello.length")
             return None
         hello = codec.decode_hello(body)
-        self._worker.add_grounds(grounds, hello, stated)
+        self._worker.add_errors(errors, hello, stated)
         return hello
 
-    def _by_cause(self, finding: Finding, grounds: Grounds, status: FrameStatus) -> Finding:
-        """A request that was refused for its session or seq without reason points at the session's rules."""
+    def _by_cause(self, finding: Finding, errors: PermittedErrors, status: FrameStatus) -> Finding:
+        """If a valid request got STALE_SEQ or NO_SESSION, blame the rule on seqs or sessions rather than its op's."""
         causes = {FrameStatus.STALE_SEQ: "dspk.session.any-higher-seq", FrameStatus.NO_SESSION: "dspk.session.required"}
-        if finding.rule == grounds.accept_rule != "dspk.ping.ok" and status in causes:
+        if finding.rule == errors.accept_rule != "dspk.ping.ok" and status in causes:
             return replace(finding, rule=causes[status])
         return finding
 
@@ -217,10 +221,10 @@ class WorkerJudge:
         if (session := self._session) is None:
             return
         if header.op == Op.HELLO:
-            session.cast_suspicion("dspk.hello.refusal-changes-nothing")
+            session.note_event("dspk.hello.refusal-changes-nothing")
         else:
             malformed = "dspk.reset.length" if header.op == Op.RESET else "dspk.step.refusal-applies-nothing"
-            session.cast_suspicion(_UNCHANGED_BY.get(status, malformed))
+            session.note_event(_UNCHANGED_BY.get(status, malformed))
         if status == FrameStatus.INTERNAL:
             session.forget_slots()
         unchanged = FrameStatus.NO_SESSION, FrameStatus.STALE_SEQ, *WITH_HELLO_BODY
@@ -228,7 +232,8 @@ class WorkerJudge:
             session.seq.may_be_used(header.seq)
 
     def _opened(self, header: Header, hello: Hello, reply: memoryview) -> None:
-        about, before = _stated(OK, reply), self._session
+        """A HELLO was accepted: continue the current session if the id is the same, and otherwise start a new one."""
+        about, before = _hello_reply(OK, reply), self._session
         if about is None:
             self._session = None
             return
@@ -236,10 +241,10 @@ class WorkerJudge:
         self.exercised.update(("dspk.hello.reply", "dspk.hello.name", "dspk.hello.capabilities"))
         if before and before.certain and before.id == header.session:
             session = self._session = replace(before, hello=hello, about=about, reconnected=False)
-            session.cast_suspicion("dspk.session.same-id")
+            session.note_event("dspk.session.same-id")
         else:
             session = self._session = SessionModel(header.session, hello, about, SeqModel(highest=-1))
-            # Traffic that we did not see may have opened this session, unless its seq has only just started.
+            # The session may have been open before we began to watch, unless this is its first seq.
             if not (before.certain if before else header.seq <= 1):
                 session.forget_slots()
             elif before:
@@ -247,9 +252,10 @@ class WorkerJudge:
         session.seq.should_be_used(header.seq, "dspk.hello.seq")
 
     def _accepted(self, session: SessionModel, header: Header, body: memoryview, *, trusted: bool) -> None:
+        """A STEP, RESET or STATS was accepted. `trusted` is False if it should have got NO_SESSION."""
         if header.session != session.id:
             session.seq.may_be_used(header.seq)
-            if trusted:  # the HELLO that was lost did take effect
+            if trusted:  # so the earlier HELLO whose reply was lost did take effect
                 self._session = replace(session, id=header.session, seq=SeqModel(), certain=True)
                 self._session.forget_slots()
         elif header.op == Op.STATS:
@@ -267,7 +273,7 @@ class WorkerJudge:
         terms = session.terms
         faults = list(step_body_findings(step, reply, terms))
         form += faults
-        self.exercised.update(_REPLY_RULES + _TRAILER_RULES * terms.sampled)
+        self.exercised.update(_REPLY_RULES, _TRAILER_RULES if terms.sampled else ())
         if len(reply.entries) != len(step.entries) or any(r.status > max(EntryStatus) for r in reply.entries):
             session.forget_slots()
             return
@@ -282,11 +288,7 @@ class WorkerJudge:
             form += self.draws.observe(session.id, step, reply, self.exercised)
 
 
-def _excused(grounds: Grounds, dirty: bool) -> bool:
-    return dirty or grounds.excuse == "dspk.entry.large-n-out"
-
-
-def _stated(status: FrameStatus, reply: memoryview) -> HelloReply | None:
+def _hello_reply(status: FrameStatus, reply: memoryview) -> HelloReply | None:
     has_body = (status == OK or status in WITH_HELLO_BODY) and len(reply) == codec.HELLO_REPLY.size
     return codec.decode_hello_reply(reply) if has_body else None
 
@@ -296,7 +298,7 @@ def _located(findings: list[Finding], header: Header, body: memoryview) -> list[
 
 
 def place(header: Header, body: Buffer, field: str) -> str:
-    """Where in a conversation a field of a reply is, such as `STEP seq 3, slot 0`."""
+    """Name the request, and the slot if `field` belongs to an entry, as in "STEP seq 3, slot 0"."""
     where = f"{Op(header.op).name if header.op in _OPS else f'op {header.op}'} seq {header.seq}"
     if header.op == Op.STEP and field.startswith("entries["):
         step, _ = codec.read_step(body)

@@ -1,23 +1,23 @@
-"""Things that may happen between two STEPs, and must leave every slot as it was."""
+"""Requests that a client may send between two STEPs, and that must leave every slot unchanged."""
 
 from collections.abc import Callable
 
-from servecheck.conformance.dspk.entries import Planned
+from servecheck.conformance.dspk.entries import PlannedEntry
 from servecheck.conformance.dspk.session import Session
 from servecheck.reference.dspk.codec import encode_step
 from servecheck.spec.dspk.layouts import Op
 
-Event = Callable[[Session, Planned], object]
-"""Takes an entry that would do harm if it were applied."""
+Event = Callable[[Session, PlannedEntry], object]
+"""Sends one event. Those that are refused STEPs carry the given entry, which would change its slot if applied."""
 
 
-def _stale_seq(session: Session, harmful: Planned) -> None:
+def _stale_seq(session: Session, harmful: PlannedEntry) -> None:
     session.reset(0)
     session.send(harmful, seq=session.seq)
     session.reset(seq=session.seq)
 
 
-def _seq_jump(session: Session, harmful: Planned) -> None:
+def _seq_jump(session: Session, harmful: PlannedEntry) -> None:
     session.seq += 1 << 40
 
 

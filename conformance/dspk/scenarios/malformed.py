@@ -1,19 +1,22 @@
-"""STEP bodies with one defect each. Each starts with an entry that would wreck slot 0, where it has room for one."""
+"""STEP bodies with one defect each.
+
+Where the defect allows, the first entry would replace the window of slot 0. That shows if a refused STEP is applied.
+"""
 
 from collections.abc import Callable
 
 from servecheck.conformance.cases import not_applicable
-from servecheck.conformance.dspk.entries import GENERATION, U32_MAX, entry, wrecker
+from servecheck.conformance.dspk.entries import GENERATION, U32_MAX, destructive_entry, entry
 from servecheck.conformance.dspk.session import Session
 from servecheck.reference.dspk.codec import ENTRY, STEP_HEADER, encode_step, make_step
 from servecheck.reference.dspk.messages import SampleMeta, Step
 from servecheck.spec.dspk.layouts import ROWS_ALIGNMENT
 
-Breaker = Callable[[Session], bytes]
+MakeBody = Callable[[Session], bytes]
 
 
 def over_capacity(session: Session) -> Step:
-    """One row above the limit, in entries that are valid as far as the limits allow."""
+    """A STEP with one row more than the worker's limit, spread evenly over as many entries as it takes."""
     rows = session.terms.limits.max_rows + 1
     if rows > session.frame_rows:
         not_applicable("the worker's limit of rows does not fit into a frame")
@@ -23,16 +26,16 @@ def over_capacity(session: Session) -> Step:
 
 
 def with_metas(session: Session, step: Step, *, sampled: bool) -> Step:
-    """The STEP in the given mode, whatever the session's."""
-    metas = [SampleMeta()] * len(step.entries) * sampled
+    """The same STEP as a sampled or a greedy one, regardless of the session's mode."""
+    metas = [SampleMeta()] * len(step.entries) if sampled else []
     return make_step(step.header.step_id, step.entries, step.rows, step.header.row_bytes, metas=metas)
 
 
 def _no_entry(session: Session) -> bytes:
-    return encode_step(session.build(step_flags=session.build(wrecker()).header.step_flags))
+    return encode_step(session.build(step_flags=session.build(destructive_entry()).header.step_flags))
 
 
-def _row_bytes(change: Callable[[int], int], *, rows: int = 1, resize: bool = True) -> Breaker:
+def _row_bytes(change: Callable[[int], int], *, rows: int = 1, resize: bool = True) -> MakeBody:
     def make(session: Session) -> bytes:
         step = session.build(entry(generation=GENERATION + 1, rows=rows, anchor_pos=1))
         size = change(step.header.row_bytes)
@@ -42,22 +45,22 @@ def _row_bytes(change: Callable[[int], int], *, rows: int = 1, resize: bool = Tr
     return make
 
 
-def _unaligned(extra: int) -> Breaker:
-    return lambda session: encode_step(session.build(wrecker(), extra_padding=extra))
+def _unaligned(extra: int) -> MakeBody:
+    return lambda session: encode_step(session.build(destructive_entry(), extra_padding=extra))
 
 
-def _offset_inside(entries: int, offset: int) -> Breaker:
-    """The length agrees with the offset, and the tables are whole: the rows overlap them."""
+def _offset_inside(entries: int, offset: int) -> MakeBody:
+    """A STEP whose rows_offset points into its own entries. The length of its body fits that offset."""
 
     def make(session: Session) -> bytes:
         session.needs(slots=entries)
-        step = session.build(*map(wrecker, range(entries)), rows_offset=offset)
+        step = session.build(*map(destructive_entry, range(entries)), rows_offset=offset)
         return encode_step(step)[: offset + len(step.rows)]
 
     return make
 
 
-def _resized(change: Callable[[Session], int], rows: int = 1) -> Breaker:
+def _resized(change: Callable[[Session], int], rows: int = 1) -> MakeBody:
     def make(session: Session) -> bytes:
         body = encode_step(session.build(entry(generation=GENERATION + 1, rows=rows, anchor_pos=1)))
         size = len(body) + change(session)
@@ -66,35 +69,36 @@ def _resized(change: Callable[[Session], int], rows: int = 1) -> Breaker:
     return make
 
 
-def _cut_to(size: int) -> Breaker:
-    return lambda session: encode_step(session.build(wrecker()))[:size]
+def _cut_to(size: int) -> MakeBody:
+    return lambda session: encode_step(session.build(destructive_entry()))[:size]
 
 
-def _row_counts(*counts: int, sent: int) -> Breaker:
+def _row_counts(*counts: int, sent: int) -> MakeBody:
     def make(session: Session) -> bytes:
         session.needs(slots=len(counts), step_rows=sent)
-        step = session.build(*(entry(slot=slot, rows=sent * (slot == 0)) for slot in range(len(counts))))
-        entries = [wrecker(slot).wire._replace(n_rows=count, anchor_pos=count) for slot, count in enumerate(counts)]
+        step = session.build(*(entry(slot=slot, rows=0 if slot else sent) for slot in range(len(counts))))
+        entries = [
+            destructive_entry(slot).wire._replace(n_rows=count, anchor_pos=count) for slot, count in enumerate(counts)
+        ]
         return encode_step(step._replace(entries=entries))
 
     return make
 
 
-def _slots(pick: Callable[[Session], list[int]], *, rows: int = 1) -> Breaker:
+def _slots(pick: Callable[[Session], list[int]], *, rows: int = 1) -> MakeBody:
     def make(session: Session) -> bytes:
         first, *others = slots = pick(session)
         session.needs(slots=len(slots))
         if max(slots) > 255 or (max(slots) == 255 == session.slots - 1):
             not_applicable("every slot number is in range")
-        rest = (
-            entry(slot=slot, generation=GENERATION + 1, rows=rows, anchor_pos=1, draft=bool(rows)) for slot in others
-        )
-        return encode_step(session.build(wrecker(first), *rest))
+        newer = GENERATION + 1
+        rest = (entry(slot=slot, generation=newer, rows=rows, anchor_pos=1, draft=bool(rows)) for slot in others)
+        return encode_step(session.build(destructive_entry(first), *rest))
 
     return make
 
 
-MALFORMED_STEPS: dict[str, tuple[str, Breaker]] = {
+MALFORMED_STEPS: dict[str, tuple[str, MakeBody]] = {
     "no-entry": ("dspk.step.no-entry", _no_entry),
     "rows-smaller": ("dspk.step.row-bytes", _row_bytes(lambda size: size - 2)),
     "rows-larger": ("dspk.step.row-bytes", _row_bytes(lambda size: size + 2)),
@@ -107,7 +111,10 @@ MALFORMED_STEPS: dict[str, tuple[str, Breaker]] = {
     "offset-0": ("dspk.step.offset", _offset_inside(1, 0)),
     "offset-in-entries": ("dspk.step.offset", _offset_inside(2, ROWS_ALIGNMENT)),
     "offset-in-last-entry": ("dspk.step.offset", _offset_inside(4, 2 * ROWS_ALIGNMENT)),
-    "offset-past-the-end": ("dspk.step.length", lambda s: encode_step(s.build(wrecker(), rows_offset=U32_MAX - 63))),
+    "offset-past-the-end": (
+        "dspk.step.length",
+        lambda s: encode_step(s.build(destructive_entry(), rows_offset=U32_MAX - 63)),
+    ),
     "byte-short": ("dspk.step.length", _resized(lambda s: -1)),
     "byte-long": ("dspk.step.length", _resized(lambda s: 1)),
     "row-short": ("dspk.step.length", _resized(lambda s: -s.terms.limits.row_bytes)),

@@ -1,11 +1,11 @@
-"""Batches in which entries of every fate stand side by side."""
+"""Batches that mix every kind of entry: complete, partial, undrafted, stale and bad ones."""
 
 from typing import Any
 
 from servecheck.conformance.dspk.entries import GENERATION, entry
 from servecheck.conformance.dspk.session import Session
 
-FATES: list[dict[str, Any]] = [
+ENTRY_KINDS: list[dict[str, Any]] = [
     {},
     {"first_pos": 300},
     {"draft": False},
@@ -16,22 +16,16 @@ FATES: list[dict[str, Any]] = [
 
 
 def send_mixed_batches(session: Session, rounds: int, *, margin: bool = False) -> None:
-    """The judge checks the replies."""
+    """Send the batches. This asserts nothing itself, since the session has every reply checked by the judge."""
     random, slots = session.random, list(range(min(session.batch, 8)))
     n_outs = (0, session.num_spec) if session.sampled else range(session.num_spec + 1)
-    session.trusting_model = True
+    session.judge_decides = True
     session.step(*(entry(slot=slot) for slot in slots))
     for turn in range(rounds):
         random.shuffle(slots)
-        fates = [FATES[turn % len(FATES)], *random.choices(FATES, k=len(slots) - 1)]
-        batch = (
-            entry(
-                slot=slot,
-                anchor_token=random.randrange(session.terms.vocab_size),
-                n_out=random.choice(n_outs),
-                mask=random.getrandbits(1),
-                **fate,
-            )
-            for slot, fate in zip(slots, fates, strict=True)
-        )
+        kinds = [ENTRY_KINDS[turn % len(ENTRY_KINDS)], *random.choices(ENTRY_KINDS, k=len(slots) - 1)]
+        batch = []
+        for slot, kind in zip(slots, kinds, strict=True):
+            token, n_out = random.randrange(session.terms.vocab_size), random.choice(n_outs)
+            batch.append(entry(slot=slot, anchor_token=token, n_out=n_out, mask=random.getrandbits(1), **kind))
         session.step(*batch, margin=margin)

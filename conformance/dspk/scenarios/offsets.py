@@ -1,4 +1,4 @@
-"""Whether a worker reads the rows where `rows_offset` says, which only its drafts can show."""
+"""Checks that a worker reads the rows where `rows_offset` says. Only its drafts can show that."""
 
 import numpy as np
 
@@ -10,9 +10,10 @@ from servecheck.reference.dspk.messages import StepReply
 
 
 def require_rows_read_at_the_offset(session: Session, extra: int) -> None:
-    """The draft must not keep resembling that of the bytes at the least offset more than that of the rows.
+    """Send a row behind `extra` bytes of padding, and compare its draft with those of two STEPs without padding.
 
-    However a correct worker rounds, that happens in at most half the trials.
+    One has the same row. The other has the bytes that a worker would read if it ignored `rows_offset`. However a
+    correct worker rounds, its draft is nearer to the second in at most half of the trials.
     """
     size, bet, first = session.terms.limits.row_bytes, Bet(), True
 
@@ -23,7 +24,7 @@ def require_rows_read_at_the_offset(session: Session, extra: int) -> None:
     while bet.is_open:
         (row,) = session.any_rows(1)
         sent = {"plain": (row, 0), "padded": (row, extra), "misread": ((bytes(extra) + row_data(row, size))[:size], 0)}
-        # In a random order, so that drift favours neither. An exact worker is done after two STEPs.
+        # The order is random, so that drift favours neither. A worker that does not round passes after two STEPs.
         order = ["plain", "padded"] if first else session.random.sample(list(sent), 3)
         replies = {name: drafted(*sent[name]) for name in order}
         if not (from_plain := _distance(replies["padded"], replies["plain"])):
@@ -32,7 +33,7 @@ def require_rows_read_at_the_offset(session: Session, extra: int) -> None:
             bet.add(_distance(replies["padded"], replies["misread"]) < from_plain)
         first = False
     expected = f"the draft of the row at rows_offset, behind {extra} more bytes of padding"
-    require(not bet.won, expected, f"that of the bytes at the least offset, {bet} times", field="entries[0].draft_ids")
+    require(not bet.won, expected, f"the draft of the padding bytes, {bet} times", field="entries[0].draft_ids")
 
 
 def _distance(one: StepReply, other: StepReply) -> float:

@@ -1,19 +1,19 @@
-"""Sampled traffic as an engine makes it: each request keeps its seed, and each STEP of a session has its own id."""
+"""Sampled traffic as an engine sends it: each request keeps its seed, and each STEP of a session has its own id."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
-from servecheck.conformance.dspk.entries import GENERATION, I64_MAX, I64_MIN, Planned, entry
+from servecheck.conformance.dspk.entries import GENERATION, I64_MAX, I64_MIN, PlannedEntry, entry
 from servecheck.conformance.dspk.session import Session
 
 MOST_SLOTS = 8
 MIXED_ROUNDS, REGULAR_ROUNDS = 60, 20
-"""The rounds of one request."""
+"""How many STEPs one inference request lasts, in a mixed session and in a regular one."""
 MIXED_ENTRIES, OVERLAPPING_ENTRIES = 600, 320
-"""With the regular sessions, these make about 6,000 draws that count."""
+"""The entries in a mixed and in an overlapping session. With the regular sessions they make about 6,000 draws."""
 MOST_IDLE_STEPS = 50
-"""The judge counts no draw in a reply with a broken trailer, so without a limit such a worker would never be done."""
-_Round = tuple[int, list[Planned]]
+"""Stop after this many STEPs without a usable draw. The judge counts no draws in a reply with a broken trailer."""
+_Round = tuple[int, list[PlannedEntry]]
 """A step_id, and the entries."""
 
 
@@ -22,16 +22,16 @@ def _most_rounds(session: Session, wanted: int) -> int:
 
 
 def _can_be_complete(session: Session) -> bool:
-    """Whether one entry of a full batch can bring all the rows since its last draft."""
+    """Whether the limits let one entry of a full batch carry N rows, so that its window never has a gap."""
     return session.num_spec <= min(session.window, session.step_rows - session.batch + 1)
 
 
-def _placed(planned: Planned, first_pos: int, rows: int) -> Planned:
+def _placed(planned: PlannedEntry, first_pos: int, rows: int) -> PlannedEntry:
     return planned._replace(wire=planned.wire._replace(first_pos=first_pos, n_rows=rows, anchor_pos=first_pos + rows))
 
 
-def _requests(session: Session, slot: int) -> Iterator[Planned]:
-    """One slot's entries, of every kind that a worker might treat apart."""
+def _requests(session: Session, slot: int) -> Iterator[PlannedEntry]:
+    """An endless series of entries for one slot: sampled and greedy ones, with and without rows, at any position."""
     random, stride = session.random, session.num_spec
     rounds = _most_rounds(session, MIXED_ROUNDS)
     can_be_complete = slot == 0 and _can_be_complete(session)
@@ -60,7 +60,7 @@ def _mixed(session: Session, slots: int) -> Iterator[_Round]:
 def _in_step(
     session: Session, slots: int, generation: int, anchors: Sequence[int], step_ids: Iterator[int]
 ) -> Iterator[_Round]:
-    """A request in each slot, all alike but for their seeds, rows and anchor tokens."""
+    """STEPs in which all slots move through the same positions, and differ only in seeds, rows and anchor tokens."""
     random = session.random
     seeds = [random.randint(I64_MIN, I64_MAX) for _ in range(slots)]
     for before, anchor in itertools.pairwise([0, *anchors]):
@@ -74,10 +74,10 @@ def _in_step(
 
 
 def _regular(session: Session, slots: int) -> Iterator[_Round]:
-    """Sessions that repeat each other, so that a number which is used again comes a fixed count of draws later."""
+    """Sessions of the same shape. If a worker reuses a random number, it does so at a fixed distance here."""
     stride = session.num_spec
     anchors = range(stride, (_most_rounds(session, REGULAR_ROUNDS) + 1) * stride, stride)
-    for step_id_stride in (1, 1, 1, 1 << 16):  # the last shows a counter that is cut short
+    for step_id_stride in (1, 1, 1, 1 << 16):  # the last stride exposes a step id that is truncated to 16 bits
         session.restart()
         step_ids = itertools.count(1, step_id_stride)
         for generation in range(GENERATION, GENERATION + MOST_SLOTS // slots):
@@ -85,7 +85,7 @@ def _regular(session: Session, slots: int) -> Iterator[_Round]:
 
 
 def _overlapping(session: Session, slots: int) -> Iterator[_Round]:
-    """Every other round accepts only one or two tokens, so the next one drafts the other positions again."""
+    """Every second round accepts only one or two tokens, so the next round drafts the remaining positions again."""
     session.restart()
     advances = [each for advance in (1, 2, 1, 1, 2) for each in (session.num_spec, advance)]
     anchors = list(itertools.accumulate(advances[: _most_rounds(session, len(advances))]))
@@ -95,9 +95,10 @@ def _overlapping(session: Session, slots: int) -> Iterator[_Round]:
 
 
 def draw(session: Session, until: Callable[[], bool]) -> None:
+    """Send the three kinds of session in turn until `until` is true. The judge collects the draws."""
     slots, kinds = min(session.batch, MOST_SLOTS), itertools.cycle((_mixed, _regular, _overlapping))
     rounds = itertools.chain.from_iterable(kind(session, slots) for kind in kinds)
-    session.trusting_model, idle = True, 0
+    session.judge_decides, idle = True, 0
     while not until() and idle < MOST_IDLE_STEPS:
         before = session.judge.draws.draws
         step_id, batch = next(rounds)

@@ -1,4 +1,4 @@
-"""What both transports must bear: messages in pieces, and disconnects."""
+"""Checks that the tcp and ofl cases share: messages that arrive in pieces, and connections that end midway."""
 
 import contextlib
 import itertools
@@ -7,16 +7,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from servecheck.conformance.cases import Violation, require
-from servecheck.conformance.dspk.entries import GENERATION, HELD, entry
+from servecheck.conformance.dspk.entries import FILLED, GENERATION, entry
 from servecheck.conformance.dspk.session import Session
 from servecheck.reference.dspk.codec import ENTRY, HEADER, STEP_HEADER
-from servecheck.reference.dspk.transport import (
-    Connection,
-)
+from servecheck.reference.dspk.transport import Connection
 from servecheck.spec.dspk.layouts import FrameStatus
 
 Cutter = Callable[[int, int], Iterable[int]]
-"""From the sizes of the transport's header and of the whole message to the places where it is cut."""
+"""Takes the sizes of the transport's header and of the whole message, and returns the offsets at which to cut it."""
 SPLITS: dict[str, tuple[Cutter, float]] = {
     "byte-by-byte": (lambda prefix, size: range(1, prefix + HEADER.size + 4), 0.001),
     "at-each-part": (lambda prefix, size: (prefix, prefix + HEADER.size, prefix + 2 * HEADER.size, size - 1), 0.02),
@@ -39,17 +37,17 @@ def write_in_pieces(connection: Connection, data: bytes, cuts: Iterable[int], pa
 
 def check_split_step(session: Session, cutter: Cutter, pause: float) -> None:
     session.fill()
-    frame = session.step_frame(entry(first_pos=HELD))
+    frame = session.step_frame(entry(first_pos=FILLED))
     wire = b"".join(session.connection.wrap(frame))
     session.transcript.append("(the next frame is sent in pieces)")
-    with contextlib.suppress(ConnectionError):  # shows when the reply is due
+    with contextlib.suppress(ConnectionError):  # a closed connection is reported when the reply is read
         write_in_pieces(session.connection, wire, cutter(len(wire) - len(frame), len(wire)), pause)
     try:
         reply = session.receive(frame)
-    except Violation as violation:  # the same frame in one piece has just been served
+    except Violation as violation:  # such a frame has just been served whole, so blame the case's own rule
         raise Violation(replace(violation.finding, rule="")) from None
     held = session.step_reply(reply).entries[0].window_rows
-    require(held == HELD + 1, HELD + 1, held)
+    require(held == FILLED + 1, FILLED + 1, held)
 
 
 def check_disconnect(session: Session, cut: Callable[[int, int], int]) -> None:
@@ -65,7 +63,7 @@ def check_disconnect(session: Session, cut: Callable[[int, int], int]) -> None:
         time.sleep(0.02)  # lets the worker see the close before the new connection
         session.reconnect()
         held = session.window_rows()
-        require(held == HELD, HELD, held)
+        require(held == FILLED, FILLED, held)
 
 
 def check_leaving_before_the_reply(session: Session) -> None:

@@ -16,7 +16,7 @@ from servecheck.conformance.dspk.deployment.differences import (
     largest_per_draft,
 )
 from servecheck.conformance.dspk.deployment.evidence import Evidence
-from servecheck.conformance.dspk.drafts.distance import Value, mask_of
+from servecheck.conformance.dspk.drafts.distance import DraftField, mask_of
 from servecheck.conformance.results import Plot, Report
 from servecheck.reference.percentiles import percentile
 from servecheck.reference.text import counted
@@ -86,7 +86,7 @@ def _mean(values: Floats) -> float | None:
     return float(known.mean()) if (known := _known(values)).size else None
 
 
-def _noise(differences: Differences, value: Value) -> float:
+def _noise(differences: Differences, value: DraftField) -> float:
     return float(np.median(differences.noise[value][~np.isnan(largest_per_draft(differences.gaps[value].between))]))
 
 
@@ -120,11 +120,14 @@ def _position(differences: Differences, at: int, mismatches: list[Row]) -> Row:
         "agreement": 1 - len(here) / reached if reached else None,
         "first_mismatches": len(here),
         "near_ties": here.count("yes") if not here or any(here) else None,
-        **{f"mean_{value}_gap": _mean(differences.gaps[value].between[:, at]) for value in (Value.CONFIDENCE, Value.Q)},
+        **{
+            f"mean_{value}_gap": _mean(differences.gaps[value].between[:, at])
+            for value in (DraftField.CONFIDENCE, DraftField.Q)
+        },
     }
 
 
-def _sizes(differences: Differences, value: Value) -> Row:
+def _sizes(differences: Differences, value: DraftField) -> Row:
     between, ratio = _known(differences.gaps[value].between), differences.times_noise(value)
     mean, p99, worst = float(between.mean()), percentile(between.tolist(), 99), float(between.max())
     sizes = f"by {mean:.2g} on average, {p99:.2g} at p99 and {worst:.2g} at worst, or {ratio:.1f} times the noise"
@@ -179,7 +182,7 @@ def _draw_mismatches(positions: list[Row], axes: "Axes") -> None:
     legend_above(axes)
 
 
-def _size_axis(differences: Differences, value: Value, axes: "Axes") -> None:
+def _size_axis(differences: Differences, value: DraftField, axes: "Axes") -> None:
     """Make the y axis logarithmic, with a linear part at the bottom so that it can show 0."""
     axes.set_yscale("symlog", linthresh=10 ** np.floor(np.log10(_noise(differences, value) / 2)), linscale=0.4)
     axes.yaxis.set_major_formatter("{x:g}")
@@ -188,7 +191,7 @@ def _size_axis(differences: Differences, value: Value, axes: "Axes") -> None:
     legend_above(axes)
 
 
-def _draw_drafts(differences: Differences, value: Value, by_rows: bool, axes: "Axes") -> None:
+def _draw_drafts(differences: Differences, value: DraftField, by_rows: bool, axes: "Axes") -> None:
     some = slice(None, None, len(differences.compared) // _PLOTTED_DRAFTS + 1)
     along = np.maximum(_rows_and_positions(differences)[0 if by_rows else 1], 1)[some]
     between, own, _ = (largest_per_draft(each)[some] for each in differences.gaps[value])
@@ -199,7 +202,7 @@ def _draw_drafts(differences: Differences, value: Value, by_rows: bool, axes: "A
     _size_axis(differences, value, axes)
 
 
-def _draw_sizes(differences: Differences, value: Value, axes: "Axes") -> None:
+def _draw_sizes(differences: Differences, value: DraftField, axes: "Axes") -> None:
     percents = range(101)
     labels = "between the two", "the worker's noise", "trusted noise"
     curves = 3 if differences.compared[0].trusted_perturbed else 2

@@ -13,10 +13,10 @@ from servecheck.reports.summary import broken
 from tests.mutants.dspk.faults.transformer import TRANSFORMER
 from tests.mutants.dspk.faulty import FAULTS
 from tests.mutants.dspk.legal import LEGAL
-from tests.mutants.dspk.should_violations import LAPSES
+from tests.mutants.dspk.should_violations import SHOULD_VIOLATIONS
 from tests.mutants.dspk.variant import TEST_DOUBLE_PROFILE, command
 
-QUICK_CASES = "not test_09 and not test_10 and not test_11"
+QUICK_CASES = "not test_drafts.py and not test_sampled.py and not test_generated.py"
 """All but the slow ones: drafts, draws and generated conversations."""
 
 
@@ -47,7 +47,7 @@ def measure_causes(pool, names, seed):
 
 def complaint(name, seed, whole):
     """What is wrong with the suite's verdict on one worker; empty if nothing is."""
-    chosen = (FAULTS | LAPSES | LEGAL)[name]
+    chosen = (FAULTS | SHOULD_VIOLATIONS | LEGAL)[name]
     rule = chosen.rule
     profile = str(TEST_DOUBLE_PROFILE) if chosen.test_double else "tiny"
     settings = Settings(worker_cmd=command(name), profile=profile, seed=seed, timeout=3.0 if name in FAULTS else 10.0)
@@ -71,7 +71,7 @@ def complaint(name, seed, whole):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help="workers, or the groups faulty, rounding, lapsing and legal")
+    parser.add_argument("names", nargs="*", help="workers, or the groups faulty, rounding, should and legal")
     parser.add_argument("--seeds", type=int, default=1, help="how many seeds to try each worker with")
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--whole", action="store_true", help="run every case, not only those of the broken rule")
@@ -79,8 +79,8 @@ def main():
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="how many workers to try at a time")
     options = parser.parse_args()
     exact = [name for name in FAULTS if name not in TRANSFORMER]
-    groups = {"faulty": exact, "rounding": TRANSFORMER, "lapsing": LAPSES, "legal": LEGAL}
-    outcomes = {"lapsing": "warned of their SHOULD, and passed", "legal": "passed"}
+    groups = {"faulty": exact, "rounding": TRANSFORMER, "should": SHOULD_VIOLATIONS, "legal": LEGAL}
+    outcomes = {"should": "warned of their SHOULD, and passed", "legal": "passed"}
     seeds, wrong, runs = range(options.first_seed, options.first_seed + options.seeds), 0, 0
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
         if options.causes:

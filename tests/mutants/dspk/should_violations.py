@@ -13,7 +13,7 @@ from tests.mutants.dspk.variant import (
     worker,
 )
 
-LAPSES = {
+SHOULD_VIOLATIONS = {
     "waits-for-oversize": variant(
         "dspk.tcp.oversize",
         server(

@@ -115,7 +115,7 @@ def command(name):
 def serve(name):
     from tests.mutants.dspk import faulty, legal, should_violations
 
-    chosen = (faulty.FAULTS | should_violations.LAPSES | legal.LEGAL)[name]
+    chosen = (faulty.FAULTS | should_violations.SHOULD_VIOLATIONS | legal.LEGAL)[name]
     import_patched(sources(chosen.edits))
     from servecheck.reference.dspk import load_profile, server, transport, worker
     from tests.mutants.dspk import drafters

@@ -1,18 +1,19 @@
+"""Sessions and their seqs, and the requests PING, STATS and RESET."""
+
 from collections.abc import Callable
 from typing import Any
 
-from servecheck.conformance.cases import require, rule
+from servecheck.conformance.cases import each, require, rule
 from servecheck.conformance.dspk.driver.link import Reply
-from servecheck.conformance.dspk.entries import GENERATION, HELD, U32_MAX, U64_MAX, entry, wrecker
+from servecheck.conformance.dspk.entries import FILLED, GENERATION, U32_MAX, U64_MAX, destructive_entry, entry
 from servecheck.conformance.dspk.judge.reply import read_reply
 from servecheck.conformance.dspk.root_cause import require_state_kept
-from servecheck.conformance.dspk.scenarios.variants import each
 from servecheck.conformance.dspk.session import Session
 from servecheck.spec.dspk.layouts import EntryStatus, FrameStatus, Op
 
 Sender = Callable[..., Reply]
 STEP_OR_RESET: dict[str, Sender] = {
-    "step": lambda s, /, **header: s.send(wrecker(), **header),
+    "step": lambda s, /, **header: s.send(destructive_entry(), **header),
     "reset": lambda s, /, **header: s.reset(**header),
 }
 
@@ -21,17 +22,17 @@ def first_and_last(session: Session) -> list[int]:
     return sorted({0, session.slots - 1})
 
 
-@rule("dspk.session.new-id")
+@rule("dspk.session.new-id", isolates_cases=True)
 @each("flip", {"low-bit": 1, "bit-16": 1 << 16, "top-bit": 1 << 31})
 def test_new_session_drops_the_windows(session: Session, flip: int) -> None:
     for slot in first_and_last(session):
         session.fill(slot=slot)
     session.restart(session.id ^ flip, seq=session.seq + 1)
     for slot in first_and_last(session):
-        assert session.step(entry(slot=slot, first_pos=HELD)).entries[0].window_rows == 1
+        assert session.step(entry(slot=slot, first_pos=FILLED)).entries[0].window_rows == 1
 
 
-@rule("dspk.session.new-id")
+@rule("dspk.session.new-id", isolates_cases=True)
 def test_new_session_drops_the_generations(session: Session) -> None:
     for slot in first_and_last(session):
         session.fill(slot=slot)
@@ -40,7 +41,7 @@ def test_new_session_drops_the_generations(session: Session) -> None:
         assert session.step(entry(slot=slot, generation=GENERATION - 1)).entries[0].status == EntryStatus.OK
 
 
-@rule("dspk.session.new-id")
+@rule("dspk.session.new-id", isolates_cases=True)
 @each("seq", {"0": 0, "1": 1})
 def test_new_session_drops_the_last_seq(session: Session, seq: int) -> None:
     session.seq = 500
@@ -49,13 +50,13 @@ def test_new_session_drops_the_last_seq(session: Session, seq: int) -> None:
     assert session.send(entry()).status == FrameStatus.OK
 
 
-@rule("dspk.session.new-id")
+@rule("dspk.session.new-id", isolates_cases=True)
 def test_earlier_session_id_starts_afresh(session: Session) -> None:
     session.fill()
     earlier = session.id
     session.restart()
     session.restart(earlier)
-    assert session.step(entry(generation=GENERATION, first_pos=HELD)).entries[0].window_rows == 1
+    assert session.step(entry(generation=GENERATION, first_pos=FILLED)).entries[0].window_rows == 1
 
 
 @rule("dspk.session.same-id")
@@ -84,7 +85,7 @@ def test_other_session_is_refused(session: Session, send: Sender) -> None:
     session.fill()
     for other in (0, U32_MAX, session.id + 1, session.id - 1, session.id ^ 1 << 16, session.id ^ 1 << 31):
         assert send(session, session=other, seq=session.seq + 99).status == FrameStatus.NO_SESSION
-    assert session.window_rows() == HELD
+    assert session.window_rows() == FILLED
 
 
 @rule("dspk.session.required")
@@ -94,7 +95,7 @@ def test_previous_session_is_refused(session: Session, send: Sender) -> None:
     session.restart()
     session.fill()
     assert send(session, session=previous).status == FrameStatus.NO_SESSION
-    assert session.window_rows() == HELD
+    assert session.window_rows() == FILLED
 
 
 @rule("dspk.session.required")
@@ -107,13 +108,12 @@ def test_refused_hello_opens_no_session(session: Session) -> None:
 
 @rule("dspk.session.required")
 def test_no_session_before_the_first_hello(session: Session) -> None:
-    """The RESETs were sent at first contact, when the worker may have had no session at all."""
+    """Checks the RESETs that were sent before the run's first HELLO, when the worker may have had no session at all."""
     for request, reply in session.facts.before_hello:
         session.transcript.append((request, reply))
         status = read_reply(reply)[0].status
-        require(
-            status in (FrameStatus.NO_SESSION, FrameStatus.STALE_SEQ), "NO_SESSION", f"status {status}", field="status"
-        )
+        refused = status in (FrameStatus.NO_SESSION, FrameStatus.STALE_SEQ)
+        require(refused, "NO_SESSION", f"status {status}", field="status")
 
 
 @rule("dspk.session.stale-seq")
@@ -124,7 +124,7 @@ def test_stale_seq_is_refused(session: Session, send: Sender, last: int) -> None
     session.fill()
     for seq in (last, last - 2, last - 1, 0, 2, 40, last):
         assert send(session, seq=seq).status == FrameStatus.STALE_SEQ
-    assert session.window_rows() == HELD
+    assert session.window_rows() == FILLED
 
 
 @rule("dspk.session.stale-seq")
@@ -178,7 +178,7 @@ def test_session_outlives_its_connection(session: Session, reset: bool) -> None:
 
 @rule("dspk.session.outlives-connection")
 def test_last_seq_outlives_the_connection(session: Session) -> None:
-    """Without a second HELLO, which would hide a forgotten seq by setting it anew."""
+    """This sends no HELLO on the new connection, since that would set the last seq again and hide the fault."""
     session.fill()
     with session.setting_up():
         session.reset(seq=session.seq)
@@ -190,7 +190,7 @@ def test_last_seq_outlives_the_connection(session: Session) -> None:
 def test_session_goes_on_without_a_hello(session: Session) -> None:
     session.fill()
     session.disconnect()
-    assert session.window_rows() == HELD
+    assert session.window_rows() == FILLED
 
 
 @rule("dspk.ping.ok")
@@ -210,7 +210,7 @@ def test_ping_changes_nothing(session: Session, current: bool) -> None:
     require_state_kept(session, session.seq)
     session.fill(new_gen=True)
     session.request(Op.PING, session=session_id, seq=session.seq + 99)
-    assert session.window_rows() == HELD
+    assert session.window_rows() == FILLED
 
 
 @rule("dspk.stats.json")
@@ -219,7 +219,7 @@ def test_stats_is_a_json_object(session: Session) -> None:
     assert session.request(Op.STATS).status == FrameStatus.OK
     session.fill()
     assert session.request(Op.STATS).status == FrameStatus.OK
-    assert session.window_rows() == HELD
+    assert session.window_rows() == FILLED
 
 
 @rule("dspk.stats.session")
@@ -250,11 +250,8 @@ def test_stats_needs_a_fresh_seq(session: Session) -> None:
     },
 )
 def test_reset_empties_the_masked_slots(session: Session, mask: int) -> None:
-    slots = [
-        slot
-        for slot in range(min(session.slots, 32))
-        if slot < 4 or slot % 8 == 0 or slot >= min(session.slots, 32) - 1
-    ]
+    maskable = range(min(session.slots, 32))
+    slots = [slot for slot in maskable if slot < 4 or slot % 8 == 0 or slot == maskable[-1]]
     for slot in slots:
         session.fill(slot=slot)
     assert session.reset(mask).status == FrameStatus.OK
@@ -270,7 +267,7 @@ def test_reset_empties_the_masked_slots(session: Session, mask: int) -> None:
 def test_reset_of_wrong_length(session: Session, size: int) -> None:
     session.fill()
     assert session.request(Op.RESET, b"\x01".ljust(size, b"\0")[:size]).status == FrameStatus.MALFORMED
-    assert session.window_rows() == HELD
+    assert session.window_rows() == FILLED
 
 
 @rule("dspk.reset.forgets-generation")

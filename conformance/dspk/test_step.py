@@ -1,10 +1,11 @@
+"""Whole STEP frames: which ones a worker must accept, which it must refuse, and that a refused one is not applied."""
+
 from typing import Any
 
-from servecheck.conformance.cases import Violation, not_applicable, rule
-from servecheck.conformance.dspk.entries import HELD, U32_MAX, entry
-from servecheck.conformance.dspk.scenarios.malformed import MALFORMED_STEPS, Breaker, over_capacity, with_metas
+from servecheck.conformance.cases import Violation, each, each_with_rule, not_applicable, rule
+from servecheck.conformance.dspk.entries import FILLED, U32_MAX, entry
+from servecheck.conformance.dspk.scenarios.malformed import MALFORMED_STEPS, MakeBody, over_capacity, with_metas
 from servecheck.conformance.dspk.scenarios.offsets import require_rows_read_at_the_offset
-from servecheck.conformance.dspk.scenarios.variants import each, each_with_rule
 from servecheck.conformance.dspk.session import Session
 from servecheck.spec.dspk.layouts import ROWS_ALIGNMENT, EntryStatus, FrameStatus, Op
 
@@ -41,7 +42,7 @@ def test_ends_of_the_vocabulary(session: Session) -> None:
 @each("rows", {"rows": 1, "no-rows": 0})
 def test_larger_offset(session: Session, extra: int, rows: int) -> None:
     session.fill()
-    assert session.step(entry(first_pos=HELD, rows=rows), extra_padding=extra).entries[0].window_rows == HELD + rows
+    assert session.step(entry(first_pos=FILLED, rows=rows), extra_padding=extra).entries[0].window_rows == FILLED + rows
     if rows:
         require_rows_read_at_the_offset(session, extra)
 
@@ -65,22 +66,22 @@ def test_count_far_above_the_limit(session: Session, header: dict[str, Any]) -> 
 
 
 @each_with_rule("make", MALFORMED_STEPS)
-def test_malformed_step(session: Session, make: Breaker) -> None:
+def test_malformed_step(session: Session, make: MakeBody) -> None:
     assert session.request(Op.STEP, make(session)).status == FrameStatus.MALFORMED
 
 
 @rule("dspk.step.refusal-applies-nothing")
 @each("make", {name: make for name, (_, make) in MALFORMED_STEPS.items()})
-def test_malformed_step_applies_nothing(session: Session, make: Breaker) -> None:
+def test_malformed_step_applies_nothing(session: Session, make: MakeBody) -> None:
     session.fill()
     try:
         status = session.request(Op.STEP, make(session)).status
     except Violation:
-        session.trusting_model = True  # without a refusal, this rule is not in question
+        session.judge_decides = True  # no refusal came, so this failure is not about what a refusal applies
         raise
     if status == FrameStatus.OK:
         not_applicable("the worker did not refuse this STEP")
-    assert session.window_rows() == HELD
+    assert session.window_rows() == FILLED
 
 
 @rule("dspk.step.refusal-applies-nothing")
@@ -88,7 +89,7 @@ def test_step_over_capacity_applies_nothing(session: Session) -> None:
     session.fill()
     if session.send(over_capacity(session)).status == FrameStatus.OK:
         not_applicable("the worker did not refuse this STEP")
-    assert session.window_rows() == HELD
+    assert session.window_rows() == FILLED
 
 
 @rule("dspk.step.sampled-in-greedy")

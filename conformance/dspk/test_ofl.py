@@ -1,57 +1,44 @@
+"""The ofl transport: its handshake, its envelopes, and connections that end midway."""
+
 import contextlib
 import time
 from collections.abc import Callable, Iterable
 from typing import Any, cast
 
-from servecheck.conformance.cases import Violation, require, rule
+from servecheck.conformance.cases import Violation, each, require, rule
 from servecheck.conformance.dspk.driver.target import GRACE_SECONDS
-from servecheck.conformance.dspk.entries import HELD, U64_MAX, entry
-from servecheck.conformance.dspk.scenarios.stream_checks import (
-    CUTS,
-    SPLITS,
-    Cutter,
-    check_disconnect,
-    check_leaving_before_the_reply,
-    check_split_step,
-    write_in_pieces,
-)
-from servecheck.conformance.dspk.scenarios.variants import each
+from servecheck.conformance.dspk.entries import FILLED, U64_MAX, entry
+from servecheck.conformance.dspk.scenarios import stream_checks
+from servecheck.conformance.dspk.scenarios.stream_checks import CUTS, SPLITS, Cutter, write_in_pieces
 from servecheck.conformance.dspk.session import Session
 from servecheck.reference.dspk.codec import HEADER
-from servecheck.reference.dspk.transport import (
-    OFL_HEADER,
-    OFL_HELLO,
-    OflConnection,
-    OflHeader,
-    OflHello,
-    open_stream,
-)
+from servecheck.reference.dspk.transport import OFL_HEADER, OFL_HELLO, OflConnection, OflHeader, OflHello, open_stream
 from servecheck.reference.findings import Finding
 from servecheck.spec.dspk.layouts import MAX_FRAME, OFL_ECHO_OP, OFL_MAX_RESPONSE, OFL_REFUSED, FrameStatus, OflKind, Op
 
 DEEP_HANDSHAKES = OflHello(max_inflight=2), OflHello(max_inflight=256)
-"""A worker may refuse these, or lower their max_inflight."""
+"""Handshakes that ask for several requests in flight. A worker may refuse them, or grant fewer."""
 
 
 @rule("dspk.ofl.any-split")
 @each("cutter,pause", SPLITS)
 def test_ofl_message_in_pieces(ofl_session: Session, cutter: Cutter, pause: float) -> None:
-    check_split_step(ofl_session, cutter, pause)
+    stream_checks.check_split_step(ofl_session, cutter, pause)
 
 
 @rule("dspk.ofl.disconnect")
 @each("cut", CUTS)
 def test_ofl_disconnect_in_a_message(ofl_session: Session, cut: Callable[[int, int], int]) -> None:
-    check_disconnect(ofl_session, cut)
+    stream_checks.check_disconnect(ofl_session, cut)
 
 
 @rule("dspk.ofl.disconnect")
 def test_ofl_disconnect_before_the_reply(ofl_session: Session) -> None:
-    check_leaving_before_the_reply(ofl_session)
+    stream_checks.check_leaving_before_the_reply(ofl_session)
 
 
 def handshake(session: Session, hello: OflHello, cuts: Iterable[int] = ()) -> OflHello:
-    """On a connection of its own. A close may only mean that the worker still counts our last one."""
+    """Send a handshake on a new connection. Retries after a close, as the worker may still count the last one."""
     session.disconnect()
     session.transcript.append(f"(the handshake {hello._replace(gid=b'', text=b'')})")
     wire = ofl_message(OflKind.HELLO, OFL_HELLO.pack(hello))
@@ -114,7 +101,7 @@ def test_ofl_handshake_is_refused(ofl_session: Session, changes: dict[str, Any])
 
 @rule("dspk.ofl.response")
 def test_ofl_response_echoes_in_full(ofl_session: Session) -> None:
-    """The connection checks each echo. The count of requests goes past one byte."""
+    """The connection itself checks the echoed fields. Over 256 requests show a req_id that is cut to one byte."""
     for seq in (0, 1 << 32, 1 << 63, U64_MAX, *range(260)):
         assert ofl_session.request(Op.PING, seq=seq).status == FrameStatus.OK
 
@@ -150,7 +137,7 @@ def test_ofl_echo_never_reaches_the_worker(ofl_session: Session, make: Callable[
         connection.stream.write(*connection.wrap(payload, op=OFL_ECHO_OP))
         echoed = connection.receive()
     require(echoed == payload, "the payload back", f"{len(echoed)} other bytes")
-    assert session.window_rows() == HELD
+    assert session.window_rows() == FILLED
 
 
 def is_served(session: Session, wire: bytes) -> bool:

@@ -1,32 +1,22 @@
+"""The tcp transport: length prefixes, frames in pieces, and new connections that replace old ones."""
+
 import contextlib
 import time
 from collections.abc import Callable
 from typing import cast
 
-from servecheck.conformance.cases import require, rule
+from servecheck.conformance.cases import each, require, rule
 from servecheck.conformance.dspk.driver.link import Reply
-from servecheck.conformance.dspk.entries import HELD, U32_MAX, entry
-from servecheck.conformance.dspk.scenarios.stream_checks import (
-    CUTS,
-    SPLITS,
-    Cutter,
-    check_disconnect,
-    check_leaving_before_the_reply,
-    check_split_step,
-    write_in_pieces,
-)
-from servecheck.conformance.dspk.scenarios.variants import each
+from servecheck.conformance.dspk.entries import FILLED, U32_MAX, entry
+from servecheck.conformance.dspk.scenarios import stream_checks
+from servecheck.conformance.dspk.scenarios.stream_checks import CUTS, SPLITS, Cutter, write_in_pieces
 from servecheck.conformance.dspk.session import Session
-from servecheck.reference.dspk.transport import (
-    TCP_PREFIX,
-    Connection,
-    TcpPrefix,
-)
+from servecheck.reference.dspk.transport import TCP_PREFIX, Connection, TcpPrefix
 from servecheck.spec.dspk.layouts import FrameStatus, Op
 
 
 def is_closed_within(connection: Connection, seconds: float) -> bool:
-    """Whatever the worker says before it closes is skipped."""
+    """Anything that the worker sends before it closes the connection is ignored."""
     deadline = time.monotonic() + seconds
     try:
         while (left := deadline - time.monotonic()) > 0:
@@ -41,7 +31,7 @@ def is_closed_within(connection: Connection, seconds: float) -> bool:
 @rule("dspk.tcp.any-split")
 @each("cutter,pause", SPLITS)
 def test_tcp_frame_in_pieces(tcp_session: Session, cutter: Cutter, pause: float) -> None:
-    check_split_step(tcp_session, cutter, pause)
+    stream_checks.check_split_step(tcp_session, cutter, pause)
 
 
 @rule("dspk.tcp.any-split", "dspk.tcp.framing")
@@ -60,12 +50,12 @@ def test_tcp_frames_in_one_piece(tcp_session: Session, held_back: int) -> None:
 @rule("dspk.tcp.disconnect")
 @each("cut", CUTS)
 def test_tcp_disconnect_in_a_frame(tcp_session: Session, cut: Callable[[int, int], int]) -> None:
-    check_disconnect(tcp_session, cut)
+    stream_checks.check_disconnect(tcp_session, cut)
 
 
 @rule("dspk.tcp.disconnect")
 def test_tcp_disconnect_before_the_reply(tcp_session: Session) -> None:
-    check_leaving_before_the_reply(tcp_session)
+    stream_checks.check_leaving_before_the_reply(tcp_session)
 
 
 @rule("dspk.tcp.newest-wins")
@@ -79,8 +69,8 @@ def test_new_connection_closes_the_old(tcp_session: Session, sent: int) -> None:
         with contextlib.closing(cast(Connection, session.abandon())) as old:
             assert session.hello().status == FrameStatus.OK
             closed = is_closed_within(old, session.target.timeout)
-            require(closed, "the old connection to be closed", f"it open after {session.target.patience}")
-    assert session.window_rows() == HELD
+            require(closed, "the old connection to be closed", f"it open after {session.target.timeout_text}")
+    assert session.window_rows() == FILLED
 
 
 @rule("dspk.tcp.oversize")
@@ -93,5 +83,5 @@ def test_oversize_length(tcp_session: Session, length: int) -> None:
         session.connection.stream.write(TCP_PREFIX.pack(TcpPrefix(length)), session.ping_frame())
     closed = is_closed_within(session.connection, session.target.timeout)
     session.reconnect()
-    assert session.window_rows() == HELD
-    require(closed, "a close", f"a worker that still waits for the rest after {session.target.patience}")
+    assert session.window_rows() == FILLED
+    require(closed, "a close", f"a worker that still waits for the rest after {session.target.timeout_text}")

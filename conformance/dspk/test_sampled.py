@@ -1,29 +1,18 @@
-"""PP3Q. The judge checks every trailer and every draw; these cases give it enough of each kind."""
+"""Sampled mode (PP3Q). The judge checks every trailer and every draw; these cases provoke enough of each kind."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from servecheck.conformance.cases import not_applicable, require, rule, undecided
-from servecheck.conformance.dspk.drafts.script import History, Script
-from servecheck.conformance.dspk.drafts.twins import Twins
-from servecheck.conformance.dspk.entries import (
-    GENERATION,
-    HELD,
-    I64_MAX,
-    I64_MIN,
-    U32_MAX,
-    U64_MAX,
-    Row,
-    entry,
-    wrecker,
-)
+from servecheck.conformance.cases import each, not_applicable, require, rule, undecided
+from servecheck.conformance.dspk.drafts.history import History, HistoryRun
+from servecheck.conformance.dspk.drafts.paired_runs import PairedRuns
+from servecheck.conformance.dspk.entries import FILLED, GENERATION, I64_MAX, I64_MIN, U32_MAX, U64_MAX, Row, entry
 from servecheck.conformance.dspk.judge.draws import ENOUGH_BITS, FOLLOWS_Q, INDEPENDENT
 from servecheck.conformance.dspk.scenarios.malformed import with_metas
 from servecheck.conformance.dspk.scenarios.mixed import send_mixed_batches
 from servecheck.conformance.dspk.scenarios.sampling import draw
-from servecheck.conformance.dspk.scenarios.variants import each
 from servecheck.conformance.dspk.session import Session
 from servecheck.conformance.settings import Settings
 from servecheck.reference.dspk.codec import encode_step
@@ -34,7 +23,7 @@ from servecheck.spec.pp3q.layouts import DEPTHS, MASS
 
 DRAWS = 6000
 SUSPICIOUS = 2.0
-"""With a log e-value above this, up to MORE_DRAWS times as many are drawn."""
+"""If the evidence of a bias (a log e-value) is above this after DRAWS draws, make up to MORE_DRAWS times as many."""
 MORE_DRAWS = 4
 EDGE_KEY = draw_key(session=1, slot=0, generation=1, seed=42)
 SEARCH_CHUNK = 1 << 14
@@ -53,16 +42,16 @@ def test_meta_mask_out_of_range(sampled_session: Session, mask: int, draft: bool
     session = sampled_session
     session.fill()
     bad = entry(slot=session.batch - 1, generation=GENERATION + 1, mask=mask, draft=draft)
-    assert session.send(session.build(*[wrecker()] * (session.batch > 1), bad)).status == FrameStatus.MALFORMED
-    assert session.window_rows() == HELD
+    batch = [entry(generation=GENERATION + 1, new_gen=True), bad] if session.batch > 1 else [bad]
+    assert session.send(session.build(*batch)).status == FrameStatus.MALFORMED
+    assert session.window_rows() == FILLED
 
 
 @rule("dspk.step.offset")
 def test_offset_inside_the_metas(sampled_session: Session) -> None:
-    """The rows start with zeros, which also read as a valid meta."""
-    step = sampled_session.build(
-        entry(rows=[bytes(sampled_session.terms.limits.row_bytes)], seed=0), rows_offset=ROWS_ALIGNMENT
-    )
+    """The row is all zeros, so the sampling metadata that it overlaps is still valid. Only the offset is wrong."""
+    zeros = bytes(sampled_session.terms.limits.row_bytes)
+    step = sampled_session.build(entry(rows=[zeros], seed=0), rows_offset=ROWS_ALIGNMENT)
     body = encode_step(step)[: ROWS_ALIGNMENT + len(step.rows)]
     assert sampled_session.request(Op.STEP, body).status == FrameStatus.MALFORMED
 
@@ -102,14 +91,14 @@ def test_trailers_of_mixed_batches(sampled_session: Session) -> None:
     send_mixed_batches(sampled_session, 72)
 
 
-def _beside_sampled_entries(s: Script) -> None:
+def _beside_sampled_entries(s: HistoryRun) -> None:
     s.session.needs(slots=2)
     s.session.restart(1 + s.dead_token())
     others = [s.entry(1, slot=slot, mask=1, seed=s.dead_token()) for slot in range(1, min(s.session.batch, 3))]
     s.step(*others[:1], s.entry(1, seed=s.dead_token()), *others[1:], step_id=s.dead_token())
 
 
-def _after_a_sampled_entry(s: Script) -> None:
+def _after_a_sampled_entry(s: HistoryRun) -> None:
     s.session.restart(1 + s.dead_token())
     for mask in (1, 0):
         s.step(s.entry(1, 1 - mask, mask=mask, seed=s.dead_token()), step_id=s.dead_token())
@@ -118,17 +107,17 @@ def _after_a_sampled_entry(s: Script) -> None:
 @rule("dspk.draft.dead-data")
 @each("history", {"beside-sampled": _beside_sampled_entries, "after-sampled": _after_a_sampled_entry})
 def test_entry_with_mask_0_drafts_greedily(sampled_session: Session, history: History) -> None:
-    """All that a draw is keyed by is dead data here, so a greedy draft that was drawn shows at once."""
-    Twins(sampled_session, history).require_no_effect(windows=4)  # two draws may well give the same tokens
+    """The two runs differ in session id, seed and step id. So a draft that was sampled by mistake differs too."""
+    PairedRuns(sampled_session, history).require_no_effect(datasets=4)  # two draws may well give the same tokens
 
 
 @rule("dspk.draft.dead-data")
 def test_q_does_not_depend_on_the_key(sampled_session: Session) -> None:
-    def history(s: Script) -> None:
+    def history(s: HistoryRun) -> None:
         s.session.restart(1 + s.dead_token())
         s.step(s.entry(2, generation=s.dead_token(), seed=s.dead_token()), step_id=s.dead_token())
 
-    Twins(sampled_session, history, mask=1).require_no_effect(windows=2)
+    PairedRuns(sampled_session, history, mask=1).require_no_effect(datasets=2)
 
 
 @rule("pp3q.q.ascending", "pp3q.q.dyadic", "pp3q.q.sum", "pp3q.q.token")
@@ -174,7 +163,7 @@ def test_keyed_draw_at_the_limits(sampled_session: Session) -> None:
 
 
 def _draw_with(session: Session, step_id: int, rows: list[Row]) -> StepReply:
-    """Position 1 of session 1, with the key EDGE_KEY."""
+    """Draft at position 1 with the slot, generation and seed of EDGE_KEY. The session id must be 1."""
     with session.setting_up():
         return session.step(entry(generation=1, rows=rows, new_gen=True, mask=1, seed=42), step_id=step_id)
 
@@ -182,7 +171,7 @@ def _draw_with(session: Session, step_id: int, rows: list[Row]) -> StepReply:
 @rule("pp3q.q.token", "pp3q.draw.keyed")
 @each("step_id", {"lowest": 10376301, "highest": 37681150})
 def test_ends_of_the_tickets(sampled_session: Session, step_id: int) -> None:
-    """With these step ids the ticket is 0 or 2^24 - 1, where a careless search stops on an id without tickets."""
+    """These step ids give the random number 0 or 2^24 - 1, where an off-by-one picks a token of probability 0."""
     sampled_session.restart(1)
     for _ in range(24):
         _draw_with(sampled_session, step_id, sampled_session.any_rows(1))
@@ -191,7 +180,10 @@ def test_ends_of_the_tickets(sampled_session: Session, step_id: int) -> None:
 @rule("pp3q.draw.keyed")
 @each("offset", {"last-of-an-id": -1, "first-of-the-next": 0})
 def test_ticket_between_two_ids(sampled_session: Session, offset: int) -> None:
-    """The q of a first position does not depend on the step id, so one can be found whose ticket lies on an edge."""
+    """Find a step id whose random number lies exactly on the border between two tokens, and draw with it.
+
+    The borders are known from an earlier reply, since the q of the first position does not depend on the step id.
+    """
     session, rows = sampled_session, sampled_session.any_rows(1)
     session.restart(1)
     trailer = _draw_with(session, 0, rows).trailer

@@ -1,17 +1,16 @@
-"""The judge checks every value in every reply. These cases make sure that enough of each kind are seen."""
+"""The values in a STEP reply. The judge checks them in every reply; these cases provoke enough of each kind."""
 
 from typing import Any
 
-from servecheck.conformance.cases import rule
-from servecheck.conformance.dspk.entries import GENERATION, HELD, I64_MIN, U32_MAX, U64_MAX, entry
+from servecheck.conformance.cases import each, rule
+from servecheck.conformance.dspk.entries import FILLED, GENERATION, I64_MIN, U32_MAX, U64_MAX, entry
 from servecheck.conformance.dspk.scenarios.mixed import send_mixed_batches
-from servecheck.conformance.dspk.scenarios.variants import each
 from servecheck.conformance.dspk.session import Session
 from servecheck.conformance.settings import Settings
 from servecheck.spec.dspk.layouts import Capability
 
 POSITIONS = 1500
-"""A value that is bad at one position in 100 is then missed once in 3 million runs."""
+"""How many draft positions to check. A fault at one position in 100 is then missed once in 3 million runs."""
 
 
 @rule("dspk.reply.token", "dspk.reply.confidence", "dspk.reply.margin")
@@ -51,7 +50,7 @@ def test_refused_entry_echoes_its_generation(session: Session, fields: dict[str,
 
 @rule("dspk.reply.window-bound")
 def test_window_rows_is_bounded_even_on_errors(session: Session) -> None:
-    session.needs(window=HELD + 1)
+    session.needs(window=FILLED + 1)
     assert session.load(session.window + 2).entries[0].window_rows <= session.window
     for generation in (GENERATION - 1, GENERATION):
         for anchor_pos in (1, 0, -1, I64_MIN):

@@ -1,16 +1,18 @@
+"""HELLO: which ones a worker accepts, what it says about itself, and that a refusal changes nothing."""
+
 from collections.abc import Callable
 from typing import Any
 
-from servecheck.conformance.cases import not_applicable, require, rule
+from servecheck.conformance.cases import each, not_applicable, require, rule
 from servecheck.conformance.dspk.entries import U32_MAX, entry
 from servecheck.conformance.dspk.root_cause import require_state_kept
-from servecheck.conformance.dspk.scenarios.variants import each
 from servecheck.conformance.dspk.session import Session
 from servecheck.reference.dspk.codec import HELLO, HELLO_REPLY, decode_hello_reply
 from servecheck.reference.dspk.validation import payload_capability
 from servecheck.spec.dspk.layouts import MAX_TAPS, FrameStatus, Op, PayloadKind
 
 Changes = dict[str, Any]
+MODEL_FIELDS = "num_spec", "window", "hidden", "n_taps", "row_bytes", "noise_token_id", "vocab_size", "sample_mode"
 REFUSALS: dict[str, Changes] = {
     "version": {"proto_min": 2, "proto_max": 2},
     "identity": {"drafter_identity": b"other", "markov_identity": b"other"},
@@ -19,7 +21,7 @@ REFUSALS: dict[str, Changes] = {
 
 
 def expect_refusal(session: Session, status: FrameStatus, changes: Changes) -> None:
-    """For a new session and for the current one, whose HELLO a worker may be tempted to wave through."""
+    """Send the HELLO with a new session id and with the current one, for which a worker might skip its checks."""
     for session_id in (session.other_id(), session.id):
         assert session.hello(session=session_id, **changes).status == status
 
@@ -104,22 +106,7 @@ def test_swapped_or_blank_identities(session: Session) -> None:
 
 
 @rule("dspk.hello.config")
-@each(
-    "name",
-    {
-        name.replace("_", "-"): name
-        for name in (
-            "num_spec",
-            "window",
-            "hidden",
-            "n_taps",
-            "row_bytes",
-            "noise_token_id",
-            "vocab_size",
-            "sample_mode",
-        )
-    },
-)
+@each("name", {name.replace("_", "-"): name for name in MODEL_FIELDS})
 def test_other_model_is_refused(session: Session, name: str) -> None:
     own = getattr(session.facts.hello, name)
     for wrong in sorted({own - 1, own + 1, 0, 2 * own, own ^ 1 << 8, own ^ 1 << 16, own ^ 1 << 31} - {own}):
@@ -154,9 +141,8 @@ def test_unsupported_payload_kind(session: Session, kind: int) -> None:
 def test_refusal_describes_the_worker(session: Session, changes: Changes) -> None:
     """The judge checks the fields other than the limits."""
     reply = session.hello(session=session.other_id(), **changes)
-    require(
-        len(reply.body) == HELLO_REPLY.size, f"a body of {HELLO_REPLY.size} bytes", len(reply.body), field="body_len"
-    )
+    size = len(reply.body)
+    require(size == HELLO_REPLY.size, f"a body of {HELLO_REPLY.size} bytes", size, field="body_len")
     stated, about = decode_hello_reply(reply.body), session.facts.about
     assert (stated.max_slots, stated.max_rows_per_step) == (about.max_slots, about.max_rows_per_step)
 
@@ -196,7 +182,7 @@ def test_hello_for_session_0(session: Session) -> None:
         assert session.hello(session=0).status == FrameStatus.MALFORMED
     finally:
         if not session.lost:
-            session.restart()  # a later run takes it that session 0 is not the current one
+            session.restart()  # the next run assumes that session 0 is not the current one
 
 
 @rule("dspk.hello.limits")
@@ -212,7 +198,7 @@ def test_limit_just_above_the_workers(session: Session, name: str) -> None:
     asked = getattr(session.facts.about, name) + 1
     changes: Changes = {name: asked & U32_MAX}
     reply = session.hello(session=session.other_id(), **changes)
-    # A worker may report no more than it was asked for, and then have more to give.
+    # A worker may report only the limit that it was asked for, so it may rightly accept and grant a higher one.
     if reply.status != FrameStatus.OK or getattr(decode_hello_reply(reply.body), name) < asked:
         assert reply.status == FrameStatus.CONFIG_MISMATCH
 

@@ -1,9 +1,10 @@
+"""Single entries of a STEP: their generations, what makes one bad, and that one does not affect another."""
+
 from collections.abc import Callable
 from typing import Any
 
-from servecheck.conformance.cases import not_applicable, rule
-from servecheck.conformance.dspk.entries import GENERATION, HELD, I64_MAX, I64_MIN, U32_MAX, Planned, entry
-from servecheck.conformance.dspk.scenarios.variants import each, each_with_rule
+from servecheck.conformance.cases import each, each_with_rule, not_applicable, rule
+from servecheck.conformance.dspk.entries import FILLED, GENERATION, I64_MAX, I64_MIN, U32_MAX, PlannedEntry, entry
 from servecheck.conformance.dspk.session import Session
 from servecheck.reference.dspk.messages import APPLIED
 from servecheck.spec.dspk.layouts import EntryFlag, EntryStatus
@@ -18,7 +19,7 @@ Fields = dict[str, Any]
     "fields",
     {
         "rows": {"first_pos": 1},
-        "appending": {"first_pos": HELD},
+        "appending": {"first_pos": FILLED},
         "rollback": {"rows": 0, "anchor_pos": 1},
         "undrafted": {"draft": False},
         "resync": {"flags": EntryFlag.RESYNC},
@@ -28,9 +29,9 @@ Fields = dict[str, Any]
 def test_older_generation_changes_nothing(session: Session, fields: Fields) -> None:
     session.fill()
     fields = {"generation": GENERATION - 1} | fields
-    for _ in range(2):  # the second would get in if the first had been adopted
+    for _ in range(2):  # the second would be accepted if the slot had adopted the generation of the first
         assert session.step(entry(**fields)).entries[0].status == STALE_GENERATION
-    assert session.window_rows() == HELD
+    assert session.window_rows() == FILLED
 
 
 @rule("dspk.generation.stale")
@@ -47,14 +48,14 @@ def test_new_gen_does_not_revive_an_old_generation(session: Session, flags: int)
     session.fill(generation=7)
     reply = session.step(entry(generation=6, rows=1, new_gen=True, flags=flags))
     assert reply.entries[0].status == STALE_GENERATION
-    assert session.window_rows(generation=7) == HELD
+    assert session.window_rows(generation=7) == FILLED
 
 
 @rule("dspk.generation.stale-beats-bad-entry")
 def test_stale_and_bad_entry(session: Session) -> None:
     session.fill()
     assert session.step(entry(generation=GENERATION - 1, anchor_pos=9)).entries[0].status == STALE_GENERATION
-    assert session.window_rows() == HELD
+    assert session.window_rows() == FILLED
 
 
 @rule("dspk.generation.newer")
@@ -62,7 +63,7 @@ def test_stale_and_bad_entry(session: Session) -> None:
 @each("draft", {"drafted": True, "undrafted": False})
 def test_newer_generation_starts_afresh(session: Session, ahead: int, draft: bool) -> None:
     session.fill()
-    assert session.step(entry(generation=GENERATION + ahead, first_pos=HELD, draft=draft)).entries[0].window_rows == 1
+    assert session.step(entry(generation=GENERATION + ahead, first_pos=FILLED, draft=draft)).entries[0].window_rows == 1
     assert session.step(entry(generation=GENERATION)).entries[0].status == STALE_GENERATION
     assert session.window_rows(generation=GENERATION + ahead) == 1
 
@@ -72,7 +73,7 @@ def test_newer_generation_starts_afresh(session: Session, ahead: int, draft: boo
 def test_first_generation_may_be_any(session: Session, generation: int) -> None:
     session.needs(window=2)
     older = entry(generation=generation - 1 & U32_MAX)
-    with session.setting_up():  # shows that the worker can compare across this value at all
+    with session.setting_up():  # first check that the worker can compare generations around this value
         session.step(entry(generation=generation + 1 & U32_MAX))
         session.step(older)
         session.restart()
@@ -85,7 +86,7 @@ def test_first_generation_may_be_any(session: Session, generation: int) -> None:
 @each("fields", {"drafted": {}, "undrafted": {"draft": False}, "with-resync": {"flags": EntryFlag.RESYNC}})
 def test_new_gen_empties_the_window(session: Session, fields: Fields) -> None:
     session.fill()
-    assert session.step(entry(first_pos=HELD, new_gen=True, **fields)).entries[0].window_rows == 1
+    assert session.step(entry(first_pos=FILLED, new_gen=True, **fields)).entries[0].window_rows == 1
     assert session.window_rows() == 1
 
 
@@ -101,7 +102,7 @@ def test_new_gen_empties_the_window(session: Session, fields: Fields) -> None:
 )
 def test_generations_wrap(session: Session, old: int, new: int) -> None:
     session.fill(generation=old)
-    assert session.step(entry(generation=new, first_pos=HELD)).entries[0].window_rows == 1
+    assert session.step(entry(generation=new, first_pos=FILLED)).entries[0].window_rows == 1
     assert session.step(entry(generation=old)).entries[0].status == STALE_GENERATION
 
 
@@ -112,16 +113,16 @@ def test_generation_far_ahead_is_older(session: Session, generation: int) -> Non
     assert session.step(entry(generation=generation)).entries[0].status == STALE_GENERATION
 
 
-Maker = Callable[..., Planned]
-BAD_ENTRIES: dict[str, tuple[str, Maker]] = {
-    "one-row-too-many": ("dspk.entry.too-many-rows", lambda s, **f: entry(first_pos=HELD, rows=s.window + 1, **f)),
+MakeEntry = Callable[..., PlannedEntry]
+BAD_ENTRIES: dict[str, tuple[str, MakeEntry]] = {
+    "one-row-too-many": ("dspk.entry.too-many-rows", lambda s, **f: entry(first_pos=FILLED, rows=s.window + 1, **f)),
     "first-pos-minus-1": ("dspk.entry.negative-position", lambda s, **f: entry(first_pos=-1, rows=2, **f)),
     "ending-at-0": ("dspk.entry.negative-position", lambda s, **f: entry(first_pos=-1, **f)),
     "minus-2-to-the-32": ("dspk.entry.negative-position", lambda s, **f: entry(first_pos=-(1 << 32), **f)),
     "lowest-first-pos": ("dspk.entry.negative-position", lambda s, **f: entry(first_pos=I64_MIN, **f)),
-    "anchor-one-high": ("dspk.entry.anchor", lambda s, **f: entry(first_pos=HELD, anchor_pos=HELD + 2, **f)),
-    "anchor-one-low": ("dspk.entry.anchor", lambda s, **f: entry(first_pos=HELD, anchor_pos=HELD, **f)),
-    "anchor-negative": ("dspk.entry.anchor", lambda s, **f: entry(first_pos=HELD, anchor_pos=-1, **f)),
+    "anchor-one-high": ("dspk.entry.anchor", lambda s, **f: entry(first_pos=FILLED, anchor_pos=FILLED + 2, **f)),
+    "anchor-one-low": ("dspk.entry.anchor", lambda s, **f: entry(first_pos=FILLED, anchor_pos=FILLED, **f)),
+    "anchor-negative": ("dspk.entry.anchor", lambda s, **f: entry(first_pos=FILLED, anchor_pos=-1, **f)),
     "anchor-2-to-the-32-high": ("dspk.entry.anchor", lambda s, **f: entry(anchor_pos=(1 << 32) + 1, **f)),
     "first-pos-2-to-the-32-high": ("dspk.entry.anchor", lambda s, **f: entry(first_pos=1 << 32, anchor_pos=1, **f)),
     "sum-overflows": ("dspk.entry.anchor", lambda s, **f: entry(first_pos=I64_MAX, anchor_pos=I64_MIN, **f)),
@@ -129,7 +130,7 @@ BAD_ENTRIES: dict[str, tuple[str, Maker]] = {
 
 
 @each_with_rule("make", BAD_ENTRIES)
-def test_bad_entry(session: Session, make: Maker) -> None:
+def test_bad_entry(session: Session, make: MakeEntry) -> None:
     assert session.step(make(session)).entries[0].status == BAD_ENTRY
     for fields in ({}, {"draft": False}, {"new_gen": True}):
         session.fill(new_gen=True)
@@ -140,22 +141,22 @@ def test_bad_entry(session: Session, make: Maker) -> None:
 @each(
     "make",
     {
-        "anchor-high": lambda s, **f: entry(first_pos=HELD, anchor_pos=HELD + 2, **f),
+        "anchor-high": lambda s, **f: entry(first_pos=FILLED, anchor_pos=FILLED + 2, **f),
         "anchor-low": lambda s, **f: entry(first_pos=1, rows=1, anchor_pos=1, **f),
-        "too-many": lambda s, **f: entry(first_pos=HELD, rows=s.window + 1, **f),
+        "too-many": lambda s, **f: entry(first_pos=FILLED, rows=s.window + 1, **f),
         "negative": lambda s, **f: entry(first_pos=-1, rows=2, **f),
-        "anchor-token": lambda s, **f: entry(first_pos=HELD, anchor_token=-1, **f),
-        "forward": lambda s, **f: entry(rows=0, anchor_pos=HELD + 1, **f),
+        "anchor-token": lambda s, **f: entry(first_pos=FILLED, anchor_token=-1, **f),
+        "forward": lambda s, **f: entry(rows=0, anchor_pos=FILLED + 1, **f),
     },
 )
-def test_bad_entry_leaves_the_window_or_nothing(session: Session, make: Maker) -> None:
+def test_bad_entry_leaves_the_window_or_nothing(session: Session, make: MakeEntry) -> None:
     bad = make(session).wire
-    for generation, end in enumerate(sorted({HELD, bad.anchor_pos, bad.first_pos + bad.n_rows}), GENERATION):
+    for generation, end in enumerate(sorted({FILLED, bad.anchor_pos, bad.first_pos + bad.n_rows}), GENERATION):
         session.fill(generation=generation)
         if session.step(make(session, generation=generation)).entries[0].status != BAD_ENTRY:
             not_applicable("the worker did not refuse this entry")
         held = session.step(entry(generation=generation, first_pos=end)).entries[0].window_rows
-        assert held in (1, end + 1 if end <= HELD else 1)
+        assert held in (1, end + 1 if end <= FILLED else 1)
 
 
 @rule("dspk.entry.isolated")
@@ -185,11 +186,11 @@ def test_entry_leaves_the_others_alone(session: Session, fields: Fields, order: 
 def test_every_slot_has_its_own_state(session: Session) -> None:
     if session.slots < 2:
         not_applicable("the worker has one slot")
-    session.needs(window=HELD + 1)
+    session.needs(window=FILLED + 1)
     for slot in range(session.slots):
-        assert session.load(1 + slot % HELD, slot, slot=slot, generation=1000 - slot).entries[0].status in APPLIED
+        assert session.load(1 + slot % FILLED, slot, slot=slot, generation=1000 - slot).entries[0].status in APPLIED
     for slot in range(session.slots):
-        assert session.window_rows(slot, 1000 - slot) == 1 + slot % HELD
+        assert session.window_rows(slot, 1000 - slot) == 1 + slot % FILLED
 
 
 @rule("dspk.entry.hints-ignored")
@@ -205,16 +206,16 @@ def test_every_slot_has_its_own_state(session: Session) -> None:
 )
 def test_hints_change_nothing(session: Session, fields: Fields) -> None:
     session.fill()
-    result = session.step(entry(first_pos=HELD, **fields)).entries[0]
+    result = session.step(entry(first_pos=FILLED, **fields)).entries[0]
     assert result.status == OK
-    assert result.window_rows == HELD + 1
+    assert result.window_rows == FILLED + 1
 
 
 @rule("dspk.window.gap")
-@each("offset", {"2-to-the-32": 1 << 32, "highest": I64_MAX - HELD - 1})
+@each("offset", {"2-to-the-32": 1 << 32, "highest": I64_MAX - FILLED - 1})
 def test_position_is_not_cut_to_32_bits(session: Session, offset: int) -> None:
     session.fill()
-    result = session.step(entry(first_pos=HELD + offset)).entries[0]
+    result = session.step(entry(first_pos=FILLED + offset)).entries[0]
     assert result.status not in APPLIED or result.window_rows == 1
 
 
@@ -234,10 +235,10 @@ def test_anchor_token_outside_the_vocabulary(session: Session) -> None:
 
 
 @rule("dspk.entry.error-rows-zero")
-@each("fields", {"stale": {"generation": GENERATION - 1}, "bad": {"anchor_pos": HELD + 5}})
+@each("fields", {"stale": {"generation": GENERATION - 1}, "bad": {"anchor_pos": FILLED + 5}})
 def test_refused_entry_reports_no_rows(session: Session, fields: Fields) -> None:
     session.fill()
-    assert session.step(entry(first_pos=HELD, **fields)).entries[0].window_rows == 0
+    assert session.step(entry(first_pos=FILLED, **fields)).entries[0].window_rows == 0
 
 
 @rule("dspk.frame.internal")

@@ -1,6 +1,7 @@
-from servecheck.conformance.cases import rule
-from servecheck.conformance.dspk.entries import HELD, I64_MAX, I64_MIN, entry
-from servecheck.conformance.dspk.scenarios.variants import each
+"""A slot's window: how appends, gaps, replacements and rollbacks change it, and when it counts as partial."""
+
+from servecheck.conformance.cases import each, rule
+from servecheck.conformance.dspk.entries import FILLED, I64_MAX, I64_MIN, entry
 from servecheck.conformance.dspk.session import Session
 from servecheck.spec.dspk.layouts import EntryStatus
 
@@ -36,10 +37,10 @@ def test_positions_up_to_the_models_length(session: Session) -> None:
 @rule("dspk.window.gap")
 @each("draft", DRAFTED_OR_NOT)
 def test_rows_after_a_gap_stand_alone(session: Session, draft: bool) -> None:
-    for gap in (1, 2, session.window - HELD, session.window, 1 << 8, 1 << 16):
-        if gap > 0 and HELD + gap + 3 <= session.terms.max_model_len:
+    for gap in (1, 2, session.window - FILLED, session.window, 1 << 8, 1 << 16):
+        if gap > 0 and FILLED + gap + 3 <= session.terms.max_model_len:
             session.fill(new_gen=True)
-            assert session.step(entry(first_pos=HELD + gap, rows=2, draft=draft)).entries[0].window_rows == 2
+            assert session.step(entry(first_pos=FILLED + gap, rows=2, draft=draft)).entries[0].window_rows == 2
             assert session.window_rows() == 2
 
 
@@ -66,7 +67,7 @@ def test_rows_replace_what_follows(session: Session, first_pos: int, rows: int, 
 def test_replaced_rows_leave_a_gap(session: Session) -> None:
     session.fill()
     session.step(entry(first_pos=1))
-    assert session.step(entry(first_pos=HELD)).entries[0].window_rows == 1
+    assert session.step(entry(first_pos=FILLED)).entries[0].window_rows == 1
 
 
 @rule("dspk.window.slide")
@@ -87,7 +88,7 @@ def test_expired_rows_do_not_return(session: Session, rows: int, draft: bool) ->
 
 
 @rule("dspk.window.rollback")
-@each("anchor_pos", {"none": HELD, "one-row": HELD - 1, "to-the-first-row": 1})
+@each("anchor_pos", {"none": FILLED, "one-row": FILLED - 1, "to-the-first-row": 1})
 @each("draft", DRAFTED_OR_NOT)
 def test_rollback(session: Session, anchor_pos: int, draft: bool) -> None:
     session.fill()
@@ -108,14 +109,14 @@ def test_rollback_ignores_first_pos(session: Session) -> None:
 def test_rolled_back_rows_leave_a_gap(session: Session) -> None:
     for draft in (True, False):
         session.fill()
-        session.step(entry(rows=0, anchor_pos=HELD - 1, draft=draft))
-        assert session.step(entry(first_pos=HELD)).entries[0].window_rows == 1
+        session.step(entry(rows=0, anchor_pos=FILLED - 1, draft=draft))
+        assert session.step(entry(first_pos=FILLED)).entries[0].window_rows == 1
 
 
 @rule("dspk.window.rollback")
 @each("anchor_pos", {"to-its-start": 10, "below": 9, "to-0": 0, "negative": -1, "lowest": I64_MIN})
 def test_rollback_past_the_window(session: Session, anchor_pos: int) -> None:
-    """The status is free. The judge checks that what follows fits it."""
+    """The rules permit several statuses here. The judge checks that the next reply fits the one that was given."""
     session.fill(first_pos=10)
     result = session.step(entry(rows=0, anchor_pos=anchor_pos)).entries[0]
     assert result.status == BAD_ENTRY or result.window_rows == 0
@@ -123,11 +124,11 @@ def test_rollback_past_the_window(session: Session, anchor_pos: int) -> None:
 
 
 @rule("dspk.window.bad-rollback")
-@each("beyond", {"one": 1, "far": 500, "2-to-the-32": 1 << 32, "highest": I64_MAX - HELD})
+@each("beyond", {"one": 1, "far": 500, "2-to-the-32": 1 << 32, "highest": I64_MAX - FILLED})
 @each("draft", DRAFTED_OR_NOT)
 def test_rollback_cannot_go_forward(session: Session, beyond: int, draft: bool) -> None:
     session.fill()
-    assert session.step(entry(rows=0, anchor_pos=HELD + beyond, draft=draft)).entries[0].status == BAD_ENTRY
+    assert session.step(entry(rows=0, anchor_pos=FILLED + beyond, draft=draft)).entries[0].status == BAD_ENTRY
 
 
 @rule("dspk.window.bad-rollback")
@@ -141,8 +142,10 @@ def test_rollback_of_an_empty_window(session: Session, draft: bool) -> None:
 @each("generation,new_gen", {"new-gen": (5, True), "newer": (6, False)})
 def test_rollback_of_a_window_just_emptied(session: Session, generation: int, new_gen: bool) -> None:
     session.fill(1, generation=5 if new_gen else 4)
-    session.fill(first_pos=1, generation=5, new_gen=new_gen)  # shows that an entry with rows empties it
-    reply = session.step(entry(generation=generation, new_gen=new_gen, rows=0, anchor_pos=HELD))
+    session.fill(
+        first_pos=1, generation=5, new_gen=new_gen
+    )  # first check that this change empties the window when rows come with it
+    reply = session.step(entry(generation=generation, new_gen=new_gen, rows=0, anchor_pos=FILLED))
     assert reply.entries[0].status == BAD_ENTRY
 
 

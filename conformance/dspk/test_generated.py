@@ -1,6 +1,5 @@
-"""Conversations that nobody wrote down, judged by the model alone."""
+"""Generated conversations. They assert nothing themselves: the judge checks every reply against the rules."""
 
-import contextlib
 import itertools
 import tempfile
 from collections.abc import Iterator
@@ -9,14 +8,12 @@ from typing import Any
 import hypothesis
 import pytest
 from hypothesis.configuration import set_hypothesis_home_dir
-from hypothesis.errors import Flaky
 from hypothesis.stateful import run_state_machine_as_test
 
-from servecheck.conformance.cases import Violation, rule
-from servecheck.conformance.dspk.entries import GENERATION, HELD, Planned, entry, wrecker
-from servecheck.conformance.dspk.machine import Conversation, Search
+from servecheck.conformance.cases import Violation, each, rule
+from servecheck.conformance.dspk.entries import FILLED, GENERATION, PlannedEntry, destructive_entry, entry
 from servecheck.conformance.dspk.scenarios.events import EVENTS, Event
-from servecheck.conformance.dspk.scenarios.variants import each
+from servecheck.conformance.dspk.scenarios.state_machine import Campaign, Conversation, compares_drafts
 from servecheck.conformance.dspk.session import Session
 from servecheck.conformance.settings import Settings
 from servecheck.spec.dspk.layouts import EntryFlag
@@ -33,11 +30,11 @@ def shapes(lo: int, end: int) -> list[dict[str, Any]]:
 
 
 @MODELLED
-@each("lo,held", {"empty": (0, 0), "from-0": (0, HELD), "partial": (300, HELD), "full": (300, None)})
+@each("lo,held", {"empty": (0, 0), "from-0": (0, FILLED), "partial": (300, FILLED), "full": (300, None)})
 def test_every_kind_of_entry(session: Session, lo: int, held: int | None) -> None:
-    """Each shape with each generation and flag, and then two entries that show what it left behind."""
-    session.needs(window=HELD + 1)
-    session.trusting_model = True
+    """Send each shape of entry with each generation and flag, then two more entries that reveal the slot's state."""
+    session.needs(window=FILLED + 1)
+    session.judge_decides = True
     end = lo + (session.window if held is None else held)
     flags = (0, EntryFlag.NEW_GEN, EntryFlag.NEED_DRAFT, EntryFlag.NEW_GEN | EntryFlag.NEED_DRAFT)
     plan = list(itertools.product(shapes(lo, end), (0, 1, -1), flags))
@@ -46,7 +43,7 @@ def test_every_kind_of_entry(session: Session, lo: int, held: int | None) -> Non
         plan = [kind for kind in plan if kind[1] == 0 and not kind[2] & EntryFlag.NEW_GEN]
     width = max(1, min(session.batch, 4, session.step_rows // max(end - lo, 1)))
     for start in range(0, len(plan), width):
-        generation, batch = 10 + 3 * start, list[Planned]()
+        generation, batch = 10 + 3 * start, list[PlannedEntry]()
         for slot, (shape, ahead, flag) in enumerate(plan[start : start + width]):
             flag |= session.random.choice((0, EntryFlag.RESYNC))
             batch.append(entry(slot=slot, generation=generation + ahead, draft=False, flags=flag, **shape))
@@ -69,14 +66,14 @@ def test_every_kind_of_entry(session: Session, lo: int, held: int | None) -> Non
 @MODELLED
 @each("event", EVENTS)
 def test_every_kind_of_slot_outlasts(session: Session, event: Event) -> None:
-    session.trusting_model = True
+    session.judge_decides = True
     for slot in sorted({0, session.slots - 1}):
-        for first_pos, kept in ((0, HELD), (300, HELD), (0, 0)):
+        for first_pos, kept in ((0, FILLED), (300, FILLED), (0, 0)):
             session.fill(first_pos=first_pos, slot=slot, new_gen=True)
             session.step(entry(slot=slot, rows=0, anchor_pos=first_pos + kept))
-            event(session, wrecker(slot))
+            event(session, destructive_entry(slot))
             session.step(entry(slot=slot, generation=GENERATION - 1))
-            session.step(entry(slot=slot, first_pos=first_pos + HELD))
+            session.step(entry(slot=slot, first_pos=first_pos + FILLED))
 
 
 @pytest.fixture
@@ -91,13 +88,14 @@ def hypothesis_scratch() -> Iterator[None]:
 @MODELLED
 @pytest.mark.usefixtures("hypothesis_scratch")
 def test_random_conversations(session: Session, servecheck_settings: Settings) -> None:
-    search = Search(session)
-    session.trusting_model = True
+    compares_drafts(session)  # this measures the noise in sessions of its own, which must not happen in a conversation
+    campaign = Campaign(session)
+    session.judge_decides = True
     # Every setting is given, since Hypothesis's defaults change under CI and with the user's profile.
     settings = hypothesis.settings(
         max_examples=CONVERSATIONS * servecheck_settings.effort,
         stateful_step_count=ACTIONS,
-        phases=(hypothesis.Phase.generate, hypothesis.Phase.shrink),
+        phases=(hypothesis.Phase.generate,),
         suppress_health_check=list(hypothesis.HealthCheck),
         verbosity=hypothesis.Verbosity.quiet,
         deadline=None,
@@ -106,10 +104,8 @@ def test_random_conversations(session: Session, servecheck_settings: Settings) -
         report_multiple_bugs=False,
         print_blob=False,
     )
-    machine: Any = hypothesis.seed(servecheck_settings.seed)(lambda: Conversation(search))
-    # Hypothesis calls a failure flaky if it does not recur, as with a worker that has died or leaks state.
-    with contextlib.suppress(Violation, Flaky):
-        run_state_machine_as_test(machine, settings=settings)
-    search.prune()
-    if search.finding:
-        raise Violation(search.finding)
+    machine: Any = hypothesis.seed(servecheck_settings.seed)(lambda: Conversation(campaign))
+    run_state_machine_as_test(machine, settings=settings)
+    if campaign.finding:
+        campaign.shrink()
+        raise Violation(campaign.finding)

@@ -1,21 +1,25 @@
+"""The frame header: unreadable frames, unknown ops, echoed fields and reserved bits."""
+
 import contextlib
 from collections.abc import Callable
 
-from servecheck.conformance.cases import rule
+from servecheck.conformance.cases import each, rule
 from servecheck.conformance.dspk.driver.link import ECHOED_BYTES
-from servecheck.conformance.dspk.entries import HELD, U32_MAX, U64_MAX, entry, wrecker
-from servecheck.conformance.dspk.scenarios.variants import each
+from servecheck.conformance.dspk.entries import FILLED, U32_MAX, U64_MAX, destructive_entry, entry
 from servecheck.conformance.dspk.session import Session
 from servecheck.reference.dspk.codec import HEADER, encode_reset, encode_step
 from servecheck.reference.findings import Finding
 from servecheck.spec.dspk.layouts import MAGIC, EntryStatus, FrameStatus, Op
 
-Framer = Callable[[Session], bytes]
+MakeFrame = Callable[[Session], bytes]
 USUAL_ANSWER_SECONDS = 0.1
 
 
 def send_unreadable(session: Session, frame: bytes) -> None:
-    """A worker may answer, close the connection or stay silent. A PING behind the frame tells silence from delay."""
+    """Send a frame that the worker cannot parse. It may answer, close the connection or ignore the frame.
+
+    A PING is sent after it. If the PING's reply comes first, the frame was ignored and its answer is not merely late.
+    """
     connection, ping, replies = session.connection, session.ping_frame(), list[bytes]()
     session.transcript.append((frame, None))
     with session.expecting("a reply or a close"), contextlib.suppress(ConnectionError):
@@ -42,9 +46,9 @@ def send_unreadable(session: Session, frame: bytes) -> None:
         session.reconnect()
 
 
-def _off_by(change: int) -> Framer:
+def _off_by(change: int) -> MakeFrame:
     def make(session: Session) -> bytes:
-        body = encode_step(session.build(wrecker()))
+        body = encode_step(session.build(destructive_entry()))
         return session.frame(Op.STEP, body, body_len=len(body) + change)
 
     return make
@@ -57,26 +61,28 @@ def _off_by(change: int) -> Framer:
         "empty": lambda s: b"",
         "one-byte": lambda s: s.frame(Op.PING)[:1],
         "header-one-short": lambda s: s.frame(Op.PING)[:-1],
-        "magic-first-byte": lambda s: s.step_frame(wrecker(), magic=MAGIC ^ 1),
-        "magic-last-byte": lambda s: s.step_frame(wrecker(), magic=MAGIC ^ 3 << 24),
-        "magic-big-endian": lambda s: s.step_frame(wrecker(), magic=int.from_bytes(MAGIC.to_bytes(4), "little")),
+        "magic-first-byte": lambda s: s.step_frame(destructive_entry(), magic=MAGIC ^ 1),
+        "magic-last-byte": lambda s: s.step_frame(destructive_entry(), magic=MAGIC ^ 3 << 24),
+        "magic-big-endian": lambda s: s.step_frame(
+            destructive_entry(), magic=int.from_bytes(MAGIC.to_bytes(4), "little")
+        ),
         "magic-of-a-ping": lambda s: s.frame(Op.PING, magic=0),
-        "version-0": lambda s: s.step_frame(wrecker(), version=0),
-        "version-2": lambda s: s.step_frame(wrecker(), version=2),
-        "version-257": lambda s: s.step_frame(wrecker(), version=257),
+        "version-0": lambda s: s.step_frame(destructive_entry(), version=0),
+        "version-2": lambda s: s.step_frame(destructive_entry(), version=2),
+        "version-257": lambda s: s.step_frame(destructive_entry(), version=257),
         "version-of-a-hello": lambda s: s.frame(Op.HELLO, s.hello_body(), session=s.other_id(), version=2),
         "body-len-low": _off_by(-1),
         "body-len-high": _off_by(1),
         "body-len-top-bit": _off_by(1 << 31),
         "body-len-0": lambda s: s.frame(Op.RESET, encode_reset(U32_MAX), body_len=0),
         "body-missing": lambda s: s.frame(Op.PING, body_len=U32_MAX),
-        "bytes-after-the-body": lambda s: s.step_frame(wrecker()) + b"\0",
+        "bytes-after-the-body": lambda s: s.step_frame(destructive_entry()) + b"\0",
     },
 )
-def test_unreadable_frame_is_not_applied(session: Session, make: Framer) -> None:
+def test_unreadable_frame_is_not_applied(session: Session, make: MakeFrame) -> None:
     session.fill()
     send_unreadable(session, make(session))
-    assert session.window_rows() == HELD
+    assert session.window_rows() == FILLED
 
 
 @rule("dspk.frame.survives")
@@ -89,8 +95,8 @@ def test_random_bytes(session: Session) -> None:
 @rule("dspk.frame.survives")
 @each("op", {op.name.lower(): op for op in Op})
 def test_random_bodies(session: Session, op: Op) -> None:
-    """The judge knows what each of them may get."""
-    session.trusting_model = True
+    """The judge checks that each of these bodies gets a status that the rules permit."""
+    session.judge_decides = True
     for size in (1, 4, 31, 32, 64, 191, 192, 1000):
         session.request(op, session.random.randbytes(size))
     assert session.hello().status == FrameStatus.OK
@@ -101,8 +107,8 @@ def test_random_bodies(session: Session, op: Op) -> None:
 def test_unknown_op(session: Session, op: int) -> None:
     session.fill()
     assert session.request(op).status == FrameStatus.UNSUPPORTED_OP
-    assert session.request(op, encode_step(session.build(wrecker()))).status == FrameStatus.UNSUPPORTED_OP
-    assert session.window_rows() == HELD
+    assert session.request(op, encode_step(session.build(destructive_entry()))).status == FrameStatus.UNSUPPORTED_OP
+    assert session.window_rows() == FILLED
 
 
 @rule("dspk.frame.unknown-op")
@@ -115,7 +121,7 @@ def test_unknown_op_outside_the_session(session: Session) -> None:
 def test_every_kind_of_reply_has_a_true_header(session: Session, session_id: int, seq: int) -> None:
     """The judge checks each header."""
     session.restart(session_id, seq)
-    session.trusting_model = True
+    session.judge_decides = True
     session.step(entry())
     for op in (Op.STATS, Op.PING, 0xFFFF, Op.RESET, Op.HELLO):
         session.request(op)
@@ -125,8 +131,8 @@ def test_every_kind_of_reply_has_a_true_header(session: Session, session_id: int
     assert session.reset().header.seq == seq + 8
 
 
-def _dirty_step(session: Session, *, padding: bool = False, flags: int = 0, **header: int) -> bytes:
-    step = session.build(entry(first_pos=HELD, flags=flags), extra_padding=64 * padding)
+def _with_reserved_bits(session: Session, *, padding: bool = False, flags: int = 0, **header: int) -> bytes:
+    step = session.build(entry(first_pos=FILLED, flags=flags), extra_padding=64 if padding else 0)
     changes = {name: getattr(step.header, name) | bits for name, bits in header.items()}
     step = step._replace(header=step.header._replace(**changes))
     return session.step_frame(step._replace(padding=b"\x3f" * len(step.padding)) if padding else step)
@@ -136,19 +142,19 @@ def _dirty_step(session: Session, *, padding: bool = False, flags: int = 0, **he
 @each(
     "make",
     {
-        "header-flags": lambda s: s.step_frame(entry(first_pos=HELD), flags=U32_MAX),
-        "header-status": lambda s: s.step_frame(entry(first_pos=HELD), status=-1),
-        "step-reserved": lambda s: _dirty_step(s, reserved=U64_MAX),
-        "step-flags": lambda s: _dirty_step(s, step_flags=0xFFFC),
-        "entry-flags": lambda s: _dirty_step(s, flags=0xF8),
-        "padding": lambda s: _dirty_step(s, padding=True),
+        "header-flags": lambda s: s.step_frame(entry(first_pos=FILLED), flags=U32_MAX),
+        "header-status": lambda s: s.step_frame(entry(first_pos=FILLED), status=-1),
+        "step-reserved": lambda s: _with_reserved_bits(s, reserved=U64_MAX),
+        "step-flags": lambda s: _with_reserved_bits(s, step_flags=0xFFFC),
+        "entry-flags": lambda s: _with_reserved_bits(s, flags=0xF8),
+        "padding": lambda s: _with_reserved_bits(s, padding=True),
     },
 )
-def test_reserved_bits_in_a_step(session: Session, make: Framer) -> None:
+def test_reserved_bits_in_a_step(session: Session, make: MakeFrame) -> None:
     session.fill()
     result = session.step_reply(session.exchange(make(session))).entries[0]
     assert result.status == EntryStatus.OK
-    assert result.window_rows == HELD + 1
+    assert result.window_rows == FILLED + 1
 
 
 @rule("dspk.frame.reserved-ignored")
