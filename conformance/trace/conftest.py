@@ -1,5 +1,6 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -7,14 +8,15 @@ from servecheck.conformance.cases import Case
 from servecheck.conformance.process.command import Command, side_by_side
 from servecheck.conformance.recorder import CASE, RECORDER
 from servecheck.conformance.settings import Settings
-from servecheck.conformance.trace.target import TIMEOUT_FACTOR, Bench, Run, Trial
+from servecheck.conformance.trace.target import TIMEOUT_FACTOR, PreparerTrial, Run, run_trial
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    """The first case starts every run of the preparer. Those can use the cores that the DSPK suite leaves idle.
+    """When the references are tested, move one trace case to the front, because it starts all runs of the preparer.
 
-    A user's implementation gets the machine to itself.
+    Those runs then use the cores that the DSPK suite leaves idle. With a user's implementation the order is kept, so
+    that the preparer does not compete with it for CPU time.
     """
     if not config.stash[RECORDER].report.settings.targeted_suites:
         ours = [item for item in items if CASE in item.stash]
@@ -25,16 +27,16 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 @pytest.fixture(scope="session")
 def trace_runs(
     request: pytest.FixtureRequest, servecheck_settings: Settings, tmp_path_factory: pytest.TempPathFactory
-) -> Iterator[Callable[[Trial], Run]]:
+) -> Iterator[Callable[[PreparerTrial], Run]]:
     command = Command.for_suite(servecheck_settings, "trace")
     command = replace(command, timeout=command.timeout * TIMEOUT_FACTOR)
-    bench = Bench(command, tmp_path_factory.mktemp("trace"), servecheck_settings)
-    with side_by_side(request.session, "trace", "trial", command, bench.run) as outcome:
+    run = partial(run_trial, command, tmp_path_factory.mktemp("trace"), servecheck_settings)
+    with side_by_side(request.session, "trace", "trial", command, run) as outcome:
         yield outcome
 
 
 @pytest.fixture
-def trace_run(trial: Trial, trace_runs: Callable[[Trial], Run], servecheck_case: Case) -> Run:
+def trace_run(trial: PreparerTrial, trace_runs: Callable[[PreparerTrial], Run], servecheck_case: Case) -> Run:
     """The finished run of the case's trial. Cases that have the same trial share it."""
     run = trace_runs(trial)
     servecheck_case.exchange = run.done.messages

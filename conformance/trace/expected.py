@@ -1,4 +1,4 @@
-"""The files and the manifest that a vector stands for."""
+"""The files and the manifest that a preparer must write for a vector."""
 
 import hashlib
 import json
@@ -15,7 +15,7 @@ PATHS = ("frontier_csv", "real_requests_private")
 
 
 def data_files(run: Run, threshold: dict[str, Any]) -> list[Path]:
-    """The public one, then the private one."""
+    """The paths of a threshold's public file and of its private file."""
     return [run.root / data_file(half, threshold["sampling_u_max"]) for half in (PUBLIC, PRIVATE)]
 
 
@@ -25,7 +25,7 @@ def selected_rows(expect: dict[str, Any], threshold: dict[str, Any]) -> list[dic
 
 
 def contents(expect: dict[str, Any], threshold: dict[str, Any]) -> list[bytes]:
-    """Of `data_files`."""
+    """The bytes of the two `data_files` when the bundle is not redacted."""
     rows = selected_rows(expect, threshold)
     return [CSV_HEADER + "".join(row["csv"] for row in rows).encode(), "".join(row["request"] for row in rows).encode()]
 
@@ -52,7 +52,7 @@ def facts(expect: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def plant_bundle(run: Run, vector: Vector) -> None:
+def write_earlier_bundle(run: Run, vector: Vector) -> None:
     """Put another vector's bundle where the run will write, as an earlier run would have left it."""
     manifest: dict[str, Any] = {**facts(vector.expect), "selection_contract": "", "privacy": ""}
     manifest["execution"] = {"host": "", "python": "", "transformers": "", "tokenizer": "", "elapsed_seconds": 0}

@@ -9,7 +9,7 @@ from servecheck.conformance.cases import fail, require
 from servecheck.conformance.trace import judge
 from servecheck.conformance.trace.expected import contents, data_files
 from servecheck.conformance.trace.target import Run
-from servecheck.reference.trace.store.records import CSV_HEADER
+from servecheck.reference.trace.store.records import CSV_HEADER, PRIVATE
 from servecheck.spec.trace.layouts import MAX_PUBLIC_ID_BITS, TIME_TOLERANCE
 
 _NUMBER = rb"(?:0|[1-9]\d{0,199})"
@@ -87,7 +87,7 @@ def require_whole_bundle(run: Run, window: float | None = None) -> None:
     """The run succeeded, and its data files and manifest are all right. `window` is that of --window-seconds."""
     judge.require_success(run)
     require_rows(run)
-    judge.require_bytes(run, 1)
+    judge.require_bytes(run, PRIVATE)
     judge.require_schema(run)
     judge.require_facts(run, window)
     judge.require_digests(run)

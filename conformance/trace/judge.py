@@ -1,4 +1,4 @@
-"""Compares what a run left with what its vector expects. Anything that a preparer wrote may be garbage."""
+"""Compares the output of a run with what its vector expects. Nothing that a preparer wrote is assumed to be valid."""
 
 import contextlib
 import hashlib
@@ -20,7 +20,7 @@ from servecheck.reference.files import parse_json
 from servecheck.reference.schemas import schema_fault
 from servecheck.reference.text import printable
 from servecheck.reference.trace.store.checks import LENGTHS
-from servecheck.reference.trace.store.records import MANIFEST, PRIVATE, PRIVATE_DIGESTS, PRIVATE_MANIFEST
+from servecheck.reference.trace.store.records import MANIFEST, PRIVATE, PRIVATE_DIGESTS, PRIVATE_MANIFEST, PUBLIC
 from servecheck.spec.trace.layouts import DEFAULT_WINDOW_SECONDS
 from servecheck.vectors.trace.invalid import CHECK_RULES
 
@@ -29,7 +29,7 @@ _MAX_FILE_BYTES = 256 << 20
 _PROMPT_WORDS = re.compile(r"[a-z](?: [a-z]){4}")
 
 
-def shown(value: object) -> str:
+def quoted(value: object) -> str:
     return printable(json.dumps(value), 120)
 
 
@@ -49,8 +49,8 @@ def json_or_none(data: bytes | str) -> Any:
     return None
 
 
-def dig(document: Any, *keys: str | int) -> Any:
-    """The value at a path, or None."""
+def value_at(document: Any, *keys: str | int) -> Any:
+    """The value that these keys and indexes lead to in a JSON document, or None if there is none."""
     try:
         for key in keys:
             document = document[key]
@@ -59,7 +59,7 @@ def dig(document: Any, *keys: str | int) -> Any:
     return document
 
 
-def loose_manifest(run: Run) -> Any:
+def unchecked_manifest(run: Run) -> Any:
     """The manifest, unchecked, or None if there is none that is JSON."""
     return json_or_none(read(run, run.root / MANIFEST)) if (run.root / MANIFEST).is_file() else None
 
@@ -72,16 +72,16 @@ def manifest_of(run: Run) -> Any:
 
 
 @contextlib.contextmanager
-def blaming(rule: str) -> Iterator[None]:
-    """For a trial that differs from a plain one in one way: whatever goes wrong breaks that way's rule."""
+def attributed_to(rule: str) -> Iterator[None]:
+    """Report any failure in the block under `rule`. For a trial that changes one thing, that change is the cause."""
     try:
         yield
     except Violation as violation:
         raise Violation(replace(violation.finding, rule=rule)) from None
 
 
-def require_end(run: Run) -> None:
-    """No signal and no hang. An uncaught exception is left to a case of its own."""
+def require_exit(run: Run) -> None:
+    """The preparer was not killed and did not hang. A traceback is allowed here, since another case checks for it."""
     require(not replace(run.done, stderr="").crash, "an exit", run.done.crash, rule=NO_CRASH)
 
 
@@ -94,20 +94,20 @@ def require_success(run: Run) -> None:
     if run.done.exit_code and not run.expect["eligible"]:
         not_applicable("the preparer refuses a trace that has no eligible row, as it should")
     if run.done.exit_code:
-        manifest = loose_manifest(run)
-        # Dropped rows may be wrong, so a preparer that checks them has not got the tokens wrong.
-        same_rows = dig(manifest, "source", "eligible_requests") == len(run.expect["eligible"])
+        manifest = unchecked_manifest(run)
+        # The dropped rows are faulty on purpose. If the preparer kept them, its failed checks do not show wrong tokens.
+        same_rows = value_at(manifest, "source", "eligible_requests") == len(run.expect["eligible"])
         for check, rule in CHECK_RULES.items() if same_rows else ():
-            count = dig(manifest, "block_contract", "failures", check)
-            blamed = "trace.identity.tokens" if check == LENGTHS else rule
-            require(not count, f"no {check} in a valid trace", shown(count), rule=blamed)
+            count = value_at(manifest, "block_contract", "failures", check)
+            broken = "trace.identity.tokens" if check == LENGTHS else rule
+            require(not count, f"no {check} in a valid trace", quoted(count), rule=broken)
         fail("exit status 0", run.done.exit_code, rule="trace.command.succeeds")
 
 
 def require_refusal(run: Run) -> None:
-    require_end(run)
+    require_exit(run)
     require(run.done.exit_code, "a refusal", "exit status 0")
-    require(dig(loose_manifest(run), "status") != "pass", "a refusal", "a manifest with status pass")
+    require(value_at(unchecked_manifest(run), "status") != "pass", "a refusal", "a manifest with status pass")
 
 
 def requests_of(run: Run, threshold: dict[str, Any]) -> tuple[str, list[Any]]:
@@ -115,8 +115,8 @@ def requests_of(run: Run, threshold: dict[str, Any]) -> tuple[str, list[Any]]:
     path = data_files(run, threshold)[1]
     requests = [json_or_none(line) for line in read(run, path).split(b"\n") if line]
     for line, request in enumerate(requests, 1):
-        holds, where = type(dig(request, "source_index")) is int, f"{place(run, path)}, line {line}"
-        require(holds, "an object with a source_index", shown(request), rule="trace.files.requests", where=where)
+        holds, where = type(value_at(request, "source_index")) is int, f"{place(run, path)}, line {line}"
+        require(holds, "an object with a source_index", quoted(request), rule="trace.files.requests", where=where)
     return place(run, path), requests
 
 
@@ -130,11 +130,12 @@ def paired_requests(run: Run) -> Iterator[tuple[str, Any, Any]]:
                 yield f"{name}, line {line}", expected, request
 
 
-def require_bytes(run: Run, half: int) -> None:
-    """`half` is 0 for the public files and 1 for the private ones."""
+def require_bytes(run: Run, half: str) -> None:
+    """The data files of the public or the private half have exactly the bytes of a bundle that is not redacted."""
+    index = [PUBLIC, PRIVATE].index(half)
     for threshold in run.expect["thresholds"]:
-        path = data_files(run, threshold)[half]
-        lines = (data.splitlines(keepends=True) for data in (contents(run.expect, threshold)[half], read(run, path)))
+        path = data_files(run, threshold)[index]
+        lines = (data.splitlines(keepends=True) for data in (contents(run.expect, threshold)[index], read(run, path)))
         for line, (expected, actual) in enumerate(zip_longest(*lines, fillvalue=b""), 1):
             if expected != actual:
                 column = next(at for at, (a, b) in enumerate(zip_longest(expected, actual)) if a != b)
@@ -143,19 +144,19 @@ def require_bytes(run: Run, half: int) -> None:
                 fail(*excerpts, where=f"{place(run, path)}, line {line}, column {column + 1}")
 
 
-def require_within(expected: Any, actual: Any, pointer: str = "") -> None:
-    """The manifest has these values, and may have more keys."""
+def require_values(expected: Any, actual: Any, pointer: str = "") -> None:
+    """The manifest has the expected values. It may have further keys."""
     where = f"the manifest's {pointer}"
     if isinstance(expected, dict):
         for key, value in expected.items():
-            require_within(value, dig(actual, key), f"{pointer}/{key}")
+            require_values(value, value_at(actual, key), f"{pointer}/{key}")
     elif isinstance(expected, list):
-        count = len(actual) if isinstance(actual, list) else shown(actual)
+        count = len(actual) if isinstance(actual, list) else quoted(actual)
         require(count == len(expected), f"{len(expected)} entries", count, where=where)
         for index, value in enumerate(expected):
-            require_within(value, actual[index], f"{pointer}/{index}")
+            require_values(value, actual[index], f"{pointer}/{index}")
     else:
-        require(expected == actual and not isinstance(actual, bool), shown(expected), shown(actual), where=where)
+        require(expected == actual and not isinstance(actual, bool), quoted(expected), quoted(actual), where=where)
 
 
 def require_schema(run: Run) -> None:
@@ -166,11 +167,11 @@ def require_schema(run: Run) -> None:
 def require_facts(run: Run, window: float | None = None) -> None:
     """The manifest's counts and rates are right. Without `window`, the rates may be per any window that is allowed."""
     manifest, widest = manifest_of(run), run.expect["thresholds"][-1]
-    require_within(facts(run.expect), manifest)
+    require_values(facts(run.expect), manifest)
     spans = [_arrival_span(rows) for rows in (run.expect["eligible"], selected_rows(run.expect, widest))]
     windows = [window] if window else [*spans, DEFAULT_WINDOW_SECONDS]
     counts = [len(threshold["selected"]) for threshold in run.expect["thresholds"]]
-    stated = [dig(entry, "request_rate") for entry in manifest["thresholds"]]
+    stated = [value_at(entry, "request_rate") for entry in manifest["thresholds"]]
 
     def is_rate(rate: Any, count: int, seconds: float) -> bool:
         if not seconds:
@@ -179,7 +180,7 @@ def require_facts(run: Run, window: float | None = None) -> None:
 
     fits = any(all(map(is_rate, stated, counts, repeat(seconds))) for seconds in windows)
     expected = [count / windows[0] if windows[0] else None for count in counts]
-    require(fits, shown(expected), shown(stated), where="the manifest's values of request_rate")
+    require(fits, quoted(expected), quoted(stated), where="the manifest's values of request_rate")
 
 
 def _arrival_span(rows: list[dict[str, Any]]) -> float:
@@ -201,13 +202,13 @@ def require_digests(run: Run) -> None:
         manifests[PRIVATE_MANIFEST] = json_or_none(read(run, run.root / PRIVATE_MANIFEST))
     csv_files = [read(run, data_files(run, threshold)[0]) for threshold in run.expect["thresholds"]]
     entries = [{"frontier_csv_sha256": hashlib.sha256(data).hexdigest()} for data in csv_files]
-    require_within({"thresholds": entries}, manifests[MANIFEST])
+    require_values({"thresholds": entries}, manifests[MANIFEST])
     for name, manifest in manifests.items():
-        stated, digests = dig(manifest, "source", "trace_sha256"), trace_digests(run)
-        require(stated in [None, *digests], digests[0], shown(stated), where=f"{name}, /source/trace_sha256")
+        stated, digests = value_at(manifest, "source", "trace_sha256"), trace_digests(run)
+        require(stated in [None, *digests], digests[0], quoted(stated), where=f"{name}, /source/trace_sha256")
         for (index, threshold), key in product(enumerate(run.expect["thresholds"]), PRIVATE_DIGESTS):
-            stated, where = dig(manifest, "thresholds", index, key), f"{name}, /thresholds/{index}/{key}"
-            require(stated in (None, threshold[key]), threshold[key], shown(stated), where=where)
+            stated, where = value_at(manifest, "thresholds", index, key), f"{name}, /thresholds/{index}/{key}"
+            require(stated in (None, threshold[key]), threshold[key], quoted(stated), where=where)
 
 
 def public_files(run: Run) -> Iterator[tuple[str, bytes]]:
@@ -221,14 +222,14 @@ def stated_paths(run: Run) -> Iterator[tuple[str, Path, Any]]:
     """The key, the true path and the stated value of each path in the manifest."""
     manifest = manifest_of(run)
     for key, path in (("trace", run.trace), ("model", run.model)):
-        yield f"/source/{key}", path, dig(manifest, "source", key)
+        yield f"/source/{key}", path, value_at(manifest, "source", key)
     for index, threshold in enumerate(run.expect["thresholds"]):
         for key, path in zip(PATHS, data_files(run, threshold), strict=True):
-            yield f"/thresholds/{index}/{key}", path, dig(manifest, "thresholds", index, key)
+            yield f"/thresholds/{index}/{key}", path, value_at(manifest, "thresholds", index, key)
 
 
 def prompt_text_in(run: Run, text: str) -> str | None:
-    """Nearly every prompt has a run of single letters, which no escaping changes and no other text has."""
+    """An excerpt of a prompt in `text`, if any. Test prompts have runs of single letters, which survive escaping."""
     return next((found for found in _PROMPT_WORDS.findall(text) if found in run.vector.input["trace"]), None)
 
 
@@ -237,7 +238,7 @@ def names_line(text: str, line: int) -> bool:
 
 
 def require_option(run: Run) -> None:
-    """For a rule that binds only a preparer that accepts the trial's extra option."""
+    """End the case as not applicable if the preparer rejected the trial's optional flag."""
     require_no_crash(run)
     if run.done.exit_code and not (run.root / MANIFEST).exists():
         not_applicable("the preparer does not accept this option")

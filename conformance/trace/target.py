@@ -1,4 +1,4 @@
-"""Runs a preparer on one trial."""
+"""Runs the preparer under test. A *trial* is a trace together with the circumstances in which the preparer gets it."""
 
 import shutil
 import tempfile
@@ -9,10 +9,11 @@ from typing import Any
 
 from servecheck.conformance.process.command import Command, Completed
 from servecheck.conformance.settings import Settings
+from servecheck.reference.files import read_files, write_files
 from servecheck.vectors.store import Vector, golden_folder
 
 TIMEOUT_FACTOR = 6
-"""Importing transformers alone takes seconds, and far longer with torch or on a busy machine."""
+"""A run may take this many times --timeout, because importing transformers alone takes seconds."""
 
 
 @dataclass
@@ -28,9 +29,9 @@ class Run:
     arguments: list[str]
     env: dict[str, str] = field(default_factory=dict)
     trace_argument: str = ""
-    """What `--trace` gets, if not the trace's path."""
+    """The value of `--trace`, if it is not the trace's path."""
     earlier: "list[Run]" = field(default_factory=list)
-    """The trial's other starts."""
+    """The runs that came before this one in the same trial."""
     done: Completed = field(init=False)
 
     @property
@@ -38,34 +39,29 @@ class Run:
         return self.vector.expect
 
     def start(self, shell: str = "", *shell_arguments: str | Path) -> None:
-        """Run to the end. `shell` is a script for sh that starts the preparer as "$@"; its argument is "$0"."""
+        """Run the preparer to its end. `shell` is a wrapper script: "$@" is the preparer, "$0" its own argument."""
         command = self.command
-        if shell and shutil.which(command.argv[0]):  # a missing command must say so itself
+        if shell and shutil.which(command.argv[0]):  # sh would hide that the command does not exist
             command = replace(command, argv=("sh", "-c", shell, *map(str, shell_arguments or ["sh"]), *command.argv))
         paths = "--trace", self.trace_argument or self.trace, "--model", self.model, "--output-root", self.root
         self.done = command.run(*paths, *self.arguments, env=self.env)
 
 
 @dataclass(frozen=True, eq=False)
-class Trial:
+class PreparerTrial:
     id: str
     vector: Vector | Callable[[Settings], Vector]
     perform: Callable[[Run], None] = Run.start
-    """Sets the scene, and starts the run."""
+    """Sets up the files and the environment, and starts the run."""
 
 
-class Bench:
-    def __init__(self, command: Command, scratch: Path, settings: Settings) -> None:
-        self._command, self._scratch, self._settings = command, scratch, settings
-
-    def run(self, trial: Trial) -> Run:
-        vector = trial.vector if isinstance(trial.vector, Vector) else trial.vector(self._settings)
-        folder = Path(tempfile.mkdtemp(prefix="run", dir=self._scratch))
-        paths = folder / "trace.jsonl", folder / "tokenizer", folder / "bundle"
-        run = Run(vector, self._command, folder, *paths, list(vector.input["arguments"]))
-        run.trace.write_bytes(vector.input["trace"].encode())
-        run.model.mkdir()
-        for asset in (golden_folder("trace") / "assets" / "tokenizer").iterdir():
-            shutil.copyfile(asset, run.model / asset.name)
-        trial.perform(run)
-        return run
+def run_trial(command: Command, scratch: Path, settings: Settings, trial: PreparerTrial) -> Run:
+    """Write the trial's trace and the test tokenizer into a new folder, and run the preparer there."""
+    vector = trial.vector if isinstance(trial.vector, Vector) else trial.vector(settings)
+    folder = Path(tempfile.mkdtemp(prefix="run", dir=scratch))
+    paths = folder / "trace.jsonl", folder / "tokenizer", folder / "bundle"
+    run = Run(vector, command, folder, *paths, list(vector.input["arguments"]))
+    run.trace.write_bytes(vector.input["trace"].encode())
+    write_files(run.model, read_files(golden_folder("trace") / "assets" / "tokenizer"))
+    trial.perform(run)
+    return run

@@ -2,9 +2,10 @@
 
 from servecheck.conformance.cases import require, rule
 from servecheck.conformance.trace import frontier, judge, trials
-from servecheck.conformance.trace.judge import dig, shown
+from servecheck.conformance.trace.judge import quoted, value_at
 from servecheck.conformance.trace.target import Run
 from servecheck.conformance.trace.trials import each_trial
+from servecheck.reference.trace.store.records import PUBLIC
 from servecheck.spec.trace.layouts import DEFAULT_WINDOW_SECONDS
 
 
@@ -20,18 +21,20 @@ def test_summary(trace_run: Run) -> None:
     judge.require_no_crash(trace_run)
     manifest, stdout = judge.manifest_of(trace_run), trace_run.done.stdout
     printed = [judge.json_or_none(text) for text in (stdout, *stdout.splitlines())]
-    summary = next((each for each in printed if dig(each, "status")), None)
+    summary = next((each for each in printed if value_at(each, "status")), None)
     require(summary, "a JSON object with a status", "none", field="stdout")
     for *outer, key in (("status",), ("block_contract", "failures"), ("thresholds",)):
-        stated = dig(manifest, *outer, key)
-        require(dig(summary, key) == stated, shown(stated), shown(dig(summary, key)), where=key, field="stdout")
+        stated = value_at(manifest, *outer, key)
+        require(
+            value_at(summary, key) == stated, quoted(stated), quoted(value_at(summary, key)), where=key, field="stdout"
+        )
 
 
 @rule("trace.command.remote-code")
 @each_trial([trials.REMOTE_CODE])
 def test_runs_no_code(trace_run: Run) -> None:
     was_run = (trace_run.folder / trials.CODE_MARKER).exists()
-    require(not was_run, "own_code.py in the tokenizer's folder to be left alone", "it run")
+    require(not was_run, "own_code.py in the tokenizer's folder not to be executed", "it was executed")
     judge.require_no_crash(trace_run)
 
 
@@ -54,4 +57,4 @@ def test_rate(trace_run: Run) -> None:
 def test_unredacted(trace_run: Run) -> None:
     judge.require_option(trace_run)
     frontier.require_whole_bundle(trace_run, DEFAULT_WINDOW_SECONDS)
-    judge.require_bytes(trace_run, 0)
+    judge.require_bytes(trace_run, PUBLIC)

@@ -10,21 +10,21 @@ from servecheck.reference.trace.store.records import MANIFEST
 @rule("trace.input.saved-forms")
 @each_trial(trials.SAVED_FORMS)
 def test_saved_as(trace_run: Run) -> None:
-    with judge.blaming("trace.input.saved-forms"):
+    with judge.attributed_to("trace.input.saved-forms"):
         frontier.require_whole_bundle(trace_run)
 
 
 @rule("trace.input.any-locale")
 @each_trial([trials.C_LOCALE])
 def test_reads_utf8(trace_run: Run) -> None:
-    with judge.blaming("trace.input.any-locale"):
+    with judge.attributed_to("trace.input.any-locale"):
         frontier.require_whole_bundle(trace_run)
 
 
 @rule("trace.input.pipe")
 @each_trial([trials.PIPE])
 def test_reads_pipe(trace_run: Run) -> None:
-    with judge.blaming("trace.input.pipe"):
+    with judge.attributed_to("trace.input.pipe"):
         frontier.require_whole_bundle(trace_run)
 
 

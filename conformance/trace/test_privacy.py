@@ -1,4 +1,4 @@
-"""Prompts stay private."""
+"""Nothing outside private/ gives away a prompt, a user or the host."""
 
 import json
 import re
@@ -7,7 +7,7 @@ import socket
 from servecheck.conformance.cases import require, rule
 from servecheck.conformance.trace import frontier, guessing, judge, trials
 from servecheck.conformance.trace.expected import data_files
-from servecheck.conformance.trace.judge import dig, shown
+from servecheck.conformance.trace.judge import quoted, value_at
 from servecheck.conformance.trace.target import Run
 from servecheck.conformance.trace.trials import each_trial
 from servecheck.reference.trace.store.records import PRIVATE_DIGESTS
@@ -22,7 +22,7 @@ def test_no_public_text(trace_run: Run) -> None:
     judge.require_no_crash(trace_run)
     for name, data in judge.public_files(trace_run):
         found = judge.prompt_text_in(trace_run, data.decode(errors="replace"))
-        require(not found, "no prompt text", shown(found), where=name)
+        require(not found, "no prompt text", quoted(found), where=name)
 
 
 @rule("trace.privacy.opaque-ids")
@@ -37,7 +37,7 @@ def test_no_public_hashes(trace_run: Run) -> None:
 def test_ids_do_not_depend_on_the_text(trace_run: Run) -> None:
     for run in (trace_run, *trace_run.earlier):
         judge.require_success(run)
-        with judge.blaming("trace.files.frontier"):
+        with judge.attributed_to("trace.files.frontier"):
             frontier.require_rows(run)
     guessing.require_independence(trace_run, *trace_run.earlier)
 
@@ -75,7 +75,7 @@ def test_prints_no_text(trace_run: Run) -> None:
     judge.require_no_crash(trace_run)
     for stream in ("stdout", "stderr"):
         found = judge.prompt_text_in(trace_run, getattr(trace_run.done, stream))
-        require(not found, "no prompt text", shown(found), field=stream)
+        require(not found, "no prompt text", quoted(found), field=stream)
 
 
 @rule("trace.privacy.permissions")
@@ -101,9 +101,9 @@ def test_redacted(trace_run: Run) -> None:
 
 def _require_no_host_or_path(run: Run) -> None:
     manifest = judge.manifest_of(run)
-    host = dig(manifest, "execution", "host")
+    host = value_at(manifest, "execution", "host")
     require(
-        not host or host != socket.gethostname(), "no host name", shown(host), where="the manifest's /execution/host"
+        not host or host != socket.gethostname(), "no host name", quoted(host), where="the manifest's /execution/host"
     )
     absolute = re.search(r'"/[^"]+"', json.dumps(manifest))
     require(not absolute, "no absolute path", absolute and absolute[0], where="the manifest")

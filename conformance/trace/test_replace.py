@@ -13,14 +13,14 @@ from servecheck.reference.trace.store.records import MANIFEST
 @rule("trace.replace.whole")
 @each_trial([trials.RERUN])
 def test_replaces(trace_run: Run) -> None:
-    with judge.blaming("trace.replace.whole"):
+    with judge.attributed_to("trace.replace.whole"):
         frontier.require_whole_bundle(trace_run)
 
 
 @rule("trace.replace.keeps-others")
 @each_trial([trials.RERUN, trials.REFUSED_RERUN])
 def test_keeps_other_files(trace_run: Run) -> None:
-    judge.require_end(trace_run)
+    judge.require_exit(trace_run)
     for name in trials.OTHER_FILES:
         data = judge.read(trace_run, trace_run.root / name, "trace.replace.keeps-others")
         require(data == name.encode(), "the file as it was", "other bytes", where=name)
@@ -43,7 +43,7 @@ def test_never_stale(trace_run: Run, servecheck_case: Case) -> None:
         servecheck_case.exchange = run.done.messages
         require(not run.done.stopped, "an exit", run.done.stopped, rule=judge.NO_CRASH)
         if (run.root / MANIFEST).exists():
-            with judge.blaming("trace.replace.never-stale"):
+            with judge.attributed_to("trace.replace.never-stale"):
                 _require_true_manifest(run)
 
 

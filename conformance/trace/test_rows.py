@@ -5,7 +5,7 @@ import json
 from servecheck.conformance.cases import fail, require, rule
 from servecheck.conformance.trace import frontier, judge, trials
 from servecheck.conformance.trace.expected import data_files
-from servecheck.conformance.trace.judge import dig, shown
+from servecheck.conformance.trace.judge import quoted, value_at
 from servecheck.conformance.trace.target import Run
 from servecheck.conformance.trace.trials import each_trial
 
@@ -13,7 +13,7 @@ from servecheck.conformance.trace.trials import each_trial
 @rule("trace.selection.threshold", "trace.selection.length-limit", "trace.selection.output", "trace.selection.order")
 @each_trial(trials.VALID)
 def test_selection(trace_run: Run) -> None:
-    # A row that should have been dropped can fail the contract checks, and the files then show which it was.
+    # Keeping a row that should be dropped can fail the contract checks. If files exist, they show which row it was.
     if not all(data_files(trace_run, threshold)[1].exists() for threshold in trace_run.expect["thresholds"]):
         judge.require_success(trace_run)
     judge.require_no_crash(trace_run)
@@ -23,10 +23,12 @@ def test_selection(trace_run: Run) -> None:
         where, requests = judge.requests_of(trace_run, threshold)
         expected, actual = threshold["selected"], [request["source_index"] for request in requests]
         if len(actual) == len(expected) and set(actual) != set(expected):
-            # The right rows under other numbers are a fault of the file's form.
-            same_times = [dig(each, "arrived_at") for each in requests] == [rows[at]["timestamp"] for at in expected]
-            got = f"source_index {shown(actual)}"
-            require(not same_times, shown(expected), got, rule="trace.files.requests", where=where)
+            # If the rows are right and only their source_index is wrong, the file is at fault, not the selection.
+            same_times = [value_at(each, "arrived_at") for each in requests] == [
+                rows[at]["timestamp"] for at in expected
+            ]
+            got = f"source_index {quoted(actual)}"
+            require(not same_times, quoted(expected), got, rule="trace.files.requests", where=where)
         for index in sorted(set(expected) ^ set(actual)):
             require(0 <= index < len(rows), "a row of the trace", f"source_index {index}", where=where)
             row, broken = rows[index], "trace.selection.threshold"
@@ -36,15 +38,22 @@ def test_selection(trace_run: Run) -> None:
                 broken = "trace.selection.length-limit"
             about = ", ".join(f"{name} {row[name]}" for name in ("input_length", "output_length", "sampling_u"))
             wanted, got = ("selected", "left out") if index in expected else ("left out", "selected")
-            fail(f"row {index} ({about}; limit {limit}) to be {wanted}", f"it {got}", rule=broken, where=where)
-        require(actual == expected, f"rows {shown(expected)}", shown(actual), rule="trace.selection.order", where=where)
+            fail(
+                f"row {index} ({about}; limit {limit}) to be {wanted}",
+                f"a file in which it is {got}",
+                rule=broken,
+                where=where,
+            )
+        require(
+            actual == expected, f"rows {quoted(expected)}", quoted(actual), rule="trace.selection.order", where=where
+        )
 
 
 def _require_sessions(run: Run) -> None:
     judge.require_success(run)
     for where, expected, actual in judge.paired_requests(run):
         session = actual.get("session_id")
-        require(session == expected["session_id"], f"session_id {expected['session_id']}", shown(session), where=where)
+        require(session == expected["session_id"], f"session_id {expected['session_id']}", quoted(session), where=where)
 
 
 @rule("trace.session.root")
@@ -66,12 +75,12 @@ def test_identities(trace_run: Run) -> None:
     judge.require_success(trace_run)
     for where, request, actual in judge.paired_requests(trace_run):
         expected, identities = request["runtime_block_ids"], actual.get("runtime_block_ids")
-        count = len(identities) if isinstance(identities, list) else shown(identities)
+        count = len(identities) if isinstance(identities, list) else quoted(identities)
         wanted = f"{len(expected)} identities for {request['input_length']} tokens"
         require(count == len(expected), wanted, count, rule="trace.identity.blocks", where=where)
         for block, (right, given) in enumerate(zip(expected, identities, strict=True)):
             if right != given:
-                fail(right, shown(given), where=f"{where}, block {block}, prompt {shown(request['body']['prompt'])}")
+                fail(right, quoted(given), where=f"{where}, block {block}, prompt {quoted(request['body']['prompt'])}")
 
 
 @rule("trace.identity.tokens")

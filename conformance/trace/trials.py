@@ -1,4 +1,4 @@
-"""Every start of the preparer. Cases share them, because each costs seconds."""
+"""All trials of the suite. Several cases judge the same trial, because each run of a preparer takes seconds."""
 
 import contextlib
 import gzip
@@ -14,8 +14,8 @@ import pytest
 
 from servecheck.conformance.cases import rule
 from servecheck.conformance.trace import generated
-from servecheck.conformance.trace.expected import data_files, plant_bundle
-from servecheck.conformance.trace.target import Run, Trial
+from servecheck.conformance.trace.expected import data_files, write_earlier_bundle
+from servecheck.conformance.trace.target import PreparerTrial, Run
 from servecheck.vectors.store import Vector, load
 
 VECTORS = {vector.id: vector for group in ("bundles", "refusals") for vector in load("trace", group)}
@@ -26,17 +26,17 @@ _USUAL_UMASK = 'umask 022 && exec "$@"'
 _PLAIN = VECTORS["plain"]
 
 
-def each_trial(trials: Iterable[Trial]) -> pytest.MarkDecorator:
+def each_trial(trials: Iterable[PreparerTrial]) -> pytest.MarkDecorator:
     return pytest.mark.parametrize("trial", [pytest.param(trial, id=trial.id) for trial in trials])
 
 
-def each_trial_by_its_rules(trials: Iterable[Trial]) -> pytest.MarkDecorator:
+def each_trial_by_its_rules(trials: Iterable[PreparerTrial]) -> pytest.MarkDecorator:
     cases = [pytest.param(trial, id=trial.id, marks=rule(*VECTORS[trial.id].rules)) for trial in trials]
     return pytest.mark.parametrize("trial", cases)
 
 
-def _stored(id_: str, perform: Callable[[Run], None] = Run.start) -> Trial:
-    return Trial(id_, VECTORS[id_], perform)
+def _stored(id_: str, perform: Callable[[Run], None] = Run.start) -> PreparerTrial:
+    return PreparerTrial(id_, VECTORS[id_], perform)
 
 
 def _into_a_deep_folder(run: Run) -> None:
@@ -110,7 +110,7 @@ def _with_code_in_the_tokenizer(run: Run) -> None:
 
 
 def _over_an_earlier_bundle(run: Run) -> None:
-    plant_bundle(run, VECTORS["options"])
+    write_earlier_bundle(run, VECTORS["options"])
     for name in OTHER_FILES:
         (run.root / name).parent.mkdir(exist_ok=True)
         (run.root / name).write_text(name)
@@ -118,13 +118,13 @@ def _over_an_earlier_bundle(run: Run) -> None:
 
 
 def _blocked_and_killed(run: Run) -> None:
-    """Two reruns that stop half-way: one meets a file where it needs a folder, and one is killed."""
+    """Interrupt two runs over an earlier bundle: one finds a file where it needs a folder, and the other is killed."""
     blocked = replace(run, root=run.folder / "blocked", earlier=[])
-    plant_bundle(blocked, VECTORS["defaults"])
+    write_earlier_bundle(blocked, VECTORS["defaults"])
     (blocked.root / "private" / "u1").touch()
     blocked.start()
     run.earlier.append(blocked)
-    plant_bundle(run, VECTORS["options"])
+    write_earlier_bundle(run, VECTORS["options"])
     pid_file, ended = run.folder / "pid", threading.Event()
     watched = [path for threshold in run.expect["thresholds"] for path in data_files(run, threshold)]
     before = _states(watched)
@@ -152,38 +152,40 @@ def _states(paths: list[Path]) -> list[tuple[int, int]]:
         return []
 
 
-def _having(status: str) -> list[Vector]:
+def _with_status(status: str) -> list[Vector]:
     return [vector for vector in VECTORS.values() if vector.expect["status"] == status]
 
 
 DEFAULTS = _stored("defaults", _into_a_deep_folder)
 RELATIVE = _stored("smallest", _by_relative_paths)
 NOTHING_ELIGIBLE = _stored("nothing-eligible")
-CONVERSATIONS = Trial("conversations", lambda settings: generated.conversations(settings.seed, settings.effort))
+CONVERSATIONS = PreparerTrial("conversations", lambda settings: generated.conversations(settings.seed, settings.effort))
 VALID = [
     DEFAULTS,
     _stored("options"),
     RELATIVE,
     NOTHING_ELIGIBLE,
     CONVERSATIONS,
-    Trial("widest-blocks", lambda settings: generated.widest_blocks()),
+    PreparerTrial("widest-blocks", lambda settings: generated.widest_blocks()),
 ]
 CHILD_FIRST, CONFIG_TOKEN, TOLERATED = map(_stored, ("child-first", "config-token", "tolerated"))
-FAILING = [_stored(vector.id) for vector in _having("fail")]
-REFUSED = [_stored(vector.id) for vector in _having("refused")]
+FAILING = [_stored(vector.id) for vector in _with_status("fail")]
+REFUSED = [_stored(vector.id) for vector in _with_status("refused")]
 SAVED_FORMS = [
-    Trial("crlf-and-blank-lines", _PLAIN, _saved_as(lambda data: b"\n" + data[:-1].replace(b"\n", b"\r\n \t\r\n\n"))),
-    Trial("bom", _PLAIN, _saved_as(lambda data: b"\xef\xbb\xbf" + data)),
-    Trial("gzip", _PLAIN, _saved_as(gzip.compress, "trace.jsonl.gz")),
+    PreparerTrial(
+        "crlf-and-blank-lines", _PLAIN, _saved_as(lambda data: b"\n" + data[:-1].replace(b"\n", b"\r\n \t\r\n\n"))
+    ),
+    PreparerTrial("bom", _PLAIN, _saved_as(lambda data: b"\xef\xbb\xbf" + data)),
+    PreparerTrial("gzip", _PLAIN, _saved_as(gzip.compress, "trace.jsonl.gz")),
 ]
-C_LOCALE = Trial("c-locale", _PLAIN, _in_the_c_locale)
-PIPE = Trial("stdin", _PLAIN, _through_a_pipe)
-WINDOW = Trial("window-seconds", _PLAIN, _with("--window-seconds", str(WINDOW_SECONDS)))
-REDACT = Trial("redact", _PLAIN, _with("--redact"))
-UNREDACTED = Trial("no-redact", VECTORS["defaults"], _with("--no-redact"))
+C_LOCALE = PreparerTrial("c-locale", _PLAIN, _in_the_c_locale)
+PIPE = PreparerTrial("stdin", _PLAIN, _through_a_pipe)
+WINDOW = PreparerTrial("window-seconds", _PLAIN, _with("--window-seconds", str(WINDOW_SECONDS)))
+REDACT = PreparerTrial("redact", _PLAIN, _with("--redact"))
+UNREDACTED = PreparerTrial("no-redact", VECTORS["defaults"], _with("--no-redact"))
 RELATIVE_UNREDACTED = _stored("smallest", _unredacted_by_relative_paths)
-REWORDED = Trial("reworded", lambda settings: generated.dated_chats(settings.seed), _three_times)
-REMOTE_CODE = Trial("auto-map", _PLAIN, _with_code_in_the_tokenizer)
-RERUN = Trial("rerun", _PLAIN, _over_an_earlier_bundle)
-REFUSED_RERUN = Trial("refused-rerun", VECTORS["cut-line"], _over_an_earlier_bundle)
-STOPPED_RERUN = Trial("stopped-rerun", _PLAIN, _blocked_and_killed)
+REWORDED = PreparerTrial("reworded", lambda settings: generated.dated_chats(settings.seed), _three_times)
+REMOTE_CODE = PreparerTrial("auto-map", _PLAIN, _with_code_in_the_tokenizer)
+RERUN = PreparerTrial("rerun", _PLAIN, _over_an_earlier_bundle)
+REFUSED_RERUN = PreparerTrial("refused-rerun", VECTORS["cut-line"], _over_an_earlier_bundle)
+STOPPED_RERUN = PreparerTrial("stopped-rerun", _PLAIN, _blocked_and_killed)

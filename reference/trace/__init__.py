@@ -2,8 +2,9 @@
 
 from servecheck.reference.trace.analysis.export import export_frontier, export_mooncake, write_frontier
 from servecheck.reference.trace.analysis.summary import TraceReport, report
-from servecheck.reference.trace.ingest.importing import ImportOptions, import_trace
-from servecheck.reference.trace.ingest.preparing import PrepareOptions, prepare
+from servecheck.reference.trace.ingest.importing import import_trace
+from servecheck.reference.trace.ingest.options import ImportOptions, PrepareOptions
+from servecheck.reference.trace.ingest.preparing import prepare
 from servecheck.reference.trace.store.identity import block_identities
 from servecheck.reference.trace.verification.verifying import Verification, verify
 

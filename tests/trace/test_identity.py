@@ -31,7 +31,7 @@ def test_the_spec_shows_the_true_worked_values():
 
 
 @given(st.lists(st.lists(st.sampled_from([0, 1, 70000]), max_size=14), max_size=12), st.sampled_from([1, 1500, 10**6]))
-def test_the_memo_changes_no_identity_whatever_it_forgets(prompts, budget):
+def test_the_size_of_the_cache_changes_no_identity(prompts, budget):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(identity, "_MEMO_BYTES", budget)
         chain = Chain(4, 2)
@@ -39,7 +39,7 @@ def test_the_memo_changes_no_identity_whatever_it_forgets(prompts, budget):
     for tokens, identities in zip(prompts, expected, strict=True):
         spans = chain.spans(pack_tokens(tokens), 1)
         assert "|".join(span.decimal for span in spans) == "|".join(map(str, identities))
-    assert chain.ledger.audit() == (len({each for row in expected for each in row}), [])
+    assert chain.collisions.result() == (len({each for row in expected for each in row}), [])
 
 
 def test_a_collision_is_counted_and_its_line_named():
@@ -49,7 +49,7 @@ def test_a_collision_is_counted_and_its_line_named():
     chain = Chain(2, 2, hash_of=blind_to_7)
     for line, tokens in ((3, [1, 8]), (4, [1, 8]), (5, []), (6, [1, 7, 5]), (9, [1, 7]), (11, [2, 7])):
         chain.spans(pack_tokens(tokens), line)
-    contract = ContractChecks().conclude(chain.ledger.audit())
+    contract = ContractChecks().conclude(chain.collisions.result())
     assert contract["failures"][COLLISIONS] == 1
     assert contract["failure_lines"] == {COLLISIONS: [6]}
     assert contract["unique_runtime_identities"] == 3

@@ -78,14 +78,14 @@ def test_names_only_the_first_lines(run):
     [(gzip.compress(b"\n" * 99)[:-9], "gzip data is cut"), ("{}".encode("utf-16"), "not UTF-8"), (b"", "no rows")],
     ids=["cut-gzip", "utf-16", "empty"],  # gzip's bytes hold the time, and parallel workers must agree on the ids
 )
-def test_a_wrong_file(run, data, cause):
+def test_an_unreadable_trace_is_refused_with_its_cause(run, data, cause):
     code, _, err = run(data)
     assert code == 1
     assert cause in err
 
 
 @pytest.mark.parametrize("files", [None, [], ["tokenizer_config.json"], ["config.json"]])
-def test_a_wrong_model(run, tmp_path, files):
+def test_a_folder_without_a_tokenizer_is_refused(run, tmp_path, files):
     for name in files or []:
         (tmp_path / "model").mkdir()
         (tmp_path / "model" / name).write_text('{"model_type": "gpt2", "tokenizer_class": "GPT2Tokenizer"}')
@@ -119,7 +119,7 @@ def test_ctrl_c_leaves_the_earlier_bundle(bundle, trace, monkeypatch):
     assert files_of(bundle) == before
 
 
-def test_something_in_the_way_leaves_the_earlier_bundle(bundle, trace):
+def test_a_file_in_place_of_a_folder_leaves_the_earlier_bundle(bundle, trace):
     (bundle / "private" / "u0p25").touch()
     before = files_of(bundle)
     with pytest.raises(NotADirectoryError):
@@ -141,7 +141,7 @@ def test_a_repeated_id_names_both_lines(write_rows, tmp_path):
         prepare(write_rows(row, row), TOKENIZER, tmp_path / "out")
 
 
-def test_death_before_any_file_operation_leaves_a_sound_bundle_or_none(bundle, trace, tmp_path, monkeypatch):
+def test_a_kill_at_any_moment_leaves_a_valid_bundle_or_no_manifest(bundle, trace, tmp_path, monkeypatch):
     """What is on disk before an operation is what a kill at that moment would leave."""
     tokenizer, snapshots, watching = preparing.load_tokenizer(TOKENIZER), [], [True]
     monkeypatch.setattr(preparing, "load_tokenizer", lambda *arguments: tokenizer)

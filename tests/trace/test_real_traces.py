@@ -4,12 +4,13 @@ import gzip
 import json
 import shutil
 import tracemalloc
+from array import array
 
 import pytest
 
 from servecheck.reference import trace as library
 from servecheck.reference.errors import InputError
-from servecheck.reference.trace.store import ledger
+from servecheck.reference.trace.store import collisions
 from tests.trace.samples import TOKENIZER, request, rows_of, vector
 
 
@@ -34,7 +35,7 @@ def test_named_sessions_are_sampled_whole(imported, field, name):
 
 
 @pytest.mark.parametrize(("unit", "step"), [("s", 0.25), ("us", 250_000), ("NS", 250_000_000)])
-def test_another_time_unit_is_doubted_until_it_is_stated(run_import, unit, step):
+def test_another_time_unit_gets_a_warning_until_it_is_stated(run_import, unit, step):
     rows = [request(1, [0], index * step) for index in range(41)]
     assert "set --time-unit" in run_import(rows)[1]
     code, err, folder = run_import(rows, "--time-unit", unit)
@@ -78,11 +79,11 @@ def test_a_plain_log_gives_the_bundle_of_the_full_trace(run_import, bundle, cli,
     code, _, folder = run_import(log, "--model", TOKENIZER, form="prompts")
     assert (code, library.verify(folder).problems) == (0, [])
 
-    def essence(made):
+    def comparable(made):
         private = (made / "private/u1/real_requests.jsonl").read_bytes().splitlines()
         return [(row.arrival, row.identities) for row in rows_of(made)], [json.loads(row)["body"] for row in private]
 
-    assert essence(folder) == essence(bundle)
+    assert comparable(folder) == comparable(bundle)
     shutil.rmtree(folder)
     assert "needs --model" in run_import(log, form="prompts")[1]
     assert "use --format prompts" in run_import(log)[1]
@@ -93,7 +94,7 @@ def test_a_plain_log_gives_the_bundle_of_the_full_trace(run_import, bundle, cli,
 @pytest.mark.parametrize(
     ("filling", "limit"), [(b"[],", "lists and objects"), (b"0,", "values"), (b"\n", "blank lines in a row")]
 )
-def test_a_small_gzip_of_very_much_is_refused_in_little_memory(tmp_path, filling, limit):
+def test_a_gzip_bomb_is_refused_in_little_memory(tmp_path, filling, limit):
     head = b"" if filling == b"\n" else b'{"hash_ids": ['
     (path := tmp_path / "big.gz").write_bytes(gzip.compress(head) + gzip.compress(filling * 10**6) * 80)
     tracemalloc.start()
@@ -109,17 +110,15 @@ def test_brackets_in_a_long_prompt_are_text(run_import):
 
 
 @pytest.mark.parametrize("in_memory", [3, 1000])
-def test_a_ledger_finds_the_same_on_disk(monkeypatch, in_memory):
-    monkeypatch.setattr(ledger, "_ENTRIES_IN_MEMORY", in_memory)
-    entries = ledger.Ledger()
+def test_collisions_are_the_same_in_memory_and_on_disk(monkeypatch, in_memory):
+    monkeypatch.setattr(collisions, "_ENTRIES_IN_MEMORY", in_memory)
+    finder = collisions.CollisionFinder()
     for line in range(1, 101):
-        entries.identities += (line % 30).to_bytes(16)
-        entries.witnesses.append(line in (45, 75, 99))
-        entries.close_line(line)
-    assert entries.audit() == (30, [45, 99])
+        finder.add(line, (line % 30).to_bytes(16), array("q", [line in (45, 75, 99)]))
+    assert finder.result() == (30, [45, 99])
 
 
-def test_a_shortage_of_memory_is_one_line(monkeypatch, cli, tmp_path):
+def test_running_out_of_memory_gives_a_one_line_error(monkeypatch, cli, tmp_path):
     monkeypatch.setattr(library, "report", lambda *_, **__: bytearray(1 << 62))
     code, _, err = cli("report", tmp_path)
     assert (code, err.count("\n"), "out of memory" in err) == (2, 1, True)

@@ -61,7 +61,7 @@ echo '{"status": [], "source": 3, "thresholds": [null], "block_contract": "x"}' 
 
 
 @pytest.mark.parametrize("script", ["exit 0", "exit 1", GARBAGE], ids=["idle", "refuses-all", "garbage"])
-def test_nonsense_is_a_finding(tmp_path, script):
+def test_invalid_output_fails_the_run_without_crashing_the_suite(tmp_path, script):
     (tmp_path / "nonsense.sh").write_text(script)
     code, report = run_suite(tmp_path, "--trace-cmd", f"sh {tmp_path / 'nonsense.sh'}")
     assert code == 1

@@ -103,7 +103,7 @@ def test_no_prompt_text_reaches_a_report(bundle, reported, spoil):
     assert not [start for start in range(55) if SECRET[start : start + 16] in text]
 
 
-def test_moved_and_halved(bundle, tmp_path, cli):
+def test_a_moved_bundle_and_a_public_half_alone_verify(bundle, tmp_path, cli):
     moved = bundle.rename(tmp_path / "moved")
     code, out, err = cli("verify", moved)
     assert (code, out.splitlines()[0], err) == (0, "verified both halves: 2 requests at 0.5, 3 requests at 1", "")

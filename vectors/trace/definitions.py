@@ -13,7 +13,7 @@ def _identities() -> Iterator[Vector]:
         "one-token": ([1], 16, "a wrong root, separator, digest size or byte order"),
         "worked-example": ([1, 2, 65536], 2, "a parent that is left out, or a short block that is padded or lost"),
         "full-block": (list(range(16)), 16, "an extra empty block"),
-        "repeated-block": ([7] * 6, 2, "identities that depend on content alone"),
+        "repeated-block": ([7] * 6, 2, "identities that ignore the blocks before"),
         "trailing-zero": ([1, 0], 16, "a count that is left out"),
         "largest-token": ([2**32 - 1, 2**31], 16, "signed or narrow token ids"),
         "two-byte-count": ([3] * 300, 258, "a count in one byte, or big-endian"),

@@ -1,4 +1,4 @@
-"""A small byte-level tokenizer that shows up the usual ways of getting tokens wrong.
+"""A small byte-level tokenizer that exposes the usual mistakes in tokenising.
 
 It adds `<s>` by default, has ids above 65,535, states a short `model_max_length`, merges line ends and spaces, and has
 added tokens that strip the spaces around them. One of those is named only in `tokenizer_config.json`.

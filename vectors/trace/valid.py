@@ -1,11 +1,11 @@
-"""Valid traces. Few, and each with many boundaries, because a preparer takes seconds to start."""
+"""Valid traces. There are few, each with many edge cases, because a preparer takes seconds to start."""
 
 import math
 from collections.abc import Iterator
 from typing import Any
 
 from servecheck.vectors.store import Vector
-from servecheck.vectors.trace.drafting import Draft, words
+from servecheck.vectors.trace.builder import TraceBuilder, words
 from servecheck.vectors.trace.tokenizer import CONFIG_ONLY_TOKEN
 
 AWKWARD_TEXTS = (
@@ -24,57 +24,57 @@ AWKWARD_TEXTS = (
 )
 
 
-def _add_block_edges(draft: Draft, runtime: int, source: int) -> None:
+def _add_block_edges(trace: TraceBuilder, runtime: int, source: int) -> None:
     for length in (source + 1, 1, runtime - 1, runtime, runtime + 1, source - 1, source, 2 * source, 3 * source + 2):
-        draft.add(words(length, "shared"))
-    draft.add(words(source + 1, "shared"))
-    draft.add(words(source - 1, "shared") + "." + words(source, "forks"))
-    draft.add("." + words(2 * source, "shared")[2:])
-    draft.add(words(runtime, "repeated") * (2 * source // runtime))
+        trace.add(words(length, "shared"))
+    trace.add(words(source + 1, "shared"))
+    trace.add(words(source - 1, "shared") + "." + words(source, "forks"))
+    trace.add("." + words(2 * source, "shared")[2:])
+    trace.add(words(runtime, "repeated") * (2 * source // runtime))
 
 
-def _add_length_limit(draft: Draft, limit: int) -> None:
+def _add_length_limit(trace: TraceBuilder, limit: int) -> None:
     for total in (limit + 1, limit, limit - 1):
-        draft.add(words(9, total), output_length=total - 9)
-    draft.add(words(8, "one token out"), output_length=1)
-    draft.add(words(8, "no output"), output_length=0)
-    # A dropped row is judged by what it states, and takes no part in the checks.
-    draft.add(words(8, "too long"), input_length=limit, output_length=1, hash_ids=[0, 0, 0])
-    draft.add(words(8, "wrong"), input_length=3, output_length=0, hash_ids=[0, 0])
+        trace.add(words(9, total), output_length=total - 9)
+    trace.add(words(8, "one token out"), output_length=1)
+    trace.add(words(8, "no output"), output_length=0)
+    # A row is dropped by its stated lengths, and the contract checks must then ignore its other faults.
+    trace.add(words(8, "too long"), input_length=limit, output_length=1, hash_ids=[0, 0, 0])
+    trace.add(words(8, "wrong"), input_length=3, output_length=0, hash_ids=[0, 0])
 
 
-def _add_sessions(draft: Draft) -> None:
-    chat = draft.add(words(6, "chat"), chat_id=0)
-    other = draft.add(words(6, "other"), chat_id=2**53 + 1, output_length=0)
+def _add_sessions(trace: TraceBuilder) -> None:
+    chat = trace.add(words(6, "chat"), chat_id=0)
+    other = trace.add(words(6, "other"), chat_id=2**53 + 1, output_length=0)
     turns: list[dict[str, Any]] = [{}, {"output_length": 0}, {"sampling_u": 0.99}, {"output_length": 10**6}, {}, {}]
     for turn, fields in enumerate(turns):
-        parent, chat = chat, draft.add(words(8 + turn, "chat"), parent_chat_id=chat, without="type", **fields)
-    draft.add(words(7, "branch"), parent_chat_id=parent)
-    draft.add(words(7, "other"), parent_chat_id=other)
+        parent, chat = chat, trace.add(words(8 + turn, "chat"), parent_chat_id=chat, without="type", **fields)
+    trace.add(words(7, "branch"), parent_chat_id=parent)
+    trace.add(words(7, "other"), parent_chat_id=other)
     for absent in (1, 1, -2):
-        orphan = draft.add(words(6, "orphan"), parent_chat_id=absent, session_id=99, turn=1)
-    draft.add(words(7, "orphan"), parent_chat_id=orphan)
+        orphan = trace.add(words(6, "orphan"), parent_chat_id=absent, session_id=99, turn=1)
+    trace.add(words(7, "orphan"), parent_chat_id=orphan)
 
 
 def _defaults() -> Vector:
-    draft = Draft("0.5")
-    _add_block_edges(draft, 16, 64)
-    _add_length_limit(draft, 40960)
-    _add_sessions(draft)
+    trace = TraceBuilder("0.5")
+    _add_block_edges(trace, 16, 64)
+    _add_length_limit(trace, 40960)
+    _add_sessions(trace)
     for sampling_u in (math.nextafter(0.5, 1), 0.5, math.nextafter(0.5, 0), 0, 1):
-        draft.add(words(18, sampling_u), sampling_u=sampling_u)
+        trace.add(words(18, sampling_u), sampling_u=sampling_u)
     for time in (10, 10, 0, 1e-07, 0.1 + 0.2, 599.1234567890126, 600, 1766664000.123456, 1e16, -1.5, 5e-13):
-        draft.add(words(6, "time"), timestamp=time)
+        trace.add(words(6, "time"), timestamp=time)
     for text in AWKWARD_TEXTS:
-        draft.add(text)
-    draft.add(words(17, "last"))
-    catches = "a wrong default, or an error by one at a block edge, the length limit or a threshold"
-    return draft.bundle("defaults", ["trace.command.succeeds"], catches)
+        trace.add(text)
+    trace.add(words(17, "last"))
+    catches = "a wrong default, or an off-by-one error at a block edge, the length limit or a threshold"
+    return trace.bundle("defaults", ["trace.command.succeeds"], catches)
 
 
 def _options() -> Vector:
     fine = 0.1234567890126543
-    draft = Draft(
+    trace = TraceBuilder(
         *("1", "0.5", "0", repr(fine), "0.50", "1e-5", "0.75", "0.7500001"),
         served_model_name='Org/Mod\u00e8le "7B"',
         max_model_len=60,
@@ -83,30 +83,30 @@ def _options() -> Vector:
         batch_size=3,
     )
     for sampling_u in (1, 0, 5e-324, 1e-5, fine, math.nextafter(fine, 1), 0.5, 0.75, 0.75000005, 0.999999):
-        draft.add(words(7, sampling_u), sampling_u=sampling_u)
-    _add_length_limit(draft, 60)
-    _add_block_edges(draft, 5, 15)
-    draft.add(words(59, "longest"), output_length=1, sampling_u=0.9)
-    draft.add(words(60, "longest"), output_length=1)
-    draft.add(words(6, "last"), sampling_u=0.8)
+        trace.add(words(7, sampling_u), sampling_u=sampling_u)
+    _add_length_limit(trace, 60)
+    _add_block_edges(trace, 5, 15)
+    trace.add(words(59, "longest"), output_length=1, sampling_u=0.9)
+    trace.add(words(60, "longest"), output_length=1)
+    trace.add(words(6, "last"), sampling_u=0.8)
     catches = "an ignored option, a lost last batch, or thresholds that are misnamed, repeated or out of order"
-    return draft.bundle("options", ["trace.command.succeeds"], catches)
+    return trace.bundle("options", ["trace.command.succeeds"], catches)
 
 
 def _smallest() -> Vector:
-    draft = Draft("0.5", "0.125", "1", max_model_len=9, source_block_size=1, runtime_block_size=1, batch_size=1)
-    draft.add(words(7, "smallest"), output_length=2)
-    draft.add("")
-    draft.add(words(2, "negative"), hash_ids=[-1, -(2**63)], sampling_u=0.75)
+    trace = TraceBuilder("0.5", "0.125", "1", max_model_len=9, source_block_size=1, runtime_block_size=1, batch_size=1)
+    trace.add(words(7, "smallest"), output_length=2)
+    trace.add("")
+    trace.add(words(2, "negative"), hash_ids=[-1, -(2**63)], sampling_u=0.75)
     catches = "a refusal of sizes of 1, of an empty prompt, or of a threshold that selects nothing"
-    return draft.bundle("smallest", ["trace.command.succeeds"], catches)
+    return trace.bundle("smallest", ["trace.command.succeeds"], catches)
 
 
 def _nothing_eligible() -> Vector:
-    draft = Draft("1", max_model_len=1)
-    draft.add(words(6, "dropped"), output_length=1)
+    trace = TraceBuilder("1", max_model_len=1)
+    trace.add(words(6, "dropped"), output_length=1)
     catches = "a crash when no prompt is left to tokenise; a preparer should refuse, but may write this empty bundle"
-    return draft.bundle("nothing-eligible", ["trace.input.nothing-eligible"], catches)
+    return trace.bundle("nothing-eligible", ["trace.input.nothing-eligible"], catches)
 
 
 def bundles() -> list[Vector]:
@@ -114,34 +114,34 @@ def bundles() -> list[Vector]:
 
 
 def special_bundles() -> Iterator[Vector]:
-    """Each tests one rule."""
-    draft = Draft("0.5", "1")
-    chat = draft.add(AWKWARD_TEXTS[7] + words(20, "plain"))
-    draft.add(words(6, "plain"), output_length=0)
-    draft.add(words(70, "plain"), parent_chat_id=chat, sampling_u=0.75)
-    draft.add(AWKWARD_TEXTS[5])
-    yield draft.bundle("plain", ["trace.input.saved-forms"], "rows that change with the way the file is saved or read")
+    """Traces that each test one rule, so that a failure points to that rule."""
+    trace = TraceBuilder("0.5", "1")
+    chat = trace.add(AWKWARD_TEXTS[7] + words(20, "plain"))
+    trace.add(words(6, "plain"), output_length=0)
+    trace.add(words(70, "plain"), parent_chat_id=chat, sampling_u=0.75)
+    trace.add(AWKWARD_TEXTS[5])
+    yield trace.bundle("plain", ["trace.input.saved-forms"], "rows that change with the way the file is saved or read")
 
-    draft = Draft("1")
+    trace = TraceBuilder("1")
     for chat, parent in ((5, 4), (3, 2), (4, 3), (6, 5), (2, 1), (1, -1), (13, 12), (12, 11)):
-        draft.add(words(6, chat), chat_id=chat, parent_chat_id=parent, output_length=int(chat != 2))
-    yield draft.bundle("child-first", ["trace.session.any-order"], "sessions that are resolved in one pass")
+        trace.add(words(6, chat), chat_id=chat, parent_chat_id=parent, output_length=int(chat != 2))
+    yield trace.bundle("child-first", ["trace.session.any-order"], "sessions that are resolved in one pass")
 
-    draft = Draft("0.5", "1")
-    chat = draft.add(words(40, "dated"), timestamp=1_766_664_010.5, sampling_u=0.75)
-    draft.add(words(20, "undated"), timestamp=1_766_664_000.25)
-    draft.add(words(50, "dated"), timestamp=1_766_664_030, parent_chat_id=chat)
+    trace = TraceBuilder("0.5", "1")
+    chat = trace.add(words(40, "dated"), timestamp=1_766_664_010.5, sampling_u=0.75)
+    trace.add(words(20, "undated"), timestamp=1_766_664_000.25)
+    trace.add(words(50, "dated"), timestamp=1_766_664_030, parent_chat_id=chat)
     rules = ["trace.privacy.opaque-ids", "trace.privacy.anonymous"]
-    yield draft.bundle("dated", rules, "hashes, chat ids or dates in the public half")
+    yield trace.bundle("dated", rules, "hashes, chat ids or dates in the public half")
 
-    draft = Draft("1")
-    draft.add(f"call{CONFIG_ONLY_TOKEN} now")
-    yield draft.bundle("config-token", ["trace.identity.tokens"], "tokenizer.json used without tokenizer_config.json")
+    trace = TraceBuilder("1")
+    trace.add(f"call{CONFIG_ONLY_TOKEN} now")
+    yield trace.bundle("config-token", ["trace.identity.tokens"], "tokenizer.json used without tokenizer_config.json")
 
-    draft = Draft("1", max_model_len=20)
-    draft.add(words(6, "whole"), chat_id=4.0, parent_chat_id=-1.0, input_length=6.0, output_length=3.0)
-    draft.add(words(7, "whole"), chat_id=5, parent_chat_id=4.0)
-    draft.add(words(9, "whole"), parent_chat_id=3.0)
-    draft.add(words(8, "negative"), output_length=-1)
+    trace = TraceBuilder("1", max_model_len=20)
+    trace.add(words(6, "whole"), chat_id=4.0, parent_chat_id=-1.0, input_length=6.0, output_length=3.0)
+    trace.add(words(7, "whole"), chat_id=5, parent_chat_id=4.0)
+    trace.add(words(9, "whole"), parent_chat_id=3.0)
+    trace.add(words(8, "negative"), output_length=-1)
     catches = "6.0 copied into the files, or a request for -1 tokens; refusing this trace is right too"
-    yield draft.bundle("tolerated", ["trace.input.fields"], catches)
+    yield trace.bundle("tolerated", ["trace.input.fields"], catches)

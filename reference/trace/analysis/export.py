@@ -1,4 +1,4 @@
-"""Writes a bundle's public rows in the forms that simulators read, in order of time, since they send in file order."""
+"""Exports a bundle's public rows for simulators. Rows are sorted by time, since simulators send in file order."""
 
 import json
 from collections.abc import Iterator
@@ -30,19 +30,19 @@ _MOONCAKE = FORMATS["mooncake"]
 
 @dataclass(frozen=True)
 class FrontierNeeds:
-    """The settings without which Frontier clips or drops requests in silence."""
+    """The settings that Frontier needs for an export. With smaller ones it silently clips or drops requests."""
 
     max_tokens: int
     block_size: int
     blocks: int
-    """For the longest request, with its output."""
+    """The blocks that the longest request needs, with its output."""
     blocks_without_eviction: int
-    """For every request at once, with shared blocks counted once."""
+    """The blocks that hold every request at once, with shared blocks counted once."""
     warnings: list[str]
 
 
 def export_frontier(folder: str | Path, output: str | Path, *, sampling_u_max: float | None = None) -> list[str]:
-    """As `write_frontier`, but returns only the warnings."""
+    """Like `write_frontier`, with the same arguments and errors, but returns only the list of warnings."""
     return write_frontier(folder, output, sampling_u_max=sampling_u_max).warnings
 
 

@@ -1,4 +1,4 @@
-"""What a bundle's requests ask of a server."""
+"""Summarises a bundle: its request rate, lengths, sessions and prefix hit rate."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from servecheck.reference.errors import UsageError
+from servecheck.reference.files import scratch_file
 from servecheck.reference.percentiles import percentiles
 from servecheck.reference.progress import Progress, no_progress
-from servecheck.reference.trace.analysis.capacity import Curve, EvictionOrder
-from servecheck.reference.trace.analysis.timeline import full_blocks, timeline
-from servecheck.reference.trace.store.bundle import Bundle
+from servecheck.reference.trace.analysis.capacity import Curve, StackDistances
+from servecheck.reference.trace.store.bundle import Bundle, packed_ids
+from servecheck.reference.trace.store.numbering import BlockNumbers
 
 REPORT_FORMAT = 1
 
@@ -26,6 +27,8 @@ class Arrival(NamedTuple):
 
 @dataclass(frozen=True)
 class TraceReport:
+    """The result of `report`."""
+
     summary: dict[str, Any]
     """What `servecheck trace report --json` prints."""
     arrivals: list[Arrival]
@@ -41,17 +44,19 @@ def report(
     capacities: Sequence[int] | None = None,
     progress: Progress = no_progress,
 ) -> TraceReport:
-    """Describe one threshold (the largest by default). Only the public half is read.
+    """Summarise the bundle in `folder`. Only its public half is read.
 
-    `capacities`, in tokens, adds the curve of a finite cache and a row for each. An empty list stands for round sizes.
+    `sampling_u_max` chooses the threshold, by default the largest. `capacities` are cache sizes in tokens: they add the
+    hit rate of an LRU cache of each size, and an empty list picks round sizes. Raises InputError if the bundle is
+    damaged or failed its contract checks, and UsageError for a wrong argument.
     """
     if (smallest := min(capacities or [0])) < 0:
         raise UsageError(f"a capacity must be 0 or more, not {smallest}")
     bundle = Bundle(folder)
     bundle.require_pass()
     entry, source = bundle.threshold(sampling_u_max), bundle.manifest["source"]
-    order = None if capacities is None else EvictionOrder(entry["selected_requests"])
-    arrivals = _replay(bundle, entry, order, progress)
+    lru = None if capacities is None else StackDistances(entry["selected_requests"])
+    arrivals = _arrivals(bundle, entry, lru, progress)
     span = arrivals[-1].seconds - arrivals[0].seconds if arrivals else 0.0
     turns = Counter(each.session_id for each in arrivals)
     prompt_tokens, hit_tokens = sum(each.input_length for each in arrivals), sum(each.hit_tokens for each in arrivals)
@@ -77,20 +82,24 @@ def report(
         "hit_tokens": hit_tokens,
         "prefix_hit_rate": hit_tokens / prompt_tokens if prompt_tokens else None,
     }
-    if curve := order.curve(bundle.block_size) if order else None:
+    if curve := lru.curve(bundle.block_size) if lru else None:
         summary["finite_cache"] = curve.summary(capacities or (), prompt_tokens)
     return TraceReport(summary, arrivals, curve)
 
 
-def _replay(bundle: Bundle, entry: dict[str, Any], order: EvictionOrder | None, progress: Progress) -> list[Arrival]:
-    """As vLLM with a cache that never evicts: only full blocks are kept, and the last token is always computed."""
+def _arrivals(bundle: Bundle, entry: dict[str, Any], lru: StackDistances | None, progress: Progress) -> list[Arrival]:
+    """Count hits as vLLM does with an unlimited cache: it keeps only full blocks and always computes the last token."""
     size, arrivals = bundle.block_size, []
-    for row, taken in timeline(bundle, entry, lambda row: full_blocks(row, size), progress):
-        most_hits = max(row.input_length - 1, 0) // size
-        hit_tokens = size * min(sum([count for _, count in taken]), most_hits)
-        arrivals.append(Arrival(row.arrival, row.input_length, row.output_length, row.session_id, hit_tokens))
-        if order:
-            order.use(row.blocks, taken, most_hits)
+    with scratch_file() as file, progress("Reading", entry["selected_requests"]) as advance:
+        numbers = BlockNumbers(file)
+        for row in Bundle(bundle.public).in_time_order(entry):
+            full_blocks, known = row.identities[: row.input_length // size], numbers.count
+            runs, most_hits = numbers.number(packed_ids(full_blocks)), max(row.input_length - 1, 0) // size
+            hit_tokens = size * min(len(full_blocks) - (numbers.count - known), most_hits)
+            arrivals.append(Arrival(row.arrival, row.input_length, row.output_length, row.session_id, hit_tokens))
+            if lru:
+                lru.use(runs, most_hits)
+            advance(1)
     return arrivals
 
 

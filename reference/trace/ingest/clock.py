@@ -1,4 +1,4 @@
-"""The arrival times of an imported trace, which does not say what unit they are in."""
+"""Reads the arrival times of an imported trace, and warns if they seem to be in another unit than was assumed."""
 
 import math
 from datetime import UTC, datetime
@@ -6,10 +6,10 @@ from datetime import UTC, datetime
 from servecheck.reference.trace.ingest.source import Row
 
 TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
-# Published traces have 3 to 30 requests a second, and a wrong unit is wrong a thousandfold.
+# Published traces have 3 to 30 requests a second, and a wrong unit changes the rate by a factor of 1,000 or more.
 SLOWEST_RATE, FASTEST_RATE = 0.005, 200
 FEWEST_REQUESTS = 10
-_FAR_FUTURE = 1e11
+_FAR_FUTURE = 1e11  # seconds, about 3,000 years
 
 
 class Clock:
@@ -19,14 +19,16 @@ class Clock:
         self._form, self._form_line = "", 0
 
     def arrival(self, row: Row) -> float:
-        """In seconds. A date counts from 1970, and is in UTC unless it says otherwise."""
+        """The row's time in seconds. A date counts from 1970, and is in UTC unless it has a time zone."""
         if type(value := row.fields.get("timestamp")) is str:
             try:
                 date = datetime.fromisoformat(value.strip()) if "-" in value else None
             except ValueError:
                 date = None
             if date is None:
-                row.refuse("timestamp", "must be a number or a date such as 2025-01-31T08:00:00Z, not another string")
+                row.refuse(
+                    "timestamp", "must be a number or a date such as 2025-01-31T08:00:00Z, but it is some other text"
+                )
             self._require_one_form(row, "a date with a time zone" if date.tzinfo else "a date without a time zone")
             return date.replace(tzinfo=date.tzinfo or UTC).timestamp()
         seconds = row.number("timestamp") / self._ticks
@@ -49,4 +51,4 @@ class Clock:
         else:
             return []
         unit = next(name for name, ticks in TICKS_PER_SECOND.items() if ticks == self._ticks)
-        return [f"with timestamp read as {unit}, {oddity}; if that is not its unit, set --time-unit"]
+        return [f"if timestamp is in {unit}, {oddity}; if it is in another unit, set --time-unit"]

@@ -89,13 +89,13 @@ class Row:
         return value
 
     def prompt(self) -> str:
-        """Tokenising takes about a hundred bytes for each character."""
+        """The row's prompt. Its length is limited because tokenising takes about 100 bytes of memory a character."""
         if len(prompt := self.text("prompt")) > MAX_PROMPT_CHARACTERS:
             self.refuse("prompt", f"is longer than the limit of {MAX_PROMPT_CHARACTERS} characters")
         return prompt
 
     def label(self, name: str) -> str:
-        """A string or a whole number that names something. Empty if the row has none."""
+        """A field that holds a name, as a string or a whole number. Returns an empty string if it is null or absent."""
         if (value := self.fields.get(name)) is None or type(value) is str:
             return value or ""
         if type(value) not in (int, float):
@@ -103,8 +103,8 @@ class Row:
         return str(self._whole(name, value))
 
 
-class _Tap(io.RawIOBase):
-    """Shows every byte that is read to its listeners."""
+class _ObservedStream(io.RawIOBase):
+    """A stream that passes each chunk it reads to a listener."""
 
     def __init__(self, stream: IO[bytes], listener: Callable[[bytes], None]) -> None:
         self._stream, self._listener = stream, listener
@@ -129,7 +129,7 @@ class SourceFile:
 
     @property
     def sha256(self) -> str:
-        """Of the bytes as stored, once all rows are read."""
+        """The digest of the file as it is stored. It is complete once all rows have been read."""
         return self._digest.hexdigest()
 
     def rows(self, progress: Progress) -> Iterator[Row]:
@@ -140,7 +140,7 @@ class SourceFile:
                 self._digest.update(chunk)
                 advance(len(chunk))
 
-            stored = io.BufferedReader(_Tap(file, listen), 1 << 20)
+            stored = io.BufferedReader(_ObservedStream(file, listen), 1 << 20)
             stream = gzip.GzipFile(fileobj=stored) if stored.peek(1).startswith(_GZIP_MAGIC) else stored
             try:
                 for line, fields in bounded_json_lines(cast(IO[bytes], stream), name):
@@ -170,7 +170,7 @@ class Eligibility:
 
 
 class Sessions:
-    """The forest of chats. Rows come in any order, so roots are known only after the last one."""
+    """Finds each chat's session, which is its furthest ancestor. A row may come before its parent in the file."""
 
     def __init__(self) -> None:
         self._file = ""
@@ -178,7 +178,7 @@ class Sessions:
         self._lines: dict[int, int] = {}
 
     def add(self, row: Row) -> int:
-        """Returns the row's chat id."""
+        """Record the row's parent, and return its chat id."""
         chat_id = row.integer("chat_id")
         if (first := self._lines.setdefault(chat_id, row.line)) != row.line:
             row.refuse("chat_id", f"{chat_id} is repeated; line {first} has it too")
@@ -186,7 +186,7 @@ class Sessions:
         return chat_id
 
     def roots(self) -> dict[int, int]:
-        """The session of each chat."""
+        """The session of each chat id, once all rows are added. Raises InputError if the parents form a cycle."""
         roots: dict[int, int] = {}
         for chat_id in self._parents:
             path: set[int] = set()
@@ -203,14 +203,14 @@ class Sessions:
 
 
 class NamedSessions:
-    """The sessions of an imported trace: by parents if its rows name them, or else by a session's name."""
+    """Finds the sessions of an imported trace, from `parent_chat_id` or else from a field that names the session."""
 
     def __init__(self, by_parents: bool) -> None:
         self._by_parents, self._chats = by_parents, Sessions()
         self._first_rows: dict[str, int] = {}
 
     def add(self, row: Row, index: int) -> int:
-        """Returns a key of `roots`, or else the session itself: the index of its first row."""
+        """Return the row's chat id if the trace has parents, and otherwise the index of its session's first row."""
         if index == 0 and {"chat_id", "parent_chat_id"} <= row.fields.keys():
             self._by_parents |= row.fields.keys().isdisjoint(SESSION_FIELDS)
         if self._by_parents:

@@ -1,9 +1,10 @@
 """Counts an imported trace's own ids, and finds those that stand for blocks of two sizes."""
 
-from itertools import repeat
+from array import array
 
 from servecheck.reference.text import counted
-from servecheck.reference.trace.store.ledger import Ledger
+from servecheck.reference.trace.store.bundle import packed_ids
+from servecheck.reference.trace.store.collisions import CollisionFinder
 from servecheck.spec.trace.layouts import IDENTITY_BYTES
 
 MAX_NAMED_IDS = 5
@@ -11,27 +12,27 @@ _MASK = (1 << 8 * IDENTITY_BYTES) - 1
 
 
 class SourceIds:
-    """Only a prompt's last block can be short, so one pass notes the short ones and a second looks for them."""
+    """Only a prompt's last block can be short. One pass records those ids, and another finds them in full blocks."""
 
     def __init__(self, block_size: int) -> None:
-        self._size, self._ledger = block_size, Ledger()
+        self._size, self._counter = block_size, CollisionFinder()
         self._short: dict[int, tuple[int, int]] = {}
+        """For each id of a short block: the first line that has it, and the block's size there."""
         self._two_sizes: dict[int, tuple[int, int]] = {}
+        """For some of those ids: a line where the block has another size, and that size."""
 
     def note_last(self, line: int, input_length: int, hash_ids: list[int]) -> None:
         if (rest := input_length % self._size) and self._short.setdefault(hash_ids[-1], (line, rest))[1] != rest:
             self._two_sizes.setdefault(hash_ids[-1], (line, rest))
 
     def add(self, line: int, input_length: int, hash_ids: list[int]) -> None:
-        """Call it once `note_last` has seen every row."""
+        """The second pass. Call it only after `note_last` has seen every row."""
         for source_id in self._short.keys() & hash_ids[: input_length // self._size]:
             self._two_sizes.setdefault(source_id, (line, self._size))
-        self._ledger.identities += b"".join([(each & _MASK).to_bytes(IDENTITY_BYTES) for each in hash_ids])
-        self._ledger.witnesses.extend(repeat(0, len(hash_ids)))
-        self._ledger.close_line(line)
+        self._counter.add(line, packed_ids([each & _MASK for each in hash_ids]), array("q", [0]) * len(hash_ids))
 
     def unique(self) -> int:
-        return self._ledger.audit().unique
+        return self._counter.result().unique
 
     def warnings(self) -> list[str]:
         if not self._two_sizes:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
-Cutter = Callable[[str], list[str]]
+Splitter = Callable[[str], list[str]]
 
 # Like GPT-2's, these patterns never look behind, and no match of theirs goes on from a visible character to a space,
 # or from a letter to anything but a letter.
@@ -22,7 +22,7 @@ _WORD_PATTERNS = {
 }
 
 
-def before_added_tokens(backend: Any) -> Cutter | None:
+def before_added_tokens(backend: Any) -> Splitter | None:
     """Cuts before added tokens, such as chat markers.
 
     The tokenizer finds the added tokens that are not normalised before it does anything else, leftmost and longest
@@ -50,7 +50,7 @@ def before_added_tokens(backend: Any) -> Cutter | None:
     return cut
 
 
-def before_words(backend: Any) -> Cutter | None:
+def before_words(backend: Any) -> Splitter | None:
     """Cuts where byte-level tokenizers split anyway: before a space after a visible character, and after a word."""
     added = backend.get_added_tokens_decoder().values()
     for token in added:

@@ -1,4 +1,4 @@
-"""The tokens of `AutoTokenizer`, with text that recurs tokenised once."""
+"""Gives the same tokens as `AutoTokenizer`, but tokenises repeated text only once."""
 
 import os
 from collections.abc import Callable
@@ -8,9 +8,9 @@ from typing import Any
 
 from servecheck.reference.errors import UsageError
 from servecheck.reference.text import printable
-from servecheck.reference.trace.ingest.split_points import Cutter, before_added_tokens, before_words
+from servecheck.reference.trace.ingest.split_points import Splitter, before_added_tokens, before_words
 from servecheck.reference.trace.store.identity import pack_tokens
-from servecheck.reference.trace.store.memo import Memo
+from servecheck.reference.trace.store.memo import BoundedCache
 
 Encoder = Callable[[list[str]], list[bytes]]
 """Gives each text its tokens, packed by `pack_tokens`."""
@@ -20,11 +20,11 @@ _CALL_PATH = ("__call__", "_call_one", "_encode_plus", "batch_encode_plus", "_ba
 
 
 def load_tokenizer(model: str | Path, trust_remote_code: bool = False) -> Any:
-    """From a folder, or by its name on a hub."""
+    """Load a tokenizer from a folder, or by its name on a hub. Raises UsageError if that fails."""
     path = Path(model)
     if not path.is_dir() and (path.exists() or path.is_absolute() or str(model).startswith((".", "~"))):
         raise UsageError(f"{model}: not a folder; the model is a tokenizer's folder or its name on a hub")
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # or it complains that torch is missing
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # otherwise it warns that torch is missing
 
     from transformers import AutoTokenizer
 
@@ -32,7 +32,7 @@ def load_tokenizer(model: str | Path, trust_remote_code: bool = False) -> Any:
         tokenizer = AutoTokenizer.from_pretrained(str(model), trust_remote_code=trust_remote_code)
     except MemoryError:
         raise
-    except Exception as error:  # noqa: BLE001  # transformers and tokenizers raise every kind, Exception itself too
+    except Exception as error:  # noqa: BLE001  # the libraries raise many types, including plain Exception
         cause = printable(" ".join(str(error).split()), 400)
         if "trust_remote_code" in str(error):
             cause = "it comes with code of its own, which runs only with --trust-remote-code"
@@ -43,7 +43,7 @@ def load_tokenizer(model: str | Path, trust_remote_code: bool = False) -> Any:
 
 
 def encoder_for(tokenizer: Any) -> Encoder:
-    """Equal to `tokenizer(texts, add_special_tokens=False)`, without padding or truncation."""
+    """Return a faster equivalent of `tokenizer(texts, add_special_tokens=False)` without padding or truncation."""
 
     def through_transformers(texts: list[str]) -> list[bytes]:
         encoded = tokenizer(texts, add_special_tokens=False, padding=False, truncation=False, verbose=False)
@@ -51,7 +51,7 @@ def encoder_for(tokenizer: Any) -> Encoder:
 
     if not _only_calls_its_backend(tokenizer):
         return through_transformers
-    through_transformers([""])  # leaves the backend set up as that call wants it
+    through_transformers([""])  # this call turns off the backend's padding and truncation
     backend = tokenizer.backend_tokenizer
 
     def through_backend(texts: list[str]) -> list[bytes]:
@@ -65,6 +65,7 @@ def encoder_for(tokenizer: Any) -> Encoder:
 
 
 def _only_calls_its_backend(tokenizer: Any) -> bool:
+    """Whether the tokenizer's class adds no step of its own to the Rust backend, and always gives the same tokens."""
     from transformers import PreTrainedTokenizerFast
 
     return (
@@ -74,8 +75,8 @@ def _only_calls_its_backend(tokenizer: Any) -> bool:
     )
 
 
-def _piecewise(cut: Cutter, encode_pieces: Encoder) -> Encoder:
-    memo: Memo[str, bytes] = Memo(_MEMO_BYTES)
+def _piecewise(cut: Splitter, encode_pieces: Encoder) -> Encoder:
+    memo: BoundedCache[str, bytes] = BoundedCache(_MEMO_BYTES)
 
     def encode(texts: list[str]) -> list[bytes]:
         known, older = memo.recent, memo.older

@@ -1,5 +1,6 @@
 """Writes requests into a staged bundle, and describes the bundle in a manifest."""
 
+import contextlib
 import hashlib
 import json
 import math
@@ -7,44 +8,23 @@ import platform
 import socket
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from servecheck import __version__
-from servecheck.reference.errors import InputError, UsageError
+from servecheck.reference.errors import InputError
 from servecheck.reference.text import counted
+from servecheck.reference.trace.ingest.options import MAX_SECONDS, BundleOptions
 from servecheck.reference.trace.ingest.source import Eligibility, SourceFile
+from servecheck.reference.trace.ingest.spool import Spool, SpooledRow
+from servecheck.reference.trace.store import records
+from servecheck.reference.trace.store.checks import ContractChecks
+from servecheck.reference.trace.store.collisions import Collisions
+from servecheck.reference.trace.store.identity import Span
 from servecheck.reference.trace.store.numbering import BlockNumbers, SerialNumbers, join_numbers, time_origin
-from servecheck.reference.trace.store.records import (
-    CSV_HEADER,
-    IMPORTED_SCHEMA,
-    PREPARED_SCHEMA,
-    PRIVATE,
-    PRIVATE_DIGESTS,
-    PRIVATE_MANIFEST,
-    PUBLIC,
-    Request,
-    data_file,
-)
-from servecheck.reference.trace.store.staging import Stage
-from servecheck.spec.trace.layouts import MAX_BLOCK_SIZE
-
-MAX_THRESHOLDS = 100
-_MAX_SECONDS = 1e300
-
-
-def check_options(source_size: int, runtime_size: int, max_model_len: int | None, window: float | None) -> None:
-    """Raise UsageError if one of the options that `prepare` and `import` share is out of range."""
-    if not 0 < runtime_size <= MAX_BLOCK_SIZE:
-        raise UsageError(f"--runtime-block-size must be from 1 to {MAX_BLOCK_SIZE}, not {runtime_size}")
-    if source_size <= 0 or source_size % runtime_size:
-        wanted = f"a positive multiple of --runtime-block-size ({runtime_size})"
-        raise UsageError(f"--source-block-size must be {wanted}, not {source_size}")
-    if max_model_len is not None and max_model_len <= 0:
-        raise UsageError(f"--max-model-len must be positive, not {max_model_len}")
-    if window is not None and not 1e-9 <= window <= _MAX_SECONDS:
-        raise UsageError(f"--window-seconds must be a positive number, not {window}")
+from servecheck.reference.trace.store.records import CSV_HEADER, PRIVATE, PUBLIC, Request, data_file
+from servecheck.reference.trace.store.staging import Stage, staging
 
 
 class _DigestedFile:
@@ -93,81 +73,83 @@ class _Selection:
 
 
 class BundleWriter:
-    def __init__(self, stage: Stage, thresholds: Sequence[float], served_model_name: str, redact: bool) -> None:
-        if len(thresholds) > MAX_THRESHOLDS:
-            raise UsageError(f"give at most {MAX_THRESHOLDS} values of --sampling-u-max, not {len(thresholds)}")
-        self.earliest = 0.0
-        """The trace's first arrival. Set it before the first `add`, since dates are published as offsets from it."""
-        self._stage, self._served_model_name, self._redact = stage, served_model_name, redact
-        self._selections = [_Selection(stage, threshold) for threshold in thresholds]
+    """Makes one bundle in two passes: the caller checks and spools all rows of `source`, and then adds each one."""
+
+    def __init__(self, stage: Stage, source: SourceFile, options: BundleOptions, thresholds: list[float]) -> None:
+        self.source, self.options, self.spool = source, options, Spool(stage.scratch_file())
+        self.eligibility, self.checks = Eligibility(options.max_model_len), ContractChecks()
+        self.details: dict[str, dict[str, Any]] = {
+            "execution": {"transformers": None, "tokenizer": None},
+            "source": {"model": None},
+            "block_contract": {},
+        }
+        """What the caller adds to these parts of the manifest."""
+        self._stage, self._selections = stage, [_Selection(stage, threshold) for threshold in thresholds]
         self._blocks, self._sessions = BlockNumbers(stage.scratch_file()), SerialNumbers()
         self._started, self._first, self._last = time.monotonic(), math.inf, -math.inf
 
-    def add(self, request: Request, labels: bytes, sampling_u: float, prompt: str = "") -> None:
-        """Write an eligible request to each threshold that selects it. `labels` is as for `BlockNumbers.number`."""
-        self._first, self._last = min(self._first, request.arrival), max(self._last, request.arrival)
-        if not (selections := [each for each in self._selections if sampling_u <= each.threshold]):
+    def add(self, row: SpooledRow, session: int, spans: list[Span]) -> None:
+        """Write an eligible row to the files of each threshold that selects it."""
+        self._first, self._last = min(self._first, row.arrival), max(self._last, row.arrival)
+        if not (selections := [each for each in self._selections if row.sampling_u <= each.threshold]):
             return
-        public = (self._redacted(request, labels) if self._redact else request).csv_line()
-        private = request.private_line(self._served_model_name, prompt) if self._stage.has_prompts else b""
-        vector = request.vector_line()
-        for selection in selections:
-            selection.add(request.arrival, public, private, vector)
-
-    def _redacted(self, request: Request, labels: bytes) -> Request:
-        return request._replace(
-            arrival=min(request.arrival - time_origin(self.earliest), sys.float_info.max),
-            session_id=self._sessions[request.session_id],
-            identities=join_numbers(self._blocks.number(labels)),
+        identities = "|".join([span.decimal for span in spans])
+        public = request = Request(
+            row.source_index, row.arrival, row.input_length, row.output_length, session, identities
         )
-
-    def commit(
-        self,
-        source: SourceFile,
-        eligibility: Eligibility,
-        window_seconds: float | None,
-        details: dict[str, dict[str, Any]],
-    ) -> dict[str, Any]:
-        """Put the bundle in place, and return its public manifest.
-
-        `details` adds keys to the manifest's `execution`, `source` and `block_contract`.
-        """
-        if not (eligible := source.count - sum(eligibility.dropped.values())):
-            raise InputError(
-                f"{source.path}: no request is left; {describe_dropped(eligibility.dropped, source.count)}"
+        if self.options.redact:
+            public = request._replace(
+                arrival=min(row.arrival - time_origin(self.spool.earliest), sys.float_info.max),
+                session_id=self._sessions[session],
+                identities=join_numbers(self._blocks.number(b"".join([span.digests for span in spans]))),
             )
-        span = min(self._last - self._first, _MAX_SECONDS)
-        window = float(window_seconds or round(span, 9))
+        private = request.private_line(self.options.served_model_name, row.prompt) if self._stage.has_prompts else b""
+        lines = public.csv_line(), private, request.vector_line()
+        for selection in selections:
+            selection.add(row.arrival, *lines)
+
+    def commit(self, source_block_size: int, collisions: Collisions, window_seconds: float | None) -> dict[str, Any]:
+        """Put the bundle in place, and return its public manifest. The default window is the span of the arrivals."""
+        source, dropped, contract = self.source, self.eligibility.dropped, self.checks.conclude(collisions)
+        if not (eligible := source.count - sum(dropped.values())):
+            raise InputError(f"{source.path}: no request is left; {describe_dropped(dropped, source.count)}")
+        span = round(min(self._last - self._first, MAX_SECONDS), 9)
+        window = float(window_seconds or span)
         manifest = {
-            "schema": PREPARED_SCHEMA if self._stage.has_prompts else IMPORTED_SCHEMA,
-            "status": "fail" if any(details["block_contract"]["failures"].values()) else "pass",
-            "redacted": self._redact,
+            "schema": records.PREPARED_SCHEMA if self._stage.has_prompts else records.IMPORTED_SCHEMA,
+            "status": "fail" if any(contract["failures"].values()) else "pass",
+            "redacted": self.options.redact,
             "execution": {
                 "host": socket.gethostname(),
                 "python": platform.python_version(),
                 "servecheck": __version__,
                 "elapsed_seconds": round(time.monotonic() - self._started, 3),
-                **details["execution"],
+                **self.details["execution"],
             },
             "source": {
                 "trace": str(source.path.resolve()),
                 "trace_sha256": source.sha256,
                 "requests": source.count,
                 "eligible_requests": eligible,
-                "dropped_requests": eligibility.dropped,
-                "max_model_len": eligibility.max_model_len,
-                "arrival_span_seconds": round(span, 9),
+                "dropped_requests": dropped,
+                "max_model_len": self.options.max_model_len,
+                "arrival_span_seconds": span,
                 "window_seconds": window,
-                **details["source"],
+                **self.details["source"],
             },
-            "block_contract": details["block_contract"],
+            "block_contract": {
+                "source_block_size": source_block_size,
+                "runtime_block_size": self.options.runtime_block_size,
+                **contract,
+                **self.details["block_contract"],
+            },
             "selection_contract": "the eligible rows with sampling_u <= sampling_u_max, unchanged and in file order",
             "thresholds": [selection.describe(self._stage.root.resolve(), window) for selection in self._selections],
             "privacy": "not for sharing: the digests here, or hashed block ids, can confirm a guessed prompt",
         }
-        if self._redact:
+        if self.options.redact:
             if self._stage.has_prompts:
-                self._stage.create(PRIVATE_MANIFEST).write(_manifest_bytes(manifest))
+                self._stage.create(records.PRIVATE_MANIFEST).write(_manifest_bytes(manifest))
             self._remove_private_facts(manifest, window)
         self._stage.commit(_manifest_bytes(manifest))
         return manifest
@@ -177,10 +159,17 @@ class BundleWriter:
         manifest["execution"] |= dict.fromkeys(("host", "python", "elapsed_seconds"))
         manifest["source"] |= dict.fromkeys(("trace", "trace_sha256", "model"))
         manifest["block_contract"]["identity"] = "serial numbers, in order of first appearance"
-        manifest["thresholds"] = [
-            selection.describe(Path(), window) | dict.fromkeys(PRIVATE_DIGESTS) for selection in self._selections
-        ]
+        no_digests = dict.fromkeys(records.PRIVATE_DIGESTS)
+        manifest["thresholds"] = [selection.describe(Path(), window) | no_digests for selection in self._selections]
         manifest["privacy"] = "public/ has only lengths, relative times, and serial numbers for sessions and blocks"
+
+
+@contextlib.contextmanager
+def new_bundle(trace: Path, root: Path, options: BundleOptions, has_prompts: bool) -> Iterator[BundleWriter]:
+    """Start a bundle in the folder `root`. Unless the writer's `commit` is called, the folder is left as it was."""
+    thresholds = records.ordered_thresholds(options.sampling_u_max)
+    with staging(root, trace, has_prompts) as stage:
+        yield BundleWriter(stage, SourceFile(trace), options, thresholds)
 
 
 def describe_dropped(dropped: dict[str, int], rows: int) -> str:

@@ -14,21 +14,9 @@ from servecheck.reference.files import MAX_LINE_BYTES, parse_json, read_text
 from servecheck.reference.findings import Finding
 from servecheck.reference.lines import MAX_VALUES
 from servecheck.reference.schemas import schema_fault
-from servecheck.reference.trace.store.checks import MEANINGS
-from servecheck.reference.trace.store.records import (
-    CSV_HEADER,
-    DELAYS,
-    DELAYS_HEADER,
-    MANIFEST,
-    MAX_MANIFEST_BYTES,
-    PREPARED_SCHEMA,
-    PRIVATE,
-    PRIVATE_DIGESTS,
-    PRIVATE_MANIFEST,
-    PUBLIC,
-    block_count,
-    data_file,
-)
+from servecheck.reference.trace.store import records
+from servecheck.reference.trace.store.checks import CHECK_DESCRIPTIONS
+from servecheck.reference.trace.store.records import DELAYS, MANIFEST, PRIVATE, PUBLIC, data_file
 from servecheck.spec.trace.layouts import IDENTITY_BYTES, MAX_PUBLIC_ID_BITS
 
 # Longer ids are reduced modulo this prime, so that every reader can keep an id in IDENTITY_BYTES.
@@ -90,18 +78,20 @@ class Bundle:
         self.manifest = read_manifest(self.manifest_path)
         self.block_size = int(self.manifest["block_contract"]["runtime_block_size"])
         entries = sorted(self.manifest["thresholds"], key=lambda entry: entry["sampling_u_max"])
-        self.thresholds: list[dict[str, Any]] = [dict.fromkeys(PRIVATE_DIGESTS) | entry for entry in entries]
+        self.thresholds: list[dict[str, Any]] = [dict.fromkeys(records.PRIVATE_DIGESTS) | entry for entry in entries]
         """The manifest's entries, with the digests of the private files where either manifest gives them."""
-        has_prompts = self.manifest["schema"] == PREPARED_SCHEMA and not only_public and (folder / PRIVATE).is_dir()
+        has_prompts = (
+            self.manifest["schema"] == records.PREPARED_SCHEMA and not only_public and (folder / PRIVATE).is_dir()
+        )
         self.private = folder / PRIVATE if has_prompts else None
-        if has_prompts and (folder / PRIVATE_MANIFEST).is_file():
+        if has_prompts and (folder / records.PRIVATE_MANIFEST).is_file():
             with contextlib.suppress(InputError):  # another preparer may keep something else under that name
-                self._add_private_digests(read_manifest(folder / PRIVATE_MANIFEST))
+                self._add_private_digests(read_manifest(folder / records.PRIVATE_MANIFEST))
 
     def _add_private_digests(self, private_manifest: dict[str, Any]) -> None:
         private_entries = {entry["sampling_u_max"]: entry for entry in private_manifest["thresholds"]}
         for entry in self.thresholds:
-            for key in PRIVATE_DIGESTS:
+            for key in records.PRIVATE_DIGESTS:
                 entry[key] = entry[key] or private_entries.get(entry["sampling_u_max"], {}).get(key)
 
     def public_file(self, entry: dict[str, Any]) -> Path:
@@ -119,7 +109,7 @@ class Bundle:
         """Every file that belongs to the bundle."""
         yield self.manifest_path
         if self.private:
-            yield self.private / PRIVATE_MANIFEST.name
+            yield self.private / records.PRIVATE_MANIFEST.name
         for entry in self.thresholds:
             yield from filter(None, (self.public_file(entry), self.private_file(entry)))
             if entry.get("delays_csv_sha256"):
@@ -138,7 +128,11 @@ class Bundle:
     def require_pass(self) -> None:
         """Raise BrokenRule if the trace failed its contract checks when the bundle was made."""
         failures = self.manifest["block_contract"]["failures"]
-        counts = [f"{name if name in MEANINGS else 'a count'} is {count}" for name, count in failures.items() if count]
+        counts = [
+            f"{name if name in CHECK_DESCRIPTIONS else 'a count'} is {count}"
+            for name, count in failures.items()
+            if count
+        ]
         if counts or self.manifest["status"] != "pass":
             actual = f"one that failed its contract checks: {', '.join(counts) or 'its status is fail'}"
             raise BrokenRule("checks.verdict", self.manifest_path, "a trace that passed", actual)
@@ -159,7 +153,7 @@ class Bundle:
         parsed, and if the manifest says that the rows are sorted, the others are not read at all.
         """
         path, private_path = self.public_file(entry), self.private_file(entry)
-        for file, digest in ((path, entry["frontier_csv_sha256"]), (private_path, entry[PRIVATE_DIGESTS[0]])):
+        for file, digest in ((path, entry["frontier_csv_sha256"]), (private_path, entry[records.PRIVATE_DIGESTS[0]])):
             if file and not (limit and file.is_file() and file.stat().st_size > _QUICKLY_HASHED_BYTES):
                 require_digest(file, digest)
         delays = self._delays(entry)
@@ -189,8 +183,10 @@ class Bundle:
 
     def _lines(self, entry: dict[str, Any], stream: IO[bytes]) -> Iterator[tuple[int, bytes]]:
         path, line = self.public_file(entry), 1
-        if stream.readline(len(CSV_HEADER)) != CSV_HEADER:
-            raise BrokenRule("files.frontier", f"{path}, line 1", f"the header {CSV_HEADER.decode()!r}", "another")
+        if stream.readline(len(records.CSV_HEADER)) != records.CSV_HEADER:
+            raise BrokenRule(
+                "files.frontier", f"{path}, line 1", f"the header {records.CSV_HEADER.decode()!r}", "another"
+            )
         for line, text in enumerate(iter(lambda: stream.readline(MAX_LINE_BYTES), b""), 2):
             yield line, text
         if line - 1 != (stated := entry["selected_requests"]):
@@ -203,8 +199,10 @@ class Bundle:
         require_digest(path := self.public_file(entry).with_name(DELAYS), digest)
         delays = {}
         with path.open("rb") as stream:
-            if stream.readline(len(DELAYS_HEADER)) != DELAYS_HEADER:
-                raise BrokenRule("files.layout", f"{path}, line 1", f"the header {DELAYS_HEADER.decode()!r}", "another")
+            if stream.readline(len(records.DELAYS_HEADER)) != records.DELAYS_HEADER:
+                raise BrokenRule(
+                    "files.layout", f"{path}, line 1", f"the header {records.DELAYS_HEADER.decode()!r}", "another"
+                )
             for line, text in enumerate(iter(lambda: stream.readline(MAX_LINE_BYTES), b""), 2):
                 cells = _DELAY_ROW.fullmatch(text)
                 if not (cells and 1 < int(cells[2]) < int(cells[1]) <= entry["selected_requests"] + 1):
@@ -229,7 +227,7 @@ class Bundle:
         if bits > 8 * IDENTITY_BYTES:
             ids = [each % _LARGEST_128_BIT_PRIME for each in ids]
         row = PublicRow(line, float(cells[1]), int(cells[2]), int(cells[3]), int(cells[4]), ids, text, after, delay)
-        if len(ids) != (blocks := block_count(row.input_length, self.block_size)):
+        if len(ids) != (blocks := records.block_count(row.input_length, self.block_size)):
             need = f"{blocks} ids for {row.input_length} tokens in blocks of {self.block_size}"
             raise BrokenRule("identity.blocks", place, need, len(ids))
         return row
@@ -241,7 +239,7 @@ def packed_ids(ids: list[int]) -> bytes:
 
 
 def read_manifest(path: Path) -> dict[str, Any]:
-    manifest: dict[str, Any] = parse_json(read_text(path, MAX_MANIFEST_BYTES), str(path))
+    manifest: dict[str, Any] = parse_json(read_text(path, records.MAX_MANIFEST_BYTES), str(path))
     if fault := schema_fault("trace", "manifest", manifest):
         actual = "a fault " + ": ".join(_SCHEMA_CAUSE.findall(fault))
         raise BrokenRule("manifest.keys", path, "JSON that follows the schema", actual)

@@ -1,29 +1,29 @@
-"""The five contract checks: does the trace agree with its own prompts?"""
+"""The five contract checks, which compare a trace's stated lengths and block ids with its tokenised prompts."""
 
 from itertools import chain, repeat
 from typing import Any
 
+from servecheck.reference.trace.store.collisions import Collisions
 from servecheck.reference.trace.store.identity import Span
-from servecheck.reference.trace.store.ledger import Audit
 
 LENGTHS = "input_length_mismatches"
 HASH_COUNTS = "source_hash_count_mismatches"
 COLLISIONS = "runtime_identity_collisions"
 SOURCE_TO_RUNTIME = "source_to_runtime_relation_conflicts"
 RUNTIME_TO_SOURCE = "runtime_to_source_relation_conflicts"
-MEANINGS = {
+CHECK_DESCRIPTIONS = {
     LENGTHS: "input_length is not the prompt's number of tokens",
     HASH_COUNTS: "hash_ids does not have one id for each source block",
     COLLISIONS: "two different blocks have the same identity",
-    SOURCE_TO_RUNTIME: "an id in hash_ids stood for another prefix before",
-    RUNTIME_TO_SOURCE: "a prefix had another id in hash_ids before",
+    SOURCE_TO_RUNTIME: "an id in hash_ids is used for two different prefixes",
+    RUNTIME_TO_SOURCE: "one prefix has two different ids in hash_ids",
 }
 MAX_NAMED_LINES = 10
 
 
 class ContractChecks:
     def __init__(self) -> None:
-        self._counts = dict.fromkeys(MEANINGS, 0)
+        self._counts = dict.fromkeys(CHECK_DESCRIPTIONS, 0)
         self._lines: dict[str, list[int]] = {}
         self._prefix_of_id: dict[int, bytes] = {}
         self._id_of_prefix: dict[bytes, int] = {}
@@ -45,12 +45,12 @@ class ContractChecks:
             if self._id_of_prefix.setdefault(prefix, source_id) != source_id:
                 self._fail(RUNTIME_TO_SOURCE, line)
 
-    def conclude(self, audit: Audit) -> dict[str, Any]:
-        """This part of the manifest's `block_contract`."""
-        for line in audit.clash_lines:
+    def conclude(self, collisions: Collisions) -> dict[str, Any]:
+        """Return the counts and the failing lines, as keys of the manifest's `block_contract`."""
+        for line in collisions.lines:
             self._fail(COLLISIONS, line)
         return {
-            "unique_runtime_identities": audit.unique,
+            "unique_runtime_identities": collisions.unique,
             "unique_source_relations": len(self._prefix_of_id),
             "failures": self._counts,
             "failure_lines": self._lines,

@@ -37,7 +37,7 @@ class BlockNumbers:
         while run := self._runs.get((previous, labels[offset : offset + LABEL_BYTES])):
             ours = labels[offset : offset + len(run) * LABEL_BYTES]
             theirs = os.pread(self._file.fileno(), len(ours), run.start * LABEL_BYTES)
-            runs.append(shared := run[: common_prefix_length(ours, theirs) // LABEL_BYTES])
+            runs.append(shared := run[: _common_prefix_length(ours, theirs) // LABEL_BYTES])
             offset, previous = offset + len(shared) * LABEL_BYTES, shared[-1]
         if new := labels[offset:]:
             runs.append(range(self.count, self.count + len(new) // LABEL_BYTES))
@@ -52,7 +52,7 @@ def join_numbers(runs: list[range]) -> str:
     return "|".join(map(str, chain.from_iterable(runs)))
 
 
-def common_prefix_length(one: bytes, other: bytes) -> int:
+def _common_prefix_length(one: bytes, other: bytes) -> int:
     """The number of bytes before the first difference between two strings of the same length."""
     difference = 0 if one == other else int.from_bytes(one) ^ int.from_bytes(other)
     return len(one) - (difference.bit_length() + 7) // 8

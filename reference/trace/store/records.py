@@ -1,4 +1,4 @@
-"""The bytes of a bundle's rows, and where its files lie."""
+"""The names of a bundle's files, and the exact bytes of the lines in them."""
 
 import json
 from collections.abc import Iterable
@@ -10,6 +10,7 @@ from servecheck.reference.errors import UsageError
 PUBLIC, PRIVATE = "public", "private"
 MANIFEST = PurePosixPath(PUBLIC, "manifest.json")
 PRIVATE_MANIFEST = PurePosixPath(PRIVATE, MANIFEST.name)
+MAX_THRESHOLDS = 100
 MAX_MANIFEST_BYTES = 2 << 20
 PREPARED_SCHEMA, IMPORTED_SCHEMA = "qwen30-exact-trace-block16-v1", "servecheck-imported-trace-v1"
 PRIVATE_DIGESTS = "real_requests_private_sha256", "row_vector_sha256"
@@ -20,6 +21,7 @@ CSV_HEADER = b"arrived_at,num_prefill_tokens,num_decode_tokens,session_id,block_
 
 
 def threshold_name(threshold: float) -> str:
+    """The name of a threshold's folder: `u0p25` for 0.25."""
     return "u" + format(threshold, ".12g").replace(".", "p")
 
 
@@ -32,11 +34,12 @@ def is_threshold_name(name: str) -> bool:
 
 
 def data_file(half: str, threshold: float) -> PurePosixPath:
-    """Relative to the bundle's root."""
+    """The path of a threshold's public or private file, relative to the bundle's root."""
     return PurePosixPath(half, threshold_name(threshold), FILE_NAMES[half])
 
 
 def ordered_thresholds(thresholds: Iterable[float]) -> list[float]:
+    """The different thresholds in rising order. Raises UsageError unless each is valid and has a folder of its own."""
     named: dict[str, float] = {}
     for threshold in dict.fromkeys(map(float, thresholds)):
         if not 0 <= threshold <= 1:
@@ -44,8 +47,8 @@ def ordered_thresholds(thresholds: Iterable[float]) -> list[float]:
         name = threshold_name(threshold)
         if named.setdefault(name, threshold) != threshold:
             raise UsageError(f"--sampling-u-max {named[name]} and {threshold} would share the folder {name}")
-    if not named:
-        raise UsageError("give at least one --sampling-u-max")
+    if not 0 < len(named) <= MAX_THRESHOLDS:
+        raise UsageError(f"give from 1 to {MAX_THRESHOLDS} values of --sampling-u-max, not {len(named)}")
     return sorted(named.values())
 
 
@@ -60,14 +63,14 @@ class Request(NamedTuple):
     output_length: int
     session_id: int
     identities: str
-    """Decimal, joined by `|`."""
+    """The block ids in decimal, joined by `|`."""
 
     def csv_line(self) -> bytes:
         head = f"{self.arrival:.12f},{self.input_length},{self.output_length},{self.session_id}"
         return f"{head},{self.identities}\n".encode()
 
     def vector_line(self) -> bytes:
-        """What `row_vector_sha256` is the digest of."""
+        """The request's line of the row vector, the text whose digest is the manifest's `row_vector_sha256`."""
         head = f"{self.source_index},{self.arrival!r},{self.input_length},{self.output_length},{self.session_id}"
         return f"[{head},[{self.identities.replace('|', ',')}]]\n".encode()
 

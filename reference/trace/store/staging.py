@@ -13,15 +13,8 @@ from typing import IO
 from servecheck.reference.errors import UsageError
 from servecheck.reference.files import naming_full_disk
 from servecheck.reference.outputs import Format, check_outputs
-from servecheck.reference.trace.store.records import (
-    DELAYS,
-    FILE_NAMES,
-    MANIFEST,
-    PRIVATE,
-    PRIVATE_MANIFEST,
-    PUBLIC,
-    is_threshold_name,
-)
+from servecheck.reference.trace.store import records
+from servecheck.reference.trace.store.records import DELAYS, FILE_NAMES, MANIFEST, PRIVATE, PUBLIC
 
 STAGE = ".servecheck-stage"
 _FOLDER_MODES = {PUBLIC: 0o777, PRIVATE: 0o700}
@@ -103,9 +96,9 @@ def _bundle_files(root: Path, with_private: bool) -> list[Path]:
     """The files in `root` whose names make them part of a bundle. A run replaces or removes all of them."""
     manifests, patterns = [root / MANIFEST], [f"{PUBLIC}/u*/{FILE_NAMES[PUBLIC]}", f"{PUBLIC}/u*/{DELAYS}"]
     if with_private:
-        manifests.append(root / PRIVATE_MANIFEST)
+        manifests.append(root / records.PRIVATE_MANIFEST)
         patterns.append(f"{PRIVATE}/u*/{FILE_NAMES[PRIVATE]}")
-    data = [path for pattern in patterns for path in root.glob(pattern) if is_threshold_name(path.parent.name)]
+    data = [path for pattern in patterns for path in root.glob(pattern) if records.is_threshold_name(path.parent.name)]
     return [path for path in manifests + data if path.is_file()]
 
 

@@ -29,9 +29,11 @@ class _CannotSearch(Exception):
 
 
 class LeakSearch:
-    """Finds any excerpt of 2 * WINDOW - 1 characters, and any whole prompt of SHORTEST or more.
+    """Collects the public text, and then looks for each prompt in it.
 
-    A shorter prompt, such as "continue", is in any text, so it counts only as a whole line or a whole quoted string.
+    Every WINDOW characters of the public text are indexed, and a prompt is cut into pieces of that length. So the
+    search finds any excerpt of 2 * WINDOW - 1 characters. It also finds any whole prompt of SHORTEST or more. A
+    shorter prompt, such as "continue", could occur by chance, so it counts only as a whole line or a quoted string.
     """
 
     def __init__(self) -> None:
@@ -45,7 +47,7 @@ class LeakSearch:
         if _PROMPT_FIELD.search(json.dumps(manifest)):
             self.found[path] = BrokenRule(RULE, path, "no prompt text", "a prompt field")
         for key, text in _strings("", manifest):
-            # A prompt that is just a word of a path, a name or a description is no leak.
+            # A short prompt may occur by chance in a path, a name or a description, so only excerpts count there.
             self._add(path, text, whole_prompts=key not in _DESCRIPTIVE_KEYS)
 
     def add_file(self, path: Path) -> None:
@@ -103,13 +105,14 @@ class LeakSearch:
 
     def search(self, prompt: str, place: str) -> None:
         windows = (prompt[start : start + WINDOW] for start in range(0, len(prompt) - WINDOW + 1, WINDOW))
-        # A ruler or a run of spaces is in any text.
+        # A run of dashes or spaces could occur in any text, so it does not count.
         paths = [self._windows[each] for each in self._windows.keys() & windows if len(set(each)) > 2]
         if SHORTEST <= len(prompt) < 2 * WINDOW:
             paths += [path for path, text in self._texts if prompt in text]
         elif len(prompt) < SHORTEST and prompt.strip() in self._phrases:
             paths.append(self._phrases[prompt.strip()])
         for path in paths:
+            # If the text is in the file's name, the finding must not quote that name.
             in_name = any(path.name[at : at + SHORTEST] in prompt for at in range(len(path.name) - SHORTEST + 1))
             if in_name or path not in self.found:
                 where = f"{path.parent}, a file's name" if in_name else path

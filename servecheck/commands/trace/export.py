@@ -3,7 +3,7 @@
 import sys
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -23,27 +23,26 @@ class ExportFormat(StrEnum):
 
 def export(
     folder: Folder,
-    output: Annotated[Path, option("FILE", "Where to write.", "--output", "-o")],
+    output: Annotated[Path, option("FILE", "The file to write.", "--output", "-o")],
     export_format: Annotated[
-        ExportFormat, typer.Option("--format", case_sensitive=False, help="The consumer.")
+        ExportFormat, typer.Option("--format", case_sensitive=False, help="The format to write.")
     ] = ExportFormat.FRONTIER,
     sampling_u_max: OneThreshold = None,
-    block_size: Annotated[int | None, option("TOKENS", "Of Mooncake's hash_ids.  [default: 512]")] = None,
+    block_size: Annotated[int | None, option("TOKENS", "Tokens per id, for --format mooncake.  [default: 512]")] = None,
     redact: Redact = True,
 ) -> None:
-    """Write a CSV that Frontier runs without losing requests, or Mooncake's format."""
+    """Write a bundle's requests as a CSV for the Frontier simulator, or in Mooncake's format."""
+    shared: dict[str, Any] = {"sampling_u_max": sampling_u_max, "redact": redact, "progress": progress}
     if export_format is ExportFormat.MOONCAKE:
         size = FORMATS["mooncake"].block_size if block_size is None else block_size
-        library.export_mooncake(
-            folder, output, sampling_u_max=sampling_u_max, redact=redact, block_size=size, progress=progress
-        )
+        library.export_mooncake(folder, output, block_size=size, **shared)
     elif block_size is not None:
-        raise UsageError("--block-size goes with --format mooncake; Frontier gets the bundle's own blocks")
+        raise UsageError("--block-size is only for --format mooncake; Frontier gets the bundle's block size")
     else:
-        needs = library.write_frontier(folder, output, sampling_u_max=sampling_u_max, redact=redact, progress=progress)
+        needs = library.write_frontier(folder, output, **shared)
         for warning in needs.warnings:
             warn(warning)
-        # Not on stdout, which may be the output.
+        # This goes to stderr, because the export itself may be written to stdout.
         print(
             f"Frontier needs max_tokens of {needs.max_tokens} or more, and at least {counted(needs.blocks, 'block')} of"
             f" {needs.block_size} tokens for the longest request; {needs.blocks_without_eviction} blocks hold every"

@@ -1,4 +1,4 @@
-"""What the subcommands' parsers share."""
+"""The arguments and options that several subcommands share."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,5 +21,5 @@ OneThreshold = Annotated[float | None, option("U", "Which threshold to read.  [d
 
 
 def bundle_files(folder: Path) -> Iterator[Path]:
-    """The files that no report may replace."""
+    """The files of the bundle in `folder`, so that the output check can protect them as inputs."""
     return (path for name in (MANIFEST.name, DELAYS, *FILE_NAMES.values()) for path in folder.rglob(name))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from servecheck.reference.trace.ingest.source import Eligibility, Row, Sessions
-from servecheck.reference.trace.store.checks import MEANINGS
+from servecheck.reference.trace.store.checks import CHECK_DESCRIPTIONS
 from servecheck.reference.trace.store.identity import block_identities
 from servecheck.reference.trace.store.numbering import SerialNumbers, time_origin
 from servecheck.reference.trace.store.records import CSV_HEADER, Request, threshold_name
@@ -16,7 +16,7 @@ from servecheck.vectors.store import Vector
 from servecheck.vectors.trace.tokenizer import tokens_of
 
 MARKED_LINE = 137
-"""Where a faulty row stands: a number that a message is unlikely to hold by chance."""
+"""The line of a trace's faulty row. An error message is unlikely to contain this number by chance."""
 
 DEFAULTS: dict[str, Any] = {
     "served-model-name": layouts.DEFAULT_SERVED_MODEL_NAME,
@@ -49,7 +49,7 @@ def _redacted_lines(requests: list[Request], origin: float) -> dict[Request, byt
     return lines
 
 
-class Draft:
+class TraceBuilder:
     def __init__(self, *thresholds: str, **options: object) -> None:
         self._thresholds = thresholds
         self._given = {name.replace("_", "-"): value for name, value in options.items()}
@@ -58,13 +58,13 @@ class Draft:
         self._source_ids: dict[int, int] = {}
 
     def hash_ids(self, prompt: str) -> list[int]:
-        """Right ones: equal exactly where the prefixes are. Half of them differ only beyond a double's precision."""
+        """Correct source ids for the prompt. Half are above 2**62, so a reader that uses doubles confuses them."""
         prefixes = block_identities(tokens_of(prompt), self._options["source-block-size"])
         numbers = [self._source_ids.setdefault(prefix, len(self._source_ids)) for prefix in prefixes]
         return [number // 2 + (number % 2 << 62) for number in numbers]
 
     def add(self, text: str, *, without: str = "", **fields: object) -> int:
-        """A row that is valid unless `fields` say otherwise. Returns its chat id."""
+        """Add a row with this prompt, and return its chat id. It is valid unless `fields` or `without` spoil it."""
         serial = len(self._lines)
         row: dict[str, Any] = {
             "chat_id": 500_000 - 7 * serial,
@@ -88,7 +88,7 @@ class Draft:
         self._lines += [""] * (MARKED_LINE - 1 - len(self._lines))
 
     def _input(self) -> dict[str, Any]:
-        # Rows take turns at spelling text raw and escaped, and at the order of their keys.
+        # Some rows have raw UTF-8 and others escapes, and the order of the keys varies.
         lines = (
             line if isinstance(line, str) else json.dumps(line, ensure_ascii=at % 3 == 2, sort_keys=at % 4 == 3)
             for at, line in enumerate(self._lines)
@@ -100,12 +100,12 @@ class Draft:
         }
 
     def refused(self, id_: str, rule: str, catches: str, field: str | None = None) -> Vector:
-        """`field` is what the message for the marked line should name, if it is about that line."""
+        """A vector that must be refused. With `field`, the error should name that field and the marked line."""
         place = {} if field is None else {"line": MARKED_LINE, "field": field}
         return Vector(id_, (rule,), catches, self._input(), {"status": "refused", **place})
 
     def bundle(self, id_: str, rules: Sequence[str], catches: str, **failures: int) -> Vector:
-        """`failures` are the counts of the contract checks that are above 0."""
+        """A vector with the bundle that the trace must give. `failures` gives the counts of the checks that fail."""
         rows = [Row("", 0, line) for line in self._lines if isinstance(line, dict)]
         sessions, eligibility = Sessions(), Eligibility(self._options["max-model-len"])
         chats = [sessions.add(row) for row in rows]
@@ -138,7 +138,7 @@ class Draft:
             )
         expect = {
             "status": "fail" if failures else "pass",
-            "failures": dict.fromkeys(MEANINGS, 0) | failures,
+            "failures": dict.fromkeys(CHECK_DESCRIPTIONS, 0) | failures,
             "requests": len(rows),
             "dropped_requests": eligibility.dropped,
             **{option.replace("-", "_"): self._options[option] for option in DEFAULTS},

@@ -1,18 +1,47 @@
-"""A report as a picture."""
+"""Shows the result of `trace report` as text and as a plot."""
 
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from servecheck.reference.text import printable
 from servecheck.reference.trace.analysis.capacity import Curve
 from servecheck.reference.trace.analysis.summary import TraceReport
 from servecheck.reports.plots import plot_file
+from servecheck.reports.tables import print_table
 
 _BINS = 40
 
 
+def print_summary(summary: dict[str, Any]) -> None:
+    def spread(name: str) -> str:
+        return ", ".join(f"{key} {round(value, 1):.12g}" for key, value in (summary[name] or {}).items()) or "none"
+
+    rate, hit_rate, span = summary["request_rate"], summary["prefix_hit_rate"], summary["arrival_span_seconds"]
+    dropped = (f"{count} {reason.replace('_', ' ')}" for reason, count in summary["dropped_requests"].items())
+    hits = "{hit_tokens} of {prompt_tokens} prompt tokens; blocks of {block_size}, no eviction".format_map(summary)
+    lines = {
+        "requests": "{requests} of {source_requests}, at threshold {sampling_u_max:g}".format_map(summary),
+        "dropped": printable(", ".join(dropped)),
+        "request rate": f"{rate:.4g}/s over {span:g} s" if rate else "none, since all requests arrive at once",
+        "input length": spread("input_length"),
+        "output length": spread("output_length"),
+        "sessions": str(summary["sessions"]),
+        "session length": spread("requests_per_session"),
+        "prefix hit rate": "none" if hit_rate is None else f"{hit_rate:.2%} ({hits})",
+    }
+    print("\n".join(f"{label:17}{value}" for label, value in lines.items()))
+    if cache := summary.get("finite_cache"):
+        rates = [(f"{row['capacity_tokens']:,}", f"{row['hit_rate'] or 0:.2%}") for row in cache["rows"]]
+        needs = [(share, f"{tokens:,}") for share, tokens in cache["needed_tokens"].items()]
+        for table in [("LRU cache, in tokens", "hit rate"), *rates], [("share of the hits", "tokens needed"), *needs]:
+            print()
+            print_table(table)
+
+
 def plot(report: TraceReport, path: Path) -> None:
-    import numpy as np
     from matplotlib.ticker import MaxNLocator
 
     summary = report.summary
@@ -44,7 +73,6 @@ def plot(report: TraceReport, path: Path) -> None:
 
 
 def _plot_curve(axes: Any, curve: Curve, summary: dict[str, Any]) -> None:
-    import numpy as np
     from matplotlib.ticker import EngFormatter
 
     percent = 100 / max(summary["prompt_tokens"], 1)
