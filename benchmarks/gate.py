@@ -17,7 +17,7 @@ import time
 from pathlib import Path
 from random import Random
 
-from servecheck.vectors.gate.draft import Draft
+from servecheck.vectors.gate.builder import BundleBuilder
 from servecheck.vectors.gate.unpack import BINARY, unpack_vector
 
 OURS = (sys.executable, "-P", "-m", "servecheck", "gate", "check")
@@ -27,12 +27,12 @@ BUNDLES = {"ordinary": (16, 1), "4,000 tokens a response": (4000, 1), "1 GiB mod
 
 def make_bundle(root, tokens, model_mib):
     """Returns a checker's arguments."""
-    draft, block, digest = Draft(max_tokens=tokens), Random(0).randbytes(1 << 20), hashlib.sha256()
+    builder, block, digest = BundleBuilder(max_tokens=tokens), Random(0).randbytes(1 << 20), hashlib.sha256()
     for _ in range(model_mib):
         digest.update(block)
-    draft.files["gate-config.json"]["model_sha256"] = digest.hexdigest()
-    arguments = unpack_vector({"edits": [], "arguments": [draft.bundle, BINARY]}, root, draft.texts())
-    with (root / draft.model_file).open("wb") as model:
+    builder.files["gate-config.json"]["model_sha256"] = digest.hexdigest()
+    arguments = unpack_vector({"edits": [], "arguments": [builder.bundle, BINARY]}, root, builder.texts())
+    with (root / builder.model_file).open("wb") as model:
         model.writelines([block] * model_mib)
     return arguments
 

@@ -5,6 +5,7 @@ import errno
 import json
 import os
 import re
+import stat
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -146,6 +147,17 @@ def scratch_file() -> Iterator[IO[bytes]]:
 
     with naming_full_disk(Path(tempfile.gettempdir())), tempfile.TemporaryFile() as file:
         yield file
+
+
+def is_private(source: Path, destination_folder: Path) -> bool:
+    """Whether a copy of `source` in this folder must be readable by its owner alone.
+
+    It must if other users are kept out by the file's mode, or by a parent folder that does not also enclose the copy.
+    """
+    if not (source.is_file() and source.stat().st_mode & stat.S_IROTH):
+        return True
+    folders = (each for each in source.resolve().parents if not destination_folder.resolve().is_relative_to(each))
+    return any(not folder.stat().st_mode & stat.S_IXOTH for folder in folders)
 
 
 def read_files(folder: Path) -> dict[str, bytes]:

@@ -1,12 +1,7 @@
-"""Holding a document against one of the spec's JSON Schemas.
-
-jsonschema-rs says whether a document is valid, in a microsecond or two. Where it is not, jsonschema says why: that one
-is slow, also to import, but it gives its errors one at a time and takes any value, as untrusted files need.
-"""
+"""Validates a JSON document against one of the spec's JSON Schemas, with jsonschema-rs."""
 
 import json
 import sys
-from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,11 +10,11 @@ from servecheck import spec
 from servecheck.reference.text import printable
 
 if TYPE_CHECKING:
-    from jsonschema import ValidationError
+    from jsonschema_rs import ValidationError
 
 
 class Schema:
-    """`spec/CONTRACT/schemas/NAME.schema.json`, with each `$ref` replaced by what it names in that folder."""
+    """The schema `spec/CONTRACT/schemas/NAME.schema.json`. In `contents`, each `$ref` is replaced by its target."""
 
     def __init__(self, contract: str, name: str) -> None:
         import jsonschema_rs
@@ -30,44 +25,37 @@ class Schema:
             return json.loads((folder / uri.rpartition("/")[2]).read_bytes())
 
         whole = jsonschema_rs.dereference(read(f"{name}.schema.json"), retriever=read)
-        self.contents = json.loads(json.dumps(whole), object_hook=_adjusted)
-        self._is_valid = jsonschema_rs.Draft202012Validator(self.contents).is_valid
+        self.contents = json.loads(json.dumps(whole), object_hook=_with_number_range)
+        # With a mask, an error's message does not quote the value, which could be private or huge.
+        self._validator = jsonschema_rs.Draft202012Validator(self.contents, mask="the value")
+        self._error_type = jsonschema_rs.ValidationError
 
-    def errors(self, document: Any) -> Iterable["ValidationError"]:
+    def errors(self, document: Any, *, first_only: bool = False) -> list["ValidationError"]:
+        """The document's errors. Finding all takes time for each one, so use `first_only` for a large document."""
         try:
-            if self._is_valid(document):
-                return ()
-        except ValueError:  # a lone surrogate, which no Rust string can hold
-            pass
-        from jsonschema import Draft202012Validator
-
-        return Draft202012Validator(self.contents).iter_errors(document)
+            if not first_only:
+                return list(self._validator.iter_errors(document))
+            self._validator.validate(document)
+        except self._error_type as error:
+            return [error]
+        except UnicodeEncodeError:  # JSON can spell half a surrogate pair, but a Rust string cannot hold one
+            encodable = json.dumps(document, ensure_ascii=False).encode(errors="replace")
+            return self.errors(json.loads(encodable), first_only=first_only)
+        return []
 
 
 load_schema = cache(Schema)
 
 
-def _adjusted(part: dict[str, Any]) -> dict[str, Any]:
-    if any(name in part.get("type", ()) for name in ("number", "integer")):
-        # Beyond a double, as 1e999 is, readers disagree on what a number is.
-        part = {"minimum": -sys.float_info.max, "maximum": sys.float_info.max} | part
-    # Errors come in the order of the keywords, and these two say the most.
-    return {keyword: part[keyword] for keyword in ("type", "required") if keyword in part} | part
+def _with_number_range(part: dict[str, Any]) -> dict[str, Any]:
+    """Limit every number to the range of a double, because JSON parsers disagree about larger ones."""
+    is_number = any(name in part.get("type", ()) for name in ("number", "integer"))
+    return {"minimum": -sys.float_info.max, "maximum": sys.float_info.max} | part if is_number else part
 
 
 def schema_fault(contract: str, name: str, document: Any) -> str | None:
-    """Where and how a document breaks a schema, if it does."""
-    errors = load_schema(contract, name).errors(document)
-    return _best_fault(errors) if errors else None
-
-
-def validator_fault(validator: Any, document: Any) -> str | None:
-    return _best_fault(validator.iter_errors(document))
-
-
-def _best_fault(errors: Iterable["ValidationError"]) -> str | None:
-    from jsonschema.exceptions import best_match
-
-    if fault := best_match(errors):
-        return f"at /{printable('/'.join(map(str, fault.absolute_path)), 200)}: {printable(fault.message, 300)}"
+    """Where and how the document first breaks the schema, or None if it is valid. The text quotes no value."""
+    for error in load_schema(contract, name).errors(document, first_only=True):
+        place, message = "/".join(map(str, error.instance_path)), error.message.replace('"', "'")
+        return f"at /{printable(place, 200)}: {printable(message, 300)}"
     return None

@@ -1,1 +1,1 @@
-"""The suite for gate checkers: `CMD DIR [BINARY]` on each bundle."""
+"""The suite for gate checkers. It runs `CMD DIR [BINARY]` on bundles whose right verdict is known."""

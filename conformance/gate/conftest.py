@@ -17,6 +17,6 @@ def gate_checker(servecheck_settings: Settings, tmp_path_factory: pytest.TempPat
 
 @pytest.fixture(scope="session")
 def gate_outcome(request: pytest.FixtureRequest, gate_checker: Checker) -> Iterator[Outcomes]:
-    """Gives the checker's run on a vector. Each vector is run once."""
+    """A function that returns the checker's exit code and output for a vector. Each vector is run only once."""
     with side_by_side(request.session, "gate", "vector", gate_checker.command, gate_checker.run) as outcome:
         yield outcome

@@ -26,7 +26,7 @@ def refused(done: Completed) -> bool:
 
 
 def printed(done: Completed) -> Any:
-    """The JSON value on stdout."""
+    """The JSON value that the checker printed on stdout, or MISSING if its output is not JSON."""
     try:
         return json.loads(done.stdout)
     except (ValueError, RecursionError):
@@ -51,7 +51,7 @@ def require_refusal(case: Case, done: Completed, bundle: str) -> None:
 
 
 def _require_fields(actual: Any, expected: dict[str, Any], pointer: str) -> None:
-    """A result may have more fields, in any order."""
+    """Require each expected field of the result. Extra fields and any order of keys are allowed."""
     for key, wanted in expected.items():
         got = member(actual, key)
         if isinstance(wanted, dict):
@@ -63,7 +63,7 @@ def _require_fields(actual: Any, expected: dict[str, Any], pointer: str) -> None
 
 def _agrees(key: str, got: Any, wanted: Any) -> bool:
     if key.endswith(("_seconds", "_pct", "_speedup")):
-        # The bound keeps an endless integer from overflowing a float.
+        # Without the bound, `isclose` would raise OverflowError for an integer with hundreds of digits.
         is_number = type(got) in (int, float) and abs(got) < 1e300
         return is_number and math.isclose(got, wanted, rel_tol=TOLERANCE, abs_tol=TOLERANCE)
     return same(wanted, got.lower() if key.endswith("_sha256") and isinstance(got, str) else got)

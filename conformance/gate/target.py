@@ -15,6 +15,6 @@ class Checker:
     scratch: Path
 
     def run(self, vector: Vector) -> Completed:
-        """Run it on a fresh copy of the vector's bundle, in a folder whose name does not give the verdict away."""
+        """Run the checker on a fresh copy of the vector's bundle, in a folder whose name hides the right verdict."""
         with tempfile.TemporaryDirectory(dir=self.scratch, ignore_cleanup_errors=True) as root:
             return self.command.run(*unpack_vector(vector.input, Path(root)))

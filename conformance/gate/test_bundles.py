@@ -1,4 +1,4 @@
-"""The verdict on each vector, and the result of each pass."""
+"""Checks the verdict that a checker gives each vector and, where it passes, the figures that it prints."""
 
 from servecheck.conformance.cases import Case, each_vector, rule
 from servecheck.conformance.gate.generated import valid_bundle
@@ -13,7 +13,7 @@ GENERATED_PER_EFFORT = 5
 
 
 def _about(vector: Vector) -> str:
-    return f"bundle {vector.id}, which catches {vector.catches}"
+    return f"bundle {vector.id}; the mistake that it tests a checker for: {vector.catches}"
 
 
 @each_vector(load("gate", "valid"))
@@ -32,7 +32,7 @@ def test_warns(vector: Vector, gate_outcome: Outcomes, servecheck_case: Case) ->
 
 @rule("gate.accept.valid", "gate.checker.result")
 def test_generated(gate_checker: Checker, servecheck_case: Case, servecheck_settings: Settings) -> None:
-    """Bundles with sizes and times that no vector has."""
+    """Valid bundles with random sizes and times pass, with the right figures."""
     random = servecheck_case.random()
     for index in range(GENERATED_PER_EFFORT * servecheck_settings.effort):
         vector, about = valid_bundle(random, index)

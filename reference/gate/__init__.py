@@ -1,7 +1,5 @@
-"""The gate checker: `check_bundle` audits a bundle, and `compare.compare_audits` sets two side by side."""
+"""The reference checker for gate bundles, the folders of evidence that a serving benchmark leaves behind."""
 
-from servecheck.reference.gate.audit import Audit, check_bundle
-from servecheck.reference.gate.faults import Fault
-from servecheck.reference.gate.profile import DEFAULT_PROFILE
+from servecheck.reference.gate.checker import CheckedBundle, check_bundle
 
-__all__ = ["DEFAULT_PROFILE", "Audit", "Fault", "check_bundle"]
+__all__ = ["CheckedBundle", "check_bundle"]

@@ -1,16 +1,18 @@
-"""The result's figures, from the raw measurements alone."""
+"""Computes the means and the spread of a bundle's latencies from its raw measurements."""
 
 import math
 import operator
 from collections.abc import Sequence
 from functools import reduce
 
+PHASES = ("cold", "prefix_extension")
+SPEEDUP = "cold_to_prefix_visible_speedup"
 LATENCIES = {"first_visible_event_seconds": "first_visible_cv_pct", "completion_seconds": "completion_cv_pct"}
-"""Each measured time that has figures, and the name of its coefficient of variation."""
+"""The two measured times, each with the result's key for its coefficient of variation."""
 
 
 def mean(values: Sequence[float]) -> float:
-    # Plainly from left to right: `sum` rounds differently from one Python to the next.
+    # Add from left to right, because the rounding of the built-in `sum` differs between Python versions.
     total: float = reduce(operator.add, values)
     return total / len(values)
 
@@ -26,10 +28,10 @@ def latency_figures(samples: Sequence[dict[str, float]]) -> dict[str, float]:
     figures = {}
     for key, cv_name in LATENCIES.items():
         times = [sample[key] for sample in samples]
-        figures[f"mean_{key}"], figures[cv_name] = plain(mean(times)), plain(cv_pct(times))
+        figures[f"mean_{key}"], figures[cv_name] = int_if_whole(mean(times)), int_if_whole(cv_pct(times))
     return figures
 
 
-def plain(number: float) -> float:
-    """A number that prints as 97, not 97.0."""
+def int_if_whole(number: float) -> float:
+    """Turn a whole float into an int, so that JSON shows 97 and not 97.0."""
     return int(number) if number == int(number) else number

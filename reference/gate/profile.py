@@ -1,9 +1,9 @@
-"""The profile: all that is particular to one engine."""
+"""Loads an engine's profile, which holds its name, its expected configuration and the texts that it logs."""
 
 from pathlib import Path
 
 from servecheck.reference.gate.bundle import PROFILE, Bundle
-from servecheck.reference.gate.faults import Field
+from servecheck.reference.gate.findings import Field
 from servecheck.reference.profiles import read_profile
 
 DEFAULT_PROFILE = "gem"
@@ -14,9 +14,9 @@ def load_profile(name_or_file: str | Path) -> Field:
 
 
 def own_profile(bundle: Bundle) -> Field:
-    """Every check leans on the profile, so one fault makes all of it unsound."""
+    """The bundle's profile.json, or a falsy Field if it has any finding, since every other check depends on it."""
     profile = bundle.document(PROFILE, "profile")
-    return Field.unreadable(PROFILE) if any(fault.file == PROFILE for fault in bundle.faults.found) else profile
+    return Field.unreadable(PROFILE) if any(finding.file == PROFILE for finding in bundle.findings.found) else profile
 
 
 def sample_numbers(profile: Field) -> range:
@@ -24,7 +24,7 @@ def sample_numbers(profile: Field) -> range:
 
 
 def kv_bytes(profile: Field, context: int) -> float:
-    """The size of the keys and the values of every layer."""
+    """The size in bytes of the KV cache of all layers, for a context of this many tokens."""
     total: float = 0
     for term in profile["kv_terms"].value:
         rows = min(context, term.get("window", context))

@@ -1,4 +1,4 @@
-"""JSON values as evidence: strictly parsed, compared by value, and shown in short."""
+"""Parses JSON strictly, compares JSON values, and shortens them for messages."""
 
 import json
 from collections import Counter
@@ -37,7 +37,7 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_constant=_constant)
 
 
 def parse(text: str) -> Any:
-    """Exactly one JSON value. Two readers must not be able to see different values in it."""
+    """Parse exactly one JSON value. Repeated keys, NaN and Infinity are refused, as parsers disagree about them."""
     try:
         value = _DECODER.decode(text)
     except json.JSONDecodeError as error:
@@ -82,7 +82,7 @@ def same(one: Any, other: Any) -> bool:
 
 
 def difference(one: Any, other: Any) -> list[str | int] | None:
-    """The keys that lead to the first place where two values differ."""
+    """The path of keys to the first place where two values differ, or None if they are equal."""
     keys: Any
     if isinstance(one, dict) and isinstance(other, dict):
         keys = one | other
@@ -97,6 +97,7 @@ def difference(one: Any, other: Any) -> list[str | int] | None:
 
 
 def shown(value: Any) -> str:
+    """The value as JSON for a message, shortened if it is long."""
     if value is MISSING:
         return "nothing"
     text = json.dumps(value, ensure_ascii=False)

@@ -1,3 +1,3 @@
 """Benchmark gate bundles."""
 
-VERSION = 2
+VERSION = 3

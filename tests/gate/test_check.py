@@ -8,9 +8,9 @@ import pytest
 
 from servecheck.reference.gate import check_bundle
 from servecheck.reference.gate.checks import digests
-from servecheck.reference.gate.faults import MAX_FAULTS_PER_FILE
-from servecheck.vectors.gate.draft import PROGRAM, PROMPT, RECEIPT, sha256
-from servecheck.vectors.gate.edits import copy, drop, insert, put, remove, replace, retext, special, write
+from servecheck.reference.gate.findings import MAX_FINDINGS_PER_FILE
+from servecheck.vectors.gate.builder import PROGRAM, PROMPT, RECEIPT, sha256
+from servecheck.vectors.gate.edits import copy, drop, insert, put, remove, replace, rewrite, special, write
 from tests.gate.support import FINCH, make_bundle, rules_of
 
 PROGRESS = "gem: prompt prefill {}/{} tokens (50.00%)"
@@ -38,7 +38,7 @@ def test_every_fault_is_listed_with_its_place(tmp_path):
         replace("prefix-stream-3.sse", "\n", "\r"),
         drop("server-3.log"),
     )
-    assert [(*fault[:4], fault.actual) for fault in check_bundle(bundle).faults] == [
+    assert [(f.rule, f.file, f.line, f.pointer, f.actual) for f in check_bundle(bundle).faults] == [
         ("gate.measurement.http-ok", "measurement-1.json", None, "/http_code", "500"),
         ("gate.measurement.token-limit", "measurement-1.json", None, "/usage/completion_tokens", "9"),
         ("gate.host.fields", "host-monitor-2.ndjson", 2, "/load_per_logical_cpu", "nothing"),
@@ -72,8 +72,8 @@ def test_every_fault_is_listed_with_its_place(tmp_path):
         ("gate.stream.finish", copy("stream-1.sse/5", 5)),
         ("gate.stream.chunks", insert("stream-1.sse/1", "data:")),
         ("gate.stream.chunks", put("stream-1.sse/1/choices/0/delta/content", 5)),
-        ("gate.stream.done", retext("stream-1.sse", lambda text: text + "data: {}")),
-        (None, retext("server-1.log", lambda text: text * 2)),
+        ("gate.stream.done", rewrite("stream-1.sse", lambda text: text + "data: {}")),
+        (None, rewrite("server-1.log", lambda text: text * 2)),
         (None, insert("server-1.log/3", PROGRESS.format(6010, 6019))),
         ("gate.log.order", insert("server-1.log/2", PROGRESS.format(6010, 6019))),
         ("gate.log.order", insert("server-1.log/2", PROGRESS.format(3000, 6000))),
@@ -85,21 +85,21 @@ def test_every_fault_is_listed_with_its_place(tmp_path):
     ],
 )
 def test_one_edit(tmp_path, rule, edit):
-    audit = check_bundle(make_bundle(tmp_path, edit), tmp_path / "inputs" / "server")
-    assert rules_of(audit) == ({rule} if rule else set())
+    checked = check_bundle(make_bundle(tmp_path, edit), tmp_path / "inputs" / "server")
+    assert rules_of(checked) == ({rule} if rule else set())
 
 
 @pytest.mark.parametrize(
     "edit",
     [
-        retext("stream-1.sse", lambda text: "data: x\n\n" * 5000 + text),
-        retext("host-monitor-1.ndjson", lambda text: "{}\n" * 5000),
+        rewrite("stream-1.sse", lambda text: "data: x\n\n" * 5000 + text),
+        rewrite("host-monitor-1.ndjson", lambda text: "{}\n" * 5000),
         put("prefix-request-1.json/messages", [0] * 5000),
     ],
 )
 def test_findings_in_one_file_are_capped(tmp_path, edit):
     faults = [fault for fault in check_bundle(make_bundle(tmp_path, edit)).faults if not fault.is_warning]
-    assert len(faults) == MAX_FAULTS_PER_FILE
+    assert len(faults) == MAX_FINDINGS_PER_FILE
     assert "no more than 100" in faults[-1].actual
 
 
@@ -110,9 +110,9 @@ def test_a_link_to_the_outside_is_followed_but_never_quoted(tmp_path):
     assert check_bundle(bundle).passed
     for text in (outside.read_text().replace("{", '{"SECRET":"SECRET",', 1), '{"SECRET":1,"SECRET":1}'):
         outside.write_text(text)
-        audit = check_bundle(bundle)
-        assert not audit.passed
-        assert "SECRET" not in repr(audit)
+        checked = check_bundle(bundle)
+        assert not checked.passed
+        assert "SECRET" not in repr(checked)
 
 
 def test_a_large_model_is_hashed_with_progress(tmp_path, monkeypatch):
@@ -120,8 +120,8 @@ def test_a_large_model_is_hashed_with_progress(tmp_path, monkeypatch):
     monkeypatch.setattr(digests, "PROGRESS_FROM_BYTES", size)
     digest = put("gate-config.json/model_sha256", hashlib.sha256(bytes(size)).hexdigest())
     bundle = make_bundle(tmp_path, digest, special("../inputs/model.gguf", zeros=size))
-    audit = check_bundle(bundle, progress=lambda _, total: contextlib.nullcontext(lambda n: steps.append(n / total)))
-    assert audit.result["model_digest_verified"]
+    checked = check_bundle(bundle, progress=lambda _, total: contextlib.nullcontext(lambda n: steps.append(n / total)))
+    assert checked.result["model_digest_verified"]
     assert (len(steps), sum(steps)) == (4, pytest.approx(1))
 
 

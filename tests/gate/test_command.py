@@ -123,3 +123,11 @@ def test_junit_names_are_unique_and_each_fault_is_in_the_text(tmp_path):
     cases = list(ElementTree.parse(tmp_path / "f.xml").iter("testcase"))
     assert len({case.get("name") for case in cases}) == len(cases) == 3
     assert all('server-1.log: expected a line with "gem:' in case.find("failure").text for case in cases)
+
+
+def test_the_page_shows_the_figures_and_is_as_private_as_the_bundle(tmp_path):
+    bundle, page = make_bundle(tmp_path, NO_MODEL), tmp_path / "page.html"
+    (bundle / "prefix-request-1.json").chmod(0o600)
+    assert servecheck("gate", "check", bundle, "--html", page).returncode == 0
+    assert all(words in page.read_text() for words in ("45.33 times as fast", "unverified-input", "no evidence for it"))
+    assert page.stat().st_mode & 0o777 == 0o600

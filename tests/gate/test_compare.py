@@ -1,8 +1,7 @@
 import pytest
 
-from servecheck.reference.errors import UsageError
-from servecheck.reference.gate import Audit, check_bundle
-from servecheck.reference.gate.compare import compare_audits
+from servecheck.reference.gate import CheckedBundle, check_bundle
+from servecheck.reference.gate.compare import compare_bundles
 from servecheck.vectors.gate.edits import drop, put
 from tests.gate.support import make_bundle
 
@@ -11,7 +10,7 @@ STEADY = (0.5, 0.5, 0.5)
 
 def compared(tmp_path, old, new):
     shapes = ({"cold_seconds": cold, "prefix_seconds": prefix} for cold, prefix in (old, new))
-    return compare_audits(*(check_bundle(make_bundle(tmp_path / str(n), **shape)) for n, shape in enumerate(shapes)))
+    return compare_bundles(*(check_bundle(make_bundle(tmp_path / str(n), **shape)) for n, shape in enumerate(shapes)))
 
 
 def test_noise_is_welchs_interval(tmp_path):
@@ -35,14 +34,14 @@ def test_faster_cold_requests_are_no_regression(tmp_path):
 
 
 def test_a_refused_bundle_cannot_be_compared():
-    with pytest.raises(UsageError):
-        compare_audits(Audit(()), Audit(()))
+    refused = CheckedBundle("run", False, ())
+    assert compare_bundles(refused, refused) is None
 
 
 def test_a_shorter_response_is_not_a_faster_one(tmp_path):
     edits = put("measurement-?.json/usage/completion_tokens", 2), put("measurement-?.json/visible_event_count", 2)
     edits += put("measurement-?.json/finish_reason", "stop"), drop("stream-?.sse/1"), drop("stream-?.sse/1")
     old = check_bundle(make_bundle(tmp_path / "old", cold_seconds=(10, 10.1, 10.2)))
-    comparison = compare_audits(old, check_bundle(make_bundle(tmp_path / "new", *edits, cold_seconds=(5, 5.1, 5.2))))
+    comparison = compare_bundles(old, check_bundle(make_bundle(tmp_path / "new", *edits, cold_seconds=(5, 5.1, 5.2))))
     assert [change.verdict for change in comparison.changes[:2]] == ["better", "not comparable"]
     assert comparison.workload_differences == ("cold.completion_tokens",)

@@ -8,11 +8,11 @@ from referencing import Registry, Resource
 
 from servecheck.reference.gate import check_bundle
 from servecheck.reference.gate.bundle import Bundle
-from servecheck.reference.gate.faults import MAX_FAULTS_PER_FILE, Faults
+from servecheck.reference.gate.findings import MAX_FINDINGS_PER_FILE, FindingList
 from servecheck.reference.gate.values import child_pointer
 from servecheck.reference.profiles import builtin_profiles
-from servecheck.vectors.gate.draft import compact
-from servecheck.vectors.gate.open_draft import draft_of
+from servecheck.vectors.gate.builder import compact
+from servecheck.vectors.gate.schema5_builder import new_builder
 from tests.gate.support import FINCH, VECTORS, make_bundle
 from tests.support import ROOT
 
@@ -51,7 +51,7 @@ def edited(value, odd_values):
 
 
 def sample(version, file, index):
-    content = draft_of(schema=version).files[file]
+    content = new_builder(schema=version).files[file]
     return json.loads(compact(content if index is None else content[index]))
 
 
@@ -65,7 +65,7 @@ def pointers(errors):
 
 
 def faults_in(text, name):
-    faults = Faults()
+    faults = FindingList()
     Bundle(FINCH.parent, faults).parsed(text, "file", name)
     return faults.found
 
@@ -93,7 +93,7 @@ def test_same_places_as_jsonschema(name, version, file, index):
         ("stream-chunk", '{"choices": [{"finish_reason": 1e999}]}', '/choices/0/finish_reason: expected one of "stop"'),
         ("stream-chunk", '{"id": "\\ud800", "model": 1}', "/model: expected a string, got 1"),
         ("stream-chunk", '{"id": ' + "[" * 255 + "]" * 255 + "}", "/id: expected a string, got a list of 1 item"),
-        ("summary", '{"mean_completion_seconds": 1e999}', "/mean_completion_seconds: expected at most 1.79"),
+        ("summary", '{"mean_completion_seconds": 1e999}', "/mean_completion_seconds: expected a number"),
         ("prefix-request", '{"max_tokens": 1' + "0" * 400 + "}", "/max_tokens: expected at most 1.79"),
     ],
     ids=lambda value: value[:30],
@@ -106,20 +106,21 @@ def test_half_a_surrogate_pair_is_content_like_any_other():
     assert faults_in('{"choices": [{"delta": {"content": "\\ud83d"}}]}', "stream-chunk") == []
 
 
-def test_a_million_errors_end_at_the_cap():
-    assert len(faults_in(json.dumps({"choices": [1] * 1_000_000}), "stream-chunk")) == MAX_FAULTS_PER_FILE
+@pytest.mark.parametrize(("errors", "listed"), [(5000, MAX_FINDINGS_PER_FILE), (1_000_000, 1)])
+def test_a_flood_of_errors_is_cut_short(errors, listed):
+    assert len(faults_in(json.dumps({"choices": [1] * errors}), "stream-chunk")) == listed
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "version", "file", "index"), [each for each in SAMPLES if each[1] >= 4])
 def test_any_value_in_any_field_gets_a_verdict(tmp_path, name, version, file, index):
-    bundle, draft, theirs = make_bundle(tmp_path, schema=version), draft_of(schema=version), validator(name)
+    bundle, builder, theirs = make_bundle(tmp_path, schema=version), new_builder(schema=version), validator(name)
     for value in edited(sample(version, file, index), (*ODD_VALUES, 10**400, "\0\ud800")):
         if index is not None:
-            draft.files[file][index] = f"data: {json.dumps(value)}" if file.endswith(".sse") else json.dumps(value)
-        (bundle / file).write_text(json.dumps(value) if index is None else draft.text(file))
-        audit = check_bundle(bundle)
-        assert theirs.is_valid(value) if audit.passed else audit.faults
+            builder.files[file][index] = f"data: {json.dumps(value)}" if file.endswith(".sse") else json.dumps(value)
+        (bundle / file).write_text(json.dumps(value) if index is None else builder.text(file))
+        checked = check_bundle(bundle)
+        assert theirs.is_valid(value) if checked.passed else checked.faults
 
 
 def test_results_and_profiles_follow_their_schemas():

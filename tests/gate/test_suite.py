@@ -62,9 +62,9 @@ def test_a_wrapper_whose_checker_is_missing_refuses_nothing():
 
 
 ON_LOG_FAULTS = """
-def print_findings(audit, directory, honest=print_findings):
-    honest(audit, directory)
-    if any(fault.rule.startswith("gate.log.") for fault in audit.faults):
+def print_findings(checked, honest=print_findings):
+    honest(checked)
+    if any(fault.rule.startswith("gate.log.") for fault in checked.faults):
         {}
 """
 

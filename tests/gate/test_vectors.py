@@ -9,13 +9,13 @@ from pathlib import Path
 import pytest
 
 from servecheck.reference import gate
-from servecheck.reference.gate.faults import Fault, Faults
+from servecheck.reference.gate.findings import Field, FindingList
 from servecheck.spec.rules import Level, rules_of
 from tests.gate import support
-from tests.gate.support import VECTORS, audit_of
+from tests.gate.support import VECTORS, check_vector
 
 SOURCES = sorted(Path(gate.__file__).parent.rglob("*.py"))
-# Their one edit shows in two places.
+# The single edit of each of these vectors breaks two rules.
 TWO_RULES = ("finish-unknown", "finish-null", "extra-sample", "sample-faster", "secret-as-inputs", "secret-behind-link")
 
 
@@ -25,23 +25,23 @@ def each(group):
 
 @each("valid")
 def test_valid_vector_has_no_finding(vector):
-    audit = audit_of(vector, strict=True)
-    assert (audit.faults, audit.result) == ((), vector.expect["result"])
+    checked = check_vector(vector, strict=True)
+    assert (checked.faults, checked.result) == ((), vector.expect["result"])
 
 
 @each("doubtful")
 def test_doubtful_vector_fails_only_when_strict(vector):
-    assert audit_of(vector).result == vector.expect["result"]
-    audit = audit_of(vector, strict=True)
-    assert (audit.passed, support.rules_of(audit)) == (False, {vector.rules[1]})
+    assert check_vector(vector).result == vector.expect["result"]
+    checked = check_vector(vector, strict=True)
+    assert (checked.passed, support.rules_of(checked)) == (False, {vector.rules[1]})
 
 
 @each("invalid")
 def test_invalid_vector_breaks_its_rule_and_no_other(vector):
-    audit = audit_of(vector)
-    assert not audit.passed
-    assert vector.rules[0] in support.rules_of(audit)
-    assert len(support.rules_of(audit)) == 1 or vector.id.endswith(TWO_RULES)
+    checked = check_vector(vector)
+    assert not checked.passed
+    assert vector.rules[0] in support.rules_of(checked)
+    assert len(support.rules_of(checked)) == 1 or vector.id.endswith(TWO_RULES)
 
 
 def test_ids_are_unique_across_groups():
@@ -52,39 +52,39 @@ def test_ids_are_unique_across_groups():
 def test_warnings_are_the_bundles_should_rules():
     for rule in rules_of("gate").values():
         if rule.side == "bundle":
-            assert Fault(rule.id, "", None, "", "", "").is_warning == (rule.level is Level.SHOULD)
+            assert Field("").finding(rule.id, "", "").is_warning == (rule.level is Level.SHOULD)
 
 
 def checks():
     """The file and line of each call in the reference that can report a fault."""
     for path in SOURCES:
         for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Call) and re.search(r"faults\.(?!full)\w+$", ast.unparse(node.func)):
+            if isinstance(node, ast.Call) and re.search(r"findings\.(?!full)\w+$", ast.unparse(node.func)):
                 yield path.name, node.lineno
 
 
 def calling_check():
     frame = sys._getframe(2)
-    while frame.f_code.co_filename.endswith("faults.py"):
+    while frame.f_code.co_filename.endswith("findings.py"):
         frame = frame.f_back
     return Path(frame.f_code.co_filename).name, frame.f_lineno
 
 
 @cache
 def lone_checks():
-    """The checks that are alone in seeing some vector's fault: without one, that vector would get through."""
-    add, fired, lone = Faults.add, set(), set()
+    """The checks that are the only one to catch some vector, which would pass without that check."""
+    add, fired, lone = FindingList.add, set(), set()
 
     def watch(self, rule, *rest):
         fired.add((calling_check(), rule.startswith("gate.doubt.")))
         add(self, rule, *rest)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Faults, "add", watch)
+        patch.setattr(FindingList, "add", watch)
         for group, warning in (("invalid", False), ("doubtful", True)):
             for vector in VECTORS[group]:
                 fired.clear()
-                audit_of(vector)
+                check_vector(vector)
                 deciding = {check for check, is_warning in fired if is_warning == warning}
                 lone |= deciding if len(deciding) == 1 else set()
     return lone

@@ -88,7 +88,7 @@ def test_a_warm_server_voids_the_figures_and_another_seed_mends_that(replay, wit
 
 
 def test_a_client_that_falls_behind_blames_no_server(replay, without_text, monkeypatch):
-    monkeypatch.setattr("servecheck.commands.trace.replay_report.MAX_LAG_SECONDS", 1e-9)
+    monkeypatch.setattr("servecheck.reports.sections.replay.MAX_LAG_SECONDS", 1e-9)
     done = replay(without_text, StandIn(), "--speed", 1e6)
     assert (done.code, done.report["figures"]["void"]) == (0, ["behind"])
     assert "no fault of the server" in done.err

@@ -189,7 +189,7 @@ def test_private_rows_are_counted(bundle, rows, cause):
         (lambda m: m["block_contract"].update(unique_runtime_identities=99), "manifest.facts .*the 99 different"),
         (lambda m: m["source"].update(requests=9), "manifest.facts .*dropped_requests: expected 6 in all"),
         (lambda m: m["thresholds"][0].update(request_rate=1), "manifest.facts .*request_rate 2 / 18.5, got 1"),
-        (lambda m: m["thresholds"][0].update(sampling_u_max=float("nan")), "threshold nan"),
+        (lambda m: m["thresholds"][0].update(sampling_u_max=float("nan")), "sampling_u_max: is not of type"),
         (lambda m: m["thresholds"].append(m["thresholds"][0]), "share a folder"),
         (lambda m: m.update(example=PROMPTS[1][10:73]), "no-public-text .*manifest.json: .*text of the prompt"),
     ],

@@ -1,1 +1,1 @@
-"""Gate bundles, each a base and the edits that make one fault or one harmless change."""
+"""The gate vectors. Each is a valid base bundle, plus edits that add one fault or one harmless change."""

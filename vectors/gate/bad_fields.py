@@ -1,4 +1,4 @@
-"""Fields that are missing or of another type, for the checker that judges a field only if it can."""
+"""Bundles with a missing or wrongly typed field. They catch a checker that skips the values it cannot read."""
 
 from collections.abc import Iterator
 
@@ -7,7 +7,7 @@ from servecheck.vectors.gate.packing import invalid
 from servecheck.vectors.store import Vector
 
 POLICY, USAGE = "gate-config.json/host_policy", "measurement-1.json/usage"
-# A label, the rule, the object, and its fields. The other modules leave out a few more.
+# Each row has a prefix for the vector's id, the rule, a JSON object, and the fields to remove from it, one per vector.
 _REQUIRED = (
     ("gate", "config.fields", "gate-config.json", "schema_version engine model model_sha256 prompt_tokens"),
     ("policy", "config.host-policy", POLICY, "max_load_per_logical_cpu monitor_interval_seconds sleep_assertion"),
@@ -36,7 +36,7 @@ def vectors() -> Iterator[Vector]:
             name = f"{label}-lacks-{key.replace('_', '-')}"
             yield invalid(name, rule, f"checking {key} only if it is there", drop(f"{place}/{key}"))
     unversioned = drop("host-preflight-1.json/schema_version")
-    yield invalid("schema-2-preflight-lacks-schema-version", "host.fields", "a default for it", unversioned, schema=2)
+    yield invalid("schema-2-preflight-lacks-schema-version", "host.fields", "assuming a default", unversioned, schema=2)
     for name, rule, edit in (
         ("model-path-number", "config.fields", put("*-config.json/model", 7)),
         ("prompt-path-number", "config.fields", put("gate-config.json/prompt_file", 7)),

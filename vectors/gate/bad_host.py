@@ -1,4 +1,4 @@
-"""Faults in the host receipts."""
+"""Bundles with a fault in their host receipts, the readings of the machine's load, power and heat."""
 
 from collections.abc import Iterator
 from itertools import cycle
@@ -48,13 +48,13 @@ _IN_OLDER_SCHEMAS = {
 def _fault(prefix: str, place: str, fault: tuple[str, str, str, object], schema: int = 4) -> Vector:
     name, rule, key, value = fault
     edit = drop(f"{place}/{key}") if value is DROP else put(f"{place}/{key}", value)
-    # A missing field is a fault of the fields, whatever its value would have shown.
+    # A missing field always breaks gate.host.fields, and not the rule that applies to its value.
     rule = "fields" if value is DROP else rule
     return invalid(f"{prefix}-{name}", f"host.{rule}", f"not checking {place}/{key}", edit, schema=schema)
 
 
 def vectors() -> Iterator[Vector]:
-    # Faults take turns at the samples and rows, for the checker that looks at only some.
+    # Spread the faults over all samples and rows, to catch a checker that reads only some of them.
     receipts = cycle(f"host-preflight-{number}.json" for number in (1, 2, 3))
     rows = cycle(f"host-monitor-{number}.ndjson/{row}" for number, row in ((1, 1), (2, 0), (3, 2), (2, 1)))
     preflight = {fault[0]: fault for fault in _COMMON + _PREFLIGHT}
@@ -70,7 +70,7 @@ def vectors() -> Iterator[Vector]:
         failure = write(marker.format(schema), "load 0.9 twice\n")
         catches = "looking for markers only beside a monitor"
         yield invalid(f"schema-{schema}-failure-marker", "host.no-failure-marker", catches, failure, schema=schema)
-    yield invalid("failure-marker-empty", "host.no-failure-marker", "wanting text in it", write(marker.format(1), ""))
-    yield invalid("monitor-no-rows", "host.fields", "no row, so no bad row", write("host-monitor-2.ndjson", "\n\n"))
+    yield invalid("failure-marker-empty", "host.no-failure-marker", "ignoring it if empty", write(marker.format(1), ""))
+    yield invalid("monitor-no-rows", "host.fields", "passing zero rows", write("host-monitor-2.ndjson", "\n\n"))
     failed = put("host-preflight-3.json/status", "fail")
-    yield invalid("failed-at-threshold", "host.preflight-passed", "a strict threshold", failed, threshold=6000)
+    yield invalid("failed-at-threshold", "host.preflight-passed", "an exclusive limit", failed, threshold=6000)

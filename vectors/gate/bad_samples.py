@@ -1,30 +1,17 @@
-"""Faults in the measurements, the streams, the requests and the logs."""
+"""Bundles with a fault in the measurements, the streams, the requests and the logs."""
 
 from collections.abc import Iterator
 from itertools import cycle
 from typing import Any
 
-from servecheck.vectors.gate.draft import DONE
-from servecheck.vectors.gate.edits import (
-    END,
-    FINISH,
-    USAGE,
-    change,
-    copy,
-    detach,
-    drop,
-    insert,
-    move,
-    put,
-    replace,
-    retext,
-)
+from servecheck.vectors.gate.builder import DONE, END, FINISH, USAGE
+from servecheck.vectors.gate.edits import change, copy, detach, drop, insert, move, put, replace, rewrite
 from servecheck.vectors.gate.packing import invalid
 from servecheck.vectors.store import Vector
 
 
 def vectors() -> Iterator[Vector]:
-    # Each fault comes cold and with a prefix, and takes its turn at the samples, for the checker that skips some.
+    # Put each fault into a cold response and an extension, across samples, to catch a checker that skips some.
     for label, kind, numbers in (("cold", "", (1, 2, 3)), ("prefix", "prefix-", (3, 1, 2))):
         for section, faults in (("", _measurement_faults), ("stream-", _stream_faults)):
             by_sample = [faults(f"{kind}measurement-{n}.json", f"{kind}stream-{n}.sse") for n in numbers]
@@ -55,11 +42,11 @@ def _measurement_faults(file: str, _stream: str) -> Iterator[tuple[Any, ...]]:
         ("prompt-wrong", "prompt-tokens", "usage/prompt_tokens", 6001),
     ):
         yield name, f"measurement.{rule}", f"not checking {file}/{key}", put(f"{file}/{key}", value)
-    yield "header-time-missing", "measurement.fields", "null below every number", drop(f"{file}/header_ttfb_seconds")
+    yield ("header-time-missing", "measurement.fields", "reading it as 0 seconds", drop(f"{file}/header_ttfb_seconds"))
     same_moment = (put(f"{file}/{key}", 0.25) for key in ("header_ttfb_seconds", "first_visible_event_seconds"))
-    yield "visible-with-headers", "measurement.time-order", "a comparison that is not strict", *same_moment
+    yield "visible-with-headers", "measurement.time-order", "allowing equal times", *same_moment
     cached = put(f"{file}/usage/prompt_tokens_details", {"cached_tokens": 0 if "prefix" in file else 6000})
-    yield "cached-tokens-wrong", "measurement.cached-tokens", "a cache that contradicts the claim", cached
+    yield "cached-tokens-wrong", "measurement.cached-tokens", "ignoring cached_tokens in the usage", cached
 
 
 def _stream_faults(measurement: str, file: str) -> Iterator[tuple[Any, ...]]:
@@ -70,16 +57,16 @@ def _stream_faults(measurement: str, file: str) -> Iterator[tuple[Any, ...]]:
     for name, rule, catches, *edits in (
         ("error-chunk", "no-error", "ignoring an error", insert(f"{file}/3", error)),
         ("not-json", "chunks", "reading only data that starts with a brace", insert(f"{file}/2", "data: oops")),
-        ("no-done", "done", "a stream that was cut off", drop(f"{file}/{END}")),
+        ("no-done", "done", "accepting a stream without [DONE]", drop(f"{file}/{END}")),
         ("early-done", "done", "looking at the last event only", insert(f"{file}/3", DONE)),
-        ("mixed-ids", "one-response", "two responses in one stream", put(f"{file}/3/id", "cmpl-other")),
+        ("mixed-ids", "one-response", "accepting two ids in one stream", put(f"{file}/3/id", "cmpl-other")),
         ("other-model", "one-response", "checking the first chunk only", put(f"{file}/2/model", "gemma3")),
         ("no-content", "content", "counting empty deltas as content", *silent),
         ("content-after-finish", "content", "ignoring the order of chunks", move(f"{file}/{FINISH}", FINISH - 1)),
         ("fewer-events", "visible-count", "counting the role chunk, or not counting", drop(f"{file}/2")),
         ("two-finishes", "finish", "taking the last finish reason", stop),
         ("other-finish", "finish", "not comparing it", detach(file), put(f"{measurement}/finish_reason", "stop")),
-        ("other-usage", "usage", "not comparing all of it", other_usage),
+        ("other-usage", "usage", "comparing only part of the usage", other_usage),
     ):
         yield name, f"stream.{rule}", catches, *edits
 
@@ -113,15 +100,15 @@ def _odd_values() -> Iterator[Vector]:
         ("error-object", "no-error", "knowing errors only by their key", insert(f"{cold}/2", flat_error)),
         ("cut-chunk", "chunks", "skipping what does not parse", insert(f"{cold}/2", 'data: {"choices":[')),
         ("not-an-object", "chunks", "taking any JSON for a chunk", insert(f"{prefix}/2", "data: 42")),
-        ("repeated-key", "chunks", "a lax reader for chunks", replace(cold, '"model"', '"model":"x","model"', 1)),
-        ("nan", "chunks", "a lax reader for chunks", replace(prefix, '"index"', '"logprob":NaN,"index"', 1)),
+        ("repeated-key", "chunks", "parsing chunks leniently", replace(cold, '"model"', '"model":"x","model"', 1)),
+        ("nan", "chunks", "parsing chunks leniently", replace(prefix, '"index"', '"logprob":NaN,"index"', 1)),
         ("event-after-done", "done", "stopping at [DONE]", move(f"{prefix}/{USAGE}", END)),
-        ("two-dones", "done", "taking the first [DONE] for the last", retext(cold, lambda text: f"{text}{DONE}\n\n")),
+        ("two-dones", "done", "taking the first [DONE] for the last", rewrite(cold, lambda text: f"{text}{DONE}\n\n")),
         ("done-in-comment", "done", "searching the raw text", put(f"{cold}/{END}", f": {DONE}")),
         ("all-other-model", "one-response", "comparing chunks with each other only", all_other),
         ("usage-chunk-id", "one-response", "skipping chunks with no choice", put(f"{cold}/{USAGE}/id", "cmpl-other")),
-        ("no-finish", "finish", "comparing it only if it is there", drop(f"{prefix}/{FINISH}")),
-        ("no-usage", "usage", "comparing it only if it is there", drop(f"{cold}/{USAGE}")),
+        ("no-finish", "finish", "skipping a missing value", drop(f"{prefix}/{FINISH}")),
+        ("no-usage", "usage", "skipping a missing value", drop(f"{cold}/{USAGE}")),
         ("last-usage-wrong", "usage", "taking any usage that matches", *late_usage),
     ):
         yield invalid(f"stream-{name}", f"stream.{rule}", catches, *edits)
@@ -129,7 +116,7 @@ def _odd_values() -> Iterator[Vector]:
 
 def _prompts() -> Iterator[Vector]:
     fits = "measurement.fits-context"
-    yield invalid("prompt-beyond-context", fits, "a prompt that cannot fit", context=4096)
+    yield invalid("prompt-beyond-context", fits, "accepting a prompt longer than the context", context=4096)
     yield invalid("extended-beyond-context", fits, "checking the cold prompt only", context=6018)
     more = (
         put("prefix-measurement-2.json/reused_prompt_tokens", 6005),
@@ -137,8 +124,8 @@ def _prompts() -> Iterator[Vector]:
         put("prefix-summary.json/reused_prompt_tokens", [6000, 6005]),
     )
     yield invalid("reused-wrong", "measurement.prompt-tokens", "checking the sum only", *more)
-    yield invalid("appended-zero", "measurement.fields", "a prefix that is not extended", appended=0)
-    yield invalid("appended-fraction", "measurement.fields", "a count that is not whole", appended=19.5)
+    yield invalid("appended-zero", "measurement.fields", "accepting an empty extension", appended=0)
+    yield invalid("appended-fraction", "measurement.fields", "accepting a fractional count", appended=19.5)
 
 
 def _requests() -> Iterator[Vector]:
@@ -163,15 +150,15 @@ def _requests() -> Iterator[Vector]:
 
 def _logs() -> Iterator[Vector]:
     for name, rule, catches, edit in (
-        ("no-cold-prefill", "lines", "a sample that was never cold", drop("server-1.log/1")),
-        ("no-cache-hit", "lines", "a prefix that was never reused", drop("server-2.log/2")),
-        ("no-extended-prefill", "lines", "an extension that never ran", drop("server-3.log/3")),
+        ("no-cold-prefill", "lines", "not requiring the cold prefill", drop("server-1.log/1")),
+        ("no-cache-hit", "lines", "not requiring the cache hit", drop("server-2.log/2")),
+        ("no-extended-prefill", "lines", "not requiring the last prefill", drop("server-3.log/3")),
         ("other-reused", "lines", "ignoring the numbers", replace("server-3.log", "(6000 reused", "(5000 reused")),
         ("other-appended", "lines", "ignoring the numbers", replace("server-1.log", " 19 appended", " 18 appended")),
         (
             "unfinished",
             "lines",
-            "taking any progress",
+            "accepting an unfinished prefill",
             replace("server-2.log", "6000/6000 tokens (100.", "3000/6000 tokens (50."),
         ),
         ("hit-before-cold", "order", "ignoring the order", move("server-2.log/2", 1)),

@@ -1,10 +1,10 @@
-"""Summaries that the samples do not back."""
+"""Bundles whose summaries disagree with their measurements."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from servecheck.reference.gate.figures import LATENCIES, mean
-from servecheck.vectors.gate.draft import Draft
+from servecheck.vectors.gate.builder import BundleBuilder
 from servecheck.vectors.gate.edits import Edit, change, copy, detach, drop, move, put
 from servecheck.vectors.gate.packing import invalid
 from servecheck.vectors.store import Vector
@@ -14,8 +14,8 @@ VISIBLE, COMPLETE = (f"mean_{key}" for key in LATENCIES)
 
 
 def _means_of_listed_samples(file: str) -> Edit:
-    def edit(draft: Draft) -> None:
-        summary = draft.files[file]
+    def edit(builder: BundleBuilder) -> None:
+        summary = builder.files[file]
         summary.update({f"mean_{key}": mean([sample[key] for sample in summary["samples"]]) for key in LATENCIES})
 
     return edit
@@ -37,9 +37,9 @@ def _either_summary(file: str) -> Iterator[tuple[Any, ...]]:
         detach(f"{samples}/2"),
         put(f"{samples}/2/http_code", 500),
     )
-    yield "visible-mean-low", "means", "a loose tolerance", change(f"{file}/{VISIBLE}", lambda seconds: seconds - 2e-6)
-    yield "complete-mean-high", "means", "a one-sided tolerance", change(f"{file}/{COMPLETE}", lambda s: s + 2e-6)
-    yield "other-repetitions", "same-run", "not checking them", put(f"{file}/repetitions", 4)
+    yield ("visible-mean-low", "means", "allowing a low mean", change(f"{file}/{VISIBLE}", lambda s: s - 2e-6))
+    yield "complete-mean-high", "means", "allowing a high mean", change(f"{file}/{COMPLETE}", lambda s: s + 2e-6)
+    yield "other-repetitions", "same-run", "not comparing the count", put(f"{file}/repetitions", 4)
 
 
 def vectors() -> Iterator[Vector]:
@@ -50,15 +50,15 @@ def vectors() -> Iterator[Vector]:
     second = "prefix-measurement-2.json"
     uneven = put(f"{second}/appended_prompt_tokens", 20), put(f"{second}/usage/prompt_tokens", 6020)
     for name, rule, catches, *edits in (
-        ("mean-missing", "fields", "comparing it only if it is there", drop(f"{COLD}/{COMPLETE}")),
-        ("mean-string", "fields", "a string read as a number", change(f"{PREFIX}/{VISIBLE}", str)),
-        ("no-prefix", "fields", "comparing it only if it is there", drop(embedded)),
-        ("other-prompt-tokens", "same-run", "not checking them", put(f"{COLD}/prompt_tokens", 6001)),
-        ("other-context", "same-run", "not checking it", put(f"{COLD}/context", 8192)),
-        ("other-kv-type", "same-run", "not checking it", put(f"{COLD}/kv_type", "f16")),
+        ("mean-missing", "fields", "skipping a missing value", drop(f"{COLD}/{COMPLETE}")),
+        ("mean-string", "fields", "reading a string as a number", change(f"{PREFIX}/{VISIBLE}", str)),
+        ("no-prefix", "fields", "skipping a missing value", drop(embedded)),
+        ("other-prompt-tokens", "same-run", "not comparing the count", put(f"{COLD}/prompt_tokens", 6001)),
+        ("other-context", "same-run", "not comparing the value", put(f"{COLD}/context", 8192)),
+        ("other-kv-type", "same-run", "not comparing the value", put(f"{COLD}/kv_type", "f16")),
         ("other-reused", "token-lists", "not checking the list", put(f"{PREFIX}/reused_prompt_tokens", [5999])),
         ("other-appended", "token-lists", "trusting the list", put(appended, [900])),
-        ("appended-string", "token-lists", "a string above every number", put(appended, ["19"])),
+        ("appended-string", "token-lists", "accepting a string as a count", put(appended, ["19"])),
         ("two-appended", "token-lists", "reading the first entry only", put(appended, [19, 20])),
         ("uneven-appended", "token-lists", "comparing the list with one sample", *uneven),
         ("embedded-differs", "embedded", "reading the file only", detach(embedded), put(f"{embedded}/{VISIBLE}", 0.1)),

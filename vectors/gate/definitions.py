@@ -1,33 +1,21 @@
-"""The gate vectors.
-
-They hold only bundles on which the rules leave a checker no choice.
-"""
+"""Collects the gate vectors. A bundle is included only if the rules determine its verdict."""
 
 import json
 from collections.abc import Iterable
 from itertools import chain
 
-from servecheck.vectors.gate import (
-    bad_fields,
-    bad_files,
-    bad_host,
-    bad_samples,
-    bad_setup,
-    bad_summaries,
-    good,
-    real_servers,
-)
+from servecheck.vectors.gate import bad_fields, bad_files, bad_host, bad_samples, bad_setup, bad_summaries, good, quirks
 from servecheck.vectors.gate.packing import SCHEMAS, base_name, base_texts
 from servecheck.vectors.store import Vector
 
 
 def groups() -> dict[str, Iterable[Vector]]:
-    # The files that can hang a checker come last, so that they hold up no other case.
+    # The bundles that can hang a checker come last, so that waiting for them delays no other case.
     faulty = bad_setup, bad_fields, bad_host, bad_samples, bad_summaries, bad_files
     return {
-        "valid": chain(good.valid_vectors(), real_servers.valid_vectors()),
-        "doubtful": chain(good.doubtful_vectors(), real_servers.doubtful_vectors()),
-        "invalid": chain(real_servers.invalid_vectors(), *(module.vectors() for module in faulty)),
+        "valid": chain(good.valid_vectors(), quirks.valid_vectors()),
+        "doubtful": chain(good.doubtful_vectors(), quirks.doubtful_vectors()),
+        "invalid": chain(quirks.invalid_vectors(), *(module.vectors() for module in faulty)),
     }
 
 

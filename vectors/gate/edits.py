@@ -1,32 +1,32 @@
-"""The edits that definitions are written with. A place is a file's name, then `/` and a key for each level."""
+"""The edits that turn a valid bundle into a vector.
+
+A `place` is a file name, which may have wildcards, followed by `/KEY` for each level: `measurement-?.json/usage`.
+"""
 
 import json
 from collections.abc import Callable
 from fnmatch import fnmatchcase
 from typing import Any
 
-from servecheck.vectors.gate.draft import Draft, compact
+from servecheck.vectors.gate.builder import BundleBuilder, compact
 
-Edit = Callable[[Draft], object]
-
-# Where the events of a stream with four pieces of content stand.
-ROLE, FINISH, USAGE, END = 0, 5, 6, 7
+Edit = Callable[[BundleBuilder], object]
 
 
-def _names(draft: Draft, pattern: str) -> list[str]:
-    names = [name for name in draft.files if fnmatchcase(name, pattern)]
+def _names(builder: BundleBuilder, pattern: str) -> list[str]:
+    names = [name for name in builder.files if fnmatchcase(name, pattern)]
     if not names:
         raise KeyError(pattern)
     return names
 
 
 def _at(place: str, change: Callable[[Any, Any], object]) -> Edit:
-    """Calls `change` with the container and the key, in each file that the place's name matches."""
+    """An edit that calls `change(container, key)` on the value at `place`, in every file that matches."""
     pattern, *keys = place.split("/")
 
-    def edit(draft: Draft) -> None:
-        for name in _names(draft, pattern):
-            container: Any = draft.files
+    def edit(builder: BundleBuilder) -> None:
+        for name in _names(builder, pattern):
+            container: Any = builder.files
             key: Any = name
             for word in keys:
                 container = container[key]
@@ -49,12 +49,12 @@ def insert(place: str, value: Any) -> Edit:
 
 
 def change(place: str, function: Callable[[Any], Any]) -> Edit:
-    """The function gets a copy of the value, which no other file shares."""
+    """Replace the value with `function(a copy of it)`. Other files that shared the value keep the old one."""
     return _at(place, lambda container, key: container.__setitem__(key, function(json.loads(compact(container[key])))))
 
 
 def detach(place: str) -> Edit:
-    """From here on, an edit of this value reaches no other file, and no other file's edit reaches it."""
+    """Replace a value that several files share with a copy, so that later edits can make the files disagree."""
     return change(place, lambda value: value)
 
 
@@ -66,29 +66,29 @@ def copy(place: str, index: int) -> Edit:
     return _at(place, lambda container, key: container.insert(index, json.loads(compact(container[key]))))
 
 
-def retext(pattern: str, function: Callable[[str], str]) -> Edit:
-    def edit(draft: Draft) -> None:
-        for name in _names(draft, pattern):
-            draft.files[name] = function(draft.text(name))
+def rewrite(pattern: str, function: Callable[[str], str]) -> Edit:
+    def edit(builder: BundleBuilder) -> None:
+        for name in _names(builder, pattern):
+            builder.files[name] = function(builder.text(name))
 
     return edit
 
 
 def replace(pattern: str, old: str, new: str, count: int = -1) -> Edit:
-    return retext(pattern, lambda text: text.replace(old, new, count))
+    return rewrite(pattern, lambda text: text.replace(old, new, count))
 
 
 def write(name: str, text: str) -> Edit:
-    return lambda draft: draft.files.__setitem__(name, text)
+    return lambda builder: builder.files.__setitem__(name, text)
 
 
 def copy_file(source: str, name: str) -> Edit:
-    return lambda draft: draft.files.__setitem__(name, draft.text(source))
+    return lambda builder: builder.files.__setitem__(name, builder.text(source))
 
 
 def special(name: str, **kind: Any) -> Edit:
-    """A file that is no plain text, in the words of a vector's edit."""
-    return lambda draft: draft.special.__setitem__(name, kind)
+    """Make a file something other than plain text. `kind` is the stored edit, such as `becomes="pipe"`."""
+    return lambda builder: builder.special.__setitem__(name, kind)
 
 
 def remove(name: str) -> Edit:

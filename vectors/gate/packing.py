@@ -1,4 +1,4 @@
-"""Makes a vector of a draft and its edits, stored as the difference from a base."""
+"""Turns an edited bundle into a vector, which stores only how the bundle differs from a base bundle."""
 
 import json
 import re
@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from servecheck.reference.gate import check_bundle
-from servecheck.vectors.gate.draft import Draft
+from servecheck.vectors.gate.builder import BundleBuilder
 from servecheck.vectors.gate.edits import Edit
-from servecheck.vectors.gate.open_draft import draft_of
+from servecheck.vectors.gate.schema5_builder import new_builder
 from servecheck.vectors.gate.unpack import BINARY, unpack_vector
 from servecheck.vectors.store import Vector
 
@@ -25,24 +25,24 @@ def base_name(schema: int) -> str:
 
 @cache
 def base_texts(schema: int) -> dict[str, str]:
-    return draft_of(schema=schema).texts()
+    return new_builder(schema=schema).texts()
 
 
 def pack(*edits: Edit, binary: bool = False, **shape: Any) -> dict[str, Any]:
-    """A vector's `input`."""
-    draft = draft_of(**shape)
+    """Build a bundle with these settings, apply the edits, and return it in the form of a vector's `input`."""
+    builder = new_builder(**shape)
     for edit in edits:
-        edit(draft)
-    base, texts = base_texts(draft.schema), draft.texts()
+        edit(builder)
+    base, texts = base_texts(builder.schema), builder.texts()
     stored: dict[str, dict[str, Any]] = {name: {"becomes": "absent"} for name in base if name not in texts}
     stored |= {name: _difference(base.get(name, ""), text) for name, text in texts.items() if text != base.get(name)}
-    stored |= {draft.path(name): kind for name, kind in draft.special.items()}
+    stored |= {builder.path(name): kind for name, kind in builder.special.items()}
     if edits and not stored:
         raise ValueError("the edits change nothing")
     return {
-        "base": base_name(draft.schema),
+        "base": base_name(builder.schema),
         "edits": [{"file": name, **edit} for name, edit in sorted(stored.items())],
-        "arguments": [draft.bundle, *[BINARY] * binary],
+        "arguments": [builder.bundle, BINARY] if binary else [builder.bundle],
     }
 
 
@@ -58,13 +58,15 @@ def _difference(old: str, new: str) -> dict[str, Any]:
 
 
 def passing(name: str, rules: tuple[str, ...], catches: str, *edits: Edit, **shape: Any) -> Vector:
-    """The definition says that it passes; the reference fills in the result's figures."""
+    """A vector that must pass. Its expected figures are computed by the reference checker."""
     packed = pack(*edits, **shape)
     with tempfile.TemporaryDirectory() as root:
-        audit = check_bundle(*unpack_vector(packed, Path(root), base_texts(shape.get("schema", Draft.schema))))
-    if not audit.passed:
-        raise ValueError(f"the reference refuses the vector {name}: {audit.faults[0]}")
-    return Vector(name, rules, catches, packed, {"verdict": "pass", "result": audit.result})
+        checked = check_bundle(
+            *unpack_vector(packed, Path(root), base_texts(shape.get("schema", BundleBuilder.schema)))
+        )
+    if not checked.passed:
+        raise ValueError(f"the reference refuses the vector {name}: {checked.faults[0]}")
+    return Vector(name, rules, catches, packed, {"verdict": "pass", "result": checked.result})
 
 
 def valid(name: str, rule: str, catches: str, *edits: Edit, **shape: Any) -> Vector:

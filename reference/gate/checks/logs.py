@@ -1,20 +1,20 @@
-"""A server log: the cold prefill, the cache hit and the extended prefill, in that order."""
+"""Checks that a server's log shows the cold prefill, the cache hit and the extension's prefill, in that order."""
 
 import re
 from functools import cache
 from itertools import pairwise
 
-from servecheck.reference.gate.bundle import MAX_LOG_BYTES, Run
-from servecheck.reference.gate.faults import Field
+from servecheck.reference.gate.bundle import MAX_LOG_BYTES, BenchmarkRun
+from servecheck.reference.gate.findings import Field
 from servecheck.reference.gate.values import shown
 
 COLD, HIT, EXTENDED = range(3)
 Step = tuple[int, int]
-"""A phase and the tokens done in it. Steps sort in the order in which they can happen."""
+"""A phase (COLD, HIT or EXTENDED) and how many tokens it has processed. Sorting steps gives their expected order."""
 
 
-def check_log(run: Run, name: str, prompt: Field, prefix_measurement: Field) -> None:
-    """`prompt` is the cold prompt's count of tokens."""
+def check_log(run: BenchmarkRun, name: str, prompt: Field, prefix_measurement: Field) -> None:
+    """Look for the profile's log texts in the file `name`. `prompt` is the number of tokens in the cold prompt."""
     if "log" not in run.profile.value:
         return
     log = run.bundle.data(name, MAX_LOG_BYTES)
@@ -34,7 +34,7 @@ def check_log(run: Run, name: str, prompt: Field, prefix_measurement: Field) -> 
         if found := _pattern(text).search(log):
             first_seen[step] = found
         else:
-            run.faults.add("gate.log.lines", Field(name), f"a line with {shown(text)}", "none")
+            run.findings.add("gate.log.lines", Field(name), f"a line with {shown(text)}", "none")
     if "prefill_progress" in templates:
         for phase, tokens in prefills.items():
             for found in _pattern(_filled(templates["prefill_progress"], tokens=tokens)).finditer(log):
@@ -42,9 +42,9 @@ def check_log(run: Run, name: str, prompt: Field, prefix_measurement: Field) -> 
                     first_seen.setdefault((phase, done), found)
 
     for (_, earlier), (_, later) in pairwise(sorted(first_seen.items())):
-        if later.start() < earlier.start() and not run.faults.full(name):
+        if later.start() < earlier.start() and not run.findings.full(name):
             expected = f"{_quoted(earlier)} (line {_line(earlier)}) to come first"
-            run.faults.add("gate.log.order", Field(name, line=_line(later)), expected, _quoted(later))
+            run.findings.add("gate.log.order", Field(name, line=_line(later)), expected, _quoted(later))
 
 
 def _filled(template: str, **numbers: int) -> str:
@@ -55,9 +55,9 @@ def _filled(template: str, **numbers: int) -> str:
 
 @cache
 def _pattern(text: str) -> re.Pattern[bytes]:
-    """Finds the text, but not as part of a longer number. `{done}` stands for any count."""
+    """A pattern that finds the text, but not as part of a longer number. `{done}` in the text matches any number."""
     body = re.escape(text).replace(re.escape("{done}"), r"(\d{1,16})", 1)
-    # Only one count is free: a bundle's own profile could make several backtrack for ever.
+    # Further `{done}`s must repeat the first, or a hostile profile could make the pattern backtrack for ever.
     body = body.replace(re.escape("{done}"), r"(?:\1)")
     before = r"(?<!\d)" if text[0].isdigit() or text.startswith("{done}") else ""
     after = r"(?!\d)" if text[-1].isdigit() else ""

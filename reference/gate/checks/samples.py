@@ -1,18 +1,18 @@
-"""The checks on each sample, and on all of them together."""
+"""Runs the checks on one sample (a cold request and its extension), and those that compare samples."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from servecheck.reference.gate.bundle import Run
+from servecheck.reference.gate.bundle import BenchmarkRun
 from servecheck.reference.gate.checks import copies, host, measurements, requests
 from servecheck.reference.gate.checks.logs import check_log
 from servecheck.reference.gate.checks.streams import Response, check_stream
 from servecheck.reference.gate.checks.summaries import check_summaries
 from servecheck.reference.gate.checks.timing import check_times
-from servecheck.reference.gate.faults import Field
+from servecheck.reference.gate.findings import Field
 
 
-class Sample(NamedTuple):
+class CheckedSample(NamedTuple):
     cold: Field
     prefix: Field
     cold_messages: Field
@@ -21,8 +21,8 @@ class Sample(NamedTuple):
     has_sensors: bool
 
 
-def check_sample(run: Run, number: int, prompt: str) -> Sample:
-    form = "measurement-gate5" if run.is_open else "measurement"
+def check_sample(run: BenchmarkRun, number: int, prompt: str) -> CheckedSample:
+    form = "measurement-gate5" if run.is_schema_5 else "measurement"
     cold = run.bundle.document(f"measurement-{number}.json", form)
     measurements.check_cold(run, cold)
     first, first_timed = _check_response(run, f"stream-{number}.sse", cold)
@@ -31,19 +31,19 @@ def check_sample(run: Run, number: int, prompt: str) -> Sample:
     measurements.check_prefix(run, prefix, cold)
     second, second_timed = _check_response(run, f"prefix-stream-{number}.sse", prefix)
     check_log(run, f"server-{number}.log", measurements.cold_tokens(run, cold), prefix)
-    if not run.is_open:
+    if not run.is_schema_5:
         host.check_host(run, number, (cold, prefix))
-    has_sensors = run.is_open and host.check_readings(run, number)
-    return Sample(cold, prefix, messages, (first, second), first_timed and second_timed, has_sensors)
+    has_sensors = run.is_schema_5 and host.check_readings(run, number)
+    return CheckedSample(cold, prefix, messages, (first, second), first_timed and second_timed, has_sensors)
 
 
-def _check_response(run: Run, name: str, measurement: Field) -> tuple[Response, bool]:
+def _check_response(run: BenchmarkRun, name: str, measurement: Field) -> tuple[Response, bool]:
     response = check_stream(run, name, measurement)
     copies.check_identity(run, response, measurement)
     return response, check_times(run, response, measurement)
 
 
-def check_together(run: Run, samples: Sequence[Sample]) -> None:
+def check_across_samples(run: BenchmarkRun, samples: Sequence[CheckedSample]) -> None:
     cold, prefix = [each.cold for each in samples], [each.prefix for each in samples]
     check_summaries(run, cold, prefix)
     measurements.check_distinct(run, cold)

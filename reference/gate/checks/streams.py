@@ -1,10 +1,10 @@
-"""An event stream, against its measurement."""
+"""Checks a stored response stream, and compares it with the measurement that was taken from it."""
 
 from collections.abc import Iterator
 from typing import Any
 
-from servecheck.reference.gate.bundle import Run
-from servecheck.reference.gate.faults import Field
+from servecheck.reference.gate.bundle import BenchmarkRun
+from servecheck.reference.gate.findings import Field
 from servecheck.reference.openai.chunks import is_visible
 from servecheck.reference.openai.events import DONE, Event, EventReader
 
@@ -15,64 +15,64 @@ def _events(lines: list[bytes]) -> Iterator[Event]:
     yield from reader.close()
 
 
-def check_stream(run: Run, name: str, measurement: Field) -> "Response":
-    faults, response = run.faults, Response(run, name)
+def check_stream(run: BenchmarkRun, name: str, measurement: Field) -> "Response":
+    findings, response = run.findings, Response(run, name)
     if (lines := run.bundle.lines(name)) is None:
         return response
     done_at = None
     for line, kind, data in _events(lines):
-        if faults.full(name):
+        if findings.full(name):
             return response
         response.events += 1
         if done_at:
-            faults.add("gate.stream.done", Field(name, data, line), f"no event after the {DONE} on line {done_at}")
+            findings.add("gate.stream.done", Field(name, data, line), f"no event after the {DONE} on line {done_at}")
             done_at = None
         if kind == "error":
-            faults.add("gate.stream.no-error", Field(name, data, line), "no error event")
+            findings.add("gate.stream.no-error", Field(name, data, line), "no error event")
         elif data == DONE:
             done_at, response.saw_done = line, True
         elif chunk := run.bundle.parsed(data, name, "stream-chunk", line, "gate.stream.chunks"):
             response.take(chunk)
     if not response.saw_done:
-        faults.add("gate.stream.done", Field(name, line=len(lines)), f"a last event {DONE}", "the end of the file")
+        findings.add("gate.stream.done", Field(name, line=len(lines)), f"a last event {DONE}", "the end of the file")
     response.compare(Field(name), measurement)
     return response
 
 
 class Response:
-    """What the chunks so far add up to."""
+    """The state of one streamed response, updated as its chunks are read."""
 
-    def __init__(self, run: Run, file: str) -> None:
+    def __init__(self, run: BenchmarkRun, file: str) -> None:
         self.file, self.events, self.saw_done = file, 0, False
         self.visible: list[int] = []
-        """Which events are, counted from 0."""
+        """The positions, from 0, of the events that carry generated content."""
         self.identity: dict[str, Any] = {"id": None, "created": None}
-        """Those of the first chunk that has an id."""
+        """The `id` and `created` of the first chunk that has an id."""
         self.timings = Field.unreadable(file)
-        """The server's own, from the last chunk that has any."""
-        self._faults = run.faults
+        """The server's own timings, which llama.cpp sends, from the last chunk that has them."""
+        self._faults = run.findings
         self._served_model = run.profile["streamed_model"].optional or run.profile["served_model"]
         self._id: Field | None = None
         self._finish: Field | None = None
         self._usage: Field | None = None
 
     def take(self, chunk: Field) -> None:
-        faults = self._faults
+        findings = self._faults
         if chunk.value.get("error") is not None:
-            faults.add("gate.stream.no-error", chunk["error"], "no error")
+            findings.add("gate.stream.no-error", chunk["error"], "no error")
         elif chunk.value.get("object") == "error":
-            faults.add("gate.stream.no-error", chunk["object"], "a chunk, not an error")
+            findings.add("gate.stream.no-error", chunk["object"], "a chunk, not an error")
         if chunk.value.get("id") and not (self._id and chunk.value["id"] == self._id.value):
             if not self._id:
                 self._id, self.identity = chunk["id"], {key: chunk.value.get(key) for key in self.identity}
-            faults.equal("gate.stream.one-response", chunk["id"], self._id)
+            findings.equal("gate.stream.one-response", chunk["id"], self._id)
         if chunk.value.get("model") and chunk.value["model"] != self._served_model.value:
-            faults.equal("gate.stream.one-response", chunk["model"], self._served_model)
+            findings.equal("gate.stream.one-response", chunk["model"], self._served_model)
         if chunk.value.get("usage") is not None:
             self._usage = chunk["usage"]
         if "timings" in chunk.value:
             self.timings = chunk["timings"]
-        # A stream has thousands of chunks, so a Field is made only for the few values that need their place.
+        # For speed, read the plain values here, and make a Field only for one that a finding may have to point at.
         choices = chunk.value.get("choices")
         visible, finished = None, []
         for index, choice in enumerate(choices) if type(choices) is list else ():
@@ -85,26 +85,26 @@ class Response:
             self.visible.append(self.events - 1)
             if self._finish is not None:
                 late = chunk["choices"][visible]["delta"]
-                faults.add("gate.stream.content", late, f"no content after the finish reason {self._finish}")
+                findings.add("gate.stream.content", late, f"no content after the finish reason {self._finish}")
         for reason in finished:
             if self._finish is not None:
-                faults.add("gate.stream.finish", reason, f"no finish reason after {self._finish}")
+                findings.add("gate.stream.finish", reason, f"no finish reason after {self._finish}")
             self._finish = reason
 
     def compare(self, stream: Field, measurement: Field) -> None:
-        faults = self._faults
+        findings = self._faults
         if self.visible:
             count = Field(f"the visible events of {stream.file}", len(self.visible))
             if (tokens := measurement["usage"]["completion_tokens"]) and tokens.value < count.value:
-                faults.add("gate.stream.token-count", stream, f"at most {tokens} visible events", str(count.value))
-            faults.at_most("gate.stream.visible-count", measurement["visible_event_count"], count)
+                findings.add("gate.stream.token-count", stream, f"at most {tokens} visible events", str(count.value))
+            findings.at_most("gate.stream.visible-count", measurement["visible_event_count"], count)
         else:
-            faults.add("gate.stream.content", stream, "at least one event with content", "none")
+            findings.add("gate.stream.content", stream, "at least one event with content", "none")
         if self._finish is None:
-            faults.add("gate.stream.finish", stream, "a chunk with a finish reason", "none")
+            findings.add("gate.stream.finish", stream, "a chunk with a finish reason", "none")
         else:
-            faults.equal("gate.stream.finish", self._finish, measurement["finish_reason"])
+            findings.equal("gate.stream.finish", self._finish, measurement["finish_reason"])
         if self._usage is None:
-            faults.add("gate.stream.usage", stream, "a chunk with usage", "none")
+            findings.add("gate.stream.usage", stream, "a chunk with usage", "none")
         else:
-            faults.equal("gate.stream.usage", self._usage, measurement["usage"])
+            findings.equal("gate.stream.usage", self._usage, measurement["usage"])

@@ -1,13 +1,12 @@
 """The folder that a bundle is recorded into, and who may read its files."""
 
 import contextlib
-import stat
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from servecheck.reference.errors import UsageError
-from servecheck.reference.files import naming_full_disk
+from servecheck.reference.files import is_private, naming_full_disk
 
 _FILE_SYSTEM_ENTRY = "lost+found"
 """A freshly made ext4 volume has this folder, and is empty all the same."""
@@ -20,15 +19,15 @@ def staged_bundle(directory: Path, prompt: Path) -> Iterator[Path]:
     `directory` itself is never replaced, since it may be a mount point or a shell's working directory. The bundle
     contains the prompt, so only its owner may read it unless everybody could read the prompt.
     """
-    existed, is_private = directory.exists(), _is_private(prompt.resolve(), directory.resolve())
+    existed, private = directory.exists(), is_private(prompt, directory)
     if existed and any(entry.name != _FILE_SYSTEM_ENTRY for entry in directory.iterdir()):
         raise UsageError(f"{directory}: not empty; a bundle needs a new or empty folder")
-    directory.mkdir(0o700 if is_private else 0o777, exist_ok=True)
+    directory.mkdir(0o700 if private else 0o777, exist_ok=True)
     try:
         with naming_full_disk(directory), tempfile.TemporaryDirectory(prefix=".recording-", dir=directory) as staged:
             yield Path(staged)
             for file in list(Path(staged).iterdir()):
-                if is_private:
+                if private:
                     file.chmod(0o600)
                 file.rename(directory / file.name)
     except BaseException:
@@ -36,11 +35,3 @@ def staged_bundle(directory: Path, prompt: Path) -> Iterator[Path]:
             with contextlib.suppress(OSError):
                 directory.rmdir()
         raise
-
-
-def _is_private(prompt: Path, directory: Path) -> bool:
-    """Whether the prompt's mode keeps other users out, or that of a folder which does not also enclose the bundle."""
-    if not (prompt.is_file() and prompt.stat().st_mode & stat.S_IROTH):
-        return True
-    folders = (folder for folder in prompt.parents if not directory.is_relative_to(folder))
-    return any(not folder.stat().st_mode & stat.S_IXOTH for folder in folders)

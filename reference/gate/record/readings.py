@@ -1,4 +1,4 @@
-"""What this host can tell of its load, power and heat. A reading that it has no sensor for is left out."""
+"""Reads this machine's load, power and heat, leaving out what it has no sensor for, and finds a server's program."""
 
 import asyncio
 import contextlib
@@ -32,13 +32,13 @@ def reading() -> Reading:
 
 @contextlib.contextmanager
 def monitoring() -> Iterator[list[Reading]]:
-    """Readings at intervals, and one at the end. For use in a running event loop."""
+    """Yield a list that gets a reading every few seconds, and one when the block ends. Needs a running event loop."""
     rows: list[Reading] = []
 
     async def watch() -> None:
         while True:
             await asyncio.sleep(MONITOR_SECONDS)
-            rows.append(await asyncio.to_thread(reading))  # a slow sensor must not delay an event's time
+            rows.append(await asyncio.to_thread(reading))  # a slow sensor must not delay the timed response
 
     task = asyncio.create_task(watch())
     try:

@@ -1,4 +1,4 @@
-"""Records a bundle from a server: a whole one that passes, or none."""
+"""Records a bundle from a server. It is written only if it is complete and passes the checker."""
 
 import contextlib
 import hashlib
@@ -13,13 +13,13 @@ from typing import Any
 
 from servecheck.reference.errors import InputError, UsageError
 from servecheck.reference.files import decode_text, write_files
-from servecheck.reference.gate.audit import Audit, check_bundle
 from servecheck.reference.gate.bundle import NotRegular
-from servecheck.reference.gate.checks.digests import RECEIPT, sha256_of
+from servecheck.reference.gate.checker import CheckedBundle, check_bundle
+from servecheck.reference.gate.checks.digests import BINARY_DIGEST_FILE, sha256_of
 from servecheck.reference.gate.checks.host import BUSY
 from servecheck.reference.gate.record import readings
 from servecheck.reference.gate.record.folder import staged_bundle
-from servecheck.reference.gate.record.sampling import Taken, take
+from servecheck.reference.gate.record.sampling import RecordedSample, take
 from servecheck.reference.gate.record.writing import GATE, documents, encoded
 from servecheck.reference.openai.client import is_local, run
 from servecheck.reference.openai.quoting import without_key
@@ -30,14 +30,14 @@ PROMPT_FILE = "prompt.txt"
 MAX_PROMPT_BYTES = 8 << 20
 MAX_SAMPLES, MAX_TOKENS = 100, 8192
 ATTEMPTS = 10
-"""On a busy host, this process may be held up for as long as a fast server takes for a whole response."""
-Start = Callable[[bytearray], AbstractContextManager[str]]
-"""Starts a fresh server whose output goes into the array, gives its URL once it is ready, and then stops it."""
+"""How often a sample is tried. A busy host may pause this process for a whole response, which then cannot be timed."""
+ServerStarter = Callable[[bytearray], AbstractContextManager[str]]
+"""A context manager that starts a server, yields its URL when ready, and stops it. Its output goes into the array."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class RecordOptions:
-    """Each is the flag of the same name of `servecheck gate record`."""
+    """The options of `servecheck gate record`, under the same names."""
 
     prompt: Path
     model: str | None = None
@@ -60,19 +60,19 @@ class RecordOptions:
 class Refused(InputError):
     """The evidence did not pass its check, so no bundle was written."""
 
-    def __init__(self, audit: Audit) -> None:
-        faults = "".join(f"\n  {fault}" for fault in audit.faults)
-        super().__init__(f"the server's responses do not pass the gate, so no bundle is written:{faults}")
+    def __init__(self, checked: CheckedBundle) -> None:
+        findings = "".join(f"\n  {finding}" for finding in checked.faults)
+        super().__init__(f"the server's responses do not pass the gate, so no bundle is written:{findings}")
 
 
 def record(
     directory: Path,
-    server: str | Start,
+    server: str | ServerStarter,
     options: RecordOptions,
     warn: Callable[[str], None],
     progress: Progress = no_progress,
-) -> Audit:
-    """`server` is the URL of one that keeps running, or the way to start one. Returns the bundle's audit."""
+) -> CheckedBundle:
+    """Record a bundle into `directory`. `server` is the URL of a running server, or a function that starts one."""
     data, prompt = _read_prompt(options.prompt)
     recorder = _Recorder(server, options, prompt, warn)
     settings: dict[str, Any] = {
@@ -92,22 +92,24 @@ def record(
                 advance(1)
         if len(recorder.programs) == 1 and (program := recorder.programs.pop()):
             with contextlib.suppress(OSError):  # the program may be unreadable, or inside a container
-                (staged / RECEIPT).write_text(f"{_digest(program, progress)}\n")
+                (staged / BINARY_DIGEST_FILE).write_text(f"{_digest(program, progress)}\n")
         if options.model and (doubt := samples[0].model.doubt):
             warn(f"{doubt}, and may have used another")
         files = documents(samples, settings)
         write_files(
             staged, {PROMPT_FILE: data} | {name: _without_secrets(encoded(each)) for name, each in files.items()}
         )
-        if not (audit := check_bundle(staged)).passed:
-            raise Refused(audit)
-        # Only now, or the check would hash the model a second time.
+        if not (checked := check_bundle(staged)).passed:
+            raise Refused(checked)
+        # The model's path and digest are added after the check, which would otherwise hash the model again.
         (staged / GATE).write_bytes(_without_secrets(encoded(files[GATE] | model)))
-    return audit
+    return checked
 
 
 class _Recorder:
-    def __init__(self, server: str | Start, options: RecordOptions, prompt: str, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, server: str | ServerStarter, options: RecordOptions, prompt: str, warn: Callable[[str], None]
+    ) -> None:
         self._server, self._options, self._prompt, self._warn = server, options, prompt, warn
         self.programs: set[Path | None] = set()
         """The executables that listened for the samples. None stands for one that could not be identified."""
@@ -115,18 +117,20 @@ class _Recorder:
         if options.max_busy and not self._shares_host:
             raise UsageError("--max-busy reads this host, and the server at --url runs on another")
 
-    def sample(self, number: int, folder: Path) -> Taken:
-        """Also writes its streams, its log and its host receipts."""
+    def sample(self, number: int, folder: Path) -> RecordedSample:
+        """Take one sample, and write its streams, its server log and its host readings into `folder`."""
         for attempt in range(1, ATTEMPTS + 1):
-            taken, files = self._attempt(number)
-            if not (taken.cold.came_at_once or taken.prefix.came_at_once):
+            sample, files = self._attempt(number)
+            if not (sample.cold.came_at_once or sample.prefix.came_at_once):
                 write_files(folder, {name: _without_secrets(data) for name, data in files.items()})
-                return taken
+                return sample
             if attempt == 1:
-                self._warn(f"sample {number} is taken again: a whole response came at once, so its times are void")
+                self._warn(
+                    f"sample {number} is taken again: a whole response arrived at once, so its first token has no time"
+                )
         raise InputError("whole responses come at once, so no first token can be timed; does a proxy buffer them?")
 
-    def _attempt(self, number: int) -> tuple[Taken, dict[str, bytes]]:
+    def _attempt(self, number: int) -> tuple[RecordedSample, dict[str, bytes]]:
         options, server, log, files = self._options, self._server, bytearray(), {}
         if self._shares_host:
             files[f"host-preflight-{number}.json"] = encoded(before := readings.preflight())
@@ -136,16 +140,16 @@ class _Recorder:
         prompt = f"{secrets.randbelow(10**12):012}\n{self._prompt}" if isinstance(server, str) else self._prompt
         with nullcontext(server) if isinstance(server, str) else server(log) as url:
             self.programs.add(None if isinstance(server, str) else readings.listening_program(url))
-            taken = run(
+            sample = run(
                 partial(take, url, options.model, prompt, options.extension, options.max_tokens, options.timeout)
             )
-        files[f"stream-{number}.sse"] = bytes(taken.cold.reply.stream)
-        files[f"prefix-stream-{number}.sse"] = bytes(taken.prefix.reply.stream)
+        files[f"stream-{number}.sse"] = bytes(sample.cold.reply.stream)
+        files[f"prefix-stream-{number}.sse"] = bytes(sample.prefix.reply.stream)
         if not isinstance(server, str):
             files[f"server-{number}.log"] = bytes(log)
         if self._shares_host:
-            files[f"host-monitor-{number}.ndjson"] = "".join(f"{json.dumps(row)}\n" for row in taken.monitor).encode()
-        return taken, files
+            files[f"host-monitor-{number}.ndjson"] = "".join(f"{json.dumps(row)}\n" for row in sample.monitor).encode()
+        return sample, files
 
 
 def _read_prompt(path: Path) -> tuple[bytes, str]:

@@ -1,4 +1,4 @@
-"""Takes one sample from a running server: the cold request, and then its extension."""
+"""Takes one sample from a running server: a cold request, and then the same chat with one more turn."""
 
 import json
 from http import HTTPStatus
@@ -21,14 +21,16 @@ class Exchange(NamedTuple):
         return is_burst(self.reply.visible_events, self.reply.last_token - (self.reply.first_token or 0))
 
 
-class Taken(NamedTuple):
+class RecordedSample(NamedTuple):
     model: Model
     cold: Exchange
     prefix: Exchange
     monitor: list[Reading]
 
 
-async def take(url: str, name: str | None, prompt: str, extension: str, max_tokens: int, timeout: float) -> Taken:
+async def take(
+    url: str, name: str | None, prompt: str, extension: str, max_tokens: int, timeout: float
+) -> RecordedSample:
     async with connect(url, timeout) as client:
         model = await client.model(name)
         if not model.name:
@@ -45,7 +47,7 @@ async def take(url: str, name: str | None, prompt: str, extension: str, max_toke
     if not prefix.usage.cached_tokens:
         advice = "is its prefix cache on, and is the prompt longer than one of its blocks?"
         raise InputError(f"the server found none of the extension's tokens cached; {advice}")
-    return Taken(model, cold, prefix, rows)
+    return RecordedSample(model, cold, prefix, rows)
 
 
 async def _exchange(client: Client, model: Model, turns: list[dict[str, str]], max_tokens: int, what: str) -> Exchange:

@@ -1,12 +1,12 @@
-"""The files of a recorded bundle, in gate schema 5."""
+"""Builds the JSON files of a recorded bundle, in gate schema 5."""
 
 import json
 from collections.abc import Sequence
 from typing import Any
 
-from servecheck.reference.gate.bundle import OPEN_SCHEMA, PROFILE
+from servecheck.reference.gate.bundle import PROFILE, SCHEMA_5
 from servecheck.reference.gate.figures import LATENCIES, mean
-from servecheck.reference.gate.record.sampling import Exchange, Taken
+from servecheck.reference.gate.record.sampling import Exchange, RecordedSample
 from servecheck.reference.openai.client import Model
 
 GATE = "gate-config.json"
@@ -17,8 +17,8 @@ def encoded(document: Any) -> bytes:
     return f"{json.dumps(document, indent=1)}\n".encode()
 
 
-def documents(samples: Sequence[Taken], settings: dict[str, Any]) -> dict[str, Any]:
-    """The JSON files by name. `settings` are the gate's fields that the samples do not give."""
+def documents(samples: Sequence[RecordedSample], settings: dict[str, Any]) -> dict[str, Any]:
+    """The JSON files by name. `settings` are the fields of gate-config.json that do not come from the samples."""
     model, first = samples[0].model, samples[0].cold
     engine = owner if isinstance(owner := model.listed.get("owned_by"), str) and owner else "unknown"
     common = {"engine": engine, "repetitions": len(samples)}
@@ -26,7 +26,7 @@ def documents(samples: Sequence[Taken], settings: dict[str, Any]) -> dict[str, A
     if first.reply.model not in ("", model.name):
         profile["streamed_model"] = first.reply.model
     sizes = {"prompt_tokens": first.usage.prompt_tokens, **_context(model)}
-    files: dict[str, Any] = {PROFILE: profile, GATE: {"schema_version": OPEN_SCHEMA, **common, **sizes, **settings}}
+    files: dict[str, Any] = {PROFILE: profile, GATE: {"schema_version": SCHEMA_5, **common, **sizes, **settings}}
 
     cold, prefix = [_measurement(s.cold, engine) for s in samples], [_measurement(s.prefix, engine) for s in samples]
     for number, (sample, before, after) in enumerate(zip(samples, cold, prefix, strict=True), 1):
@@ -40,7 +40,7 @@ def documents(samples: Sequence[Taken], settings: dict[str, Any]) -> dict[str, A
 
 
 def _context(model: Model) -> dict[str, int]:
-    """vLLM and SGLang list it in one place, and llama.cpp in another."""
+    """The context size from the model list: `max_model_len` for vLLM and SGLang, `meta.n_ctx` for llama.cpp."""
     meta = model.listed.get("meta")
     size = model.listed.get("max_model_len") or (meta.get("n_ctx") if isinstance(meta, dict) else None)
     return {"context": size} if type(size) is int and size > 0 else {}

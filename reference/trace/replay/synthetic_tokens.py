@@ -26,7 +26,7 @@ class Inventor:
         tokens = _mixed(np.add(keys[:, None], np.arange(workload.block_size, dtype=np.uint64)))
         # Blocks that follow the same prefix get different first tokens, so they share not even one by chance.
         tokens[:, 0] = np.concatenate([self._seed, keys[:-1]]) % alphabet
-        for depth, rank in workload.tree.turns(index):
+        for depth, rank in workload.tree.branches_taken(index):
             tokens[depth : depth + 1, 0] += np.uint64(rank)
         chosen = tokens.ravel()[: workload.requests[index].input_length] % alphabet
         return b"[" + self._spellings[chosen.astype(np.intp)].tobytes()[:-1] + b"]"

@@ -1,22 +1,22 @@
 """A bundle's requests in the order of their times. Prompts stay on disk until they are sent."""
 
 import contextlib
+import math
 import os
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
-from operator import attrgetter
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
 from servecheck.reference.errors import InputError, UsageError
-from servecheck.reference.files import MAX_LINE_BYTES, decode_text, parse_json, scratch_file
+from servecheck.reference.files import decode_text, parse_json, scratch_file
 from servecheck.reference.progress import Progress, no_progress
 from servecheck.reference.trace.ingest.source import Row
 from servecheck.reference.trace.replay.prefixes import Blocks, PrefixTree
-from servecheck.reference.trace.store.bundle import Bundle, require_digest
+from servecheck.reference.trace.store.bundle import Bundle
 
 _ID_MASK = (1 << 64) - 1
 Extent = tuple[int, int]
@@ -90,22 +90,17 @@ class Workload:
         return self.block_size * min(self.tree.forks[index].depth, most)
 
     def read(self, bundle: Bundle, entry: dict[str, Any], limit: int | None, progress: Progress) -> None:
-        with progress("Reading", entry["selected_requests"]) as advance:
-            for row in bundle.rows(entry):
-                text = (self._private.tell(), len(self._private.readline(MAX_LINE_BYTES))) if self._private else None
-                if row.input_length:
-                    blocks = self.scratch.put(array("Q", [each & _ID_MASK for each in row.identities]).tobytes())
-                    lengths = row.input_length, row.output_length
-                    self.requests.append(Request(row.line, row.arrival, *lengths, blocks, text))
-                else:
+        with progress("Reading", min(limit or math.inf, entry["selected_requests"])) as advance:
+            for row in bundle.in_time_order(entry, limit):
+                advance(1)
+                if not row.input_length:
                     self.empty_prompts += 1
-                advance(1)
-        self.requests = sorted(self.requests, key=attrgetter("arrival"))[:limit]
-        with progress("Planning", len(self.requests)) as advance:
-            for index, request in enumerate(self.requests):
+                    continue
+                blocks = self.scratch.put(array("Q", [each & _ID_MASK for each in row.identities]).tobytes())
+                request = Request(row.line, row.arrival, row.input_length, row.output_length, blocks, row.private)
+                self.requests.append(request)
                 self.tree.add_next()
-                request.opening = self.body(index).get("prompt", "")[: self.block_size].encode()[: self.block_size]
-                advance(1)
+                request.opening = self.body(-1).get("prompt", "").encode()[: self.block_size]
 
 
 @contextlib.contextmanager
@@ -115,12 +110,11 @@ def open_workload(
     """The first `limit` requests of one threshold. A bad bundle is a UsageError: it says nothing of a server."""
     with scratch_file() as file, contextlib.ExitStack() as stack:
         try:
-            bundle, private = Bundle(folder), None
+            bundle = Bundle(folder)
             bundle.require_pass()
             entry = bundle.threshold(sampling_u_max)
-            if bundle.private and (digest := entry["real_requests_private_sha256"]):
-                require_digest(path := bundle.path(bundle.private, entry), digest)
-                private = stack.enter_context(path.open("rb"))
+            path = bundle.private_file(entry)
+            private = stack.enter_context(path.open("rb")) if path else None
             workload = Workload(bundle.block_size, Scratch(file), private)
             workload.read(bundle, entry, limit, progress)
         except InputError as error:

@@ -38,9 +38,9 @@ def replay(
     Exit code: 0 the server kept every MUST, 1 it did not, 2 bad usage or nothing answers.
     """
     # The other subcommands can spare the HTTP client and numpy.
-    from servecheck.commands.trace.replay_report import replay_report
     from servecheck.reference.trace.replay.sending import ReplayOptions, send
     from servecheck.reference.trace.replay.workload import open_workload
+    from servecheck.reports.sections.replay import replay_report
 
     if limit is not None and limit < 1:
         raise UsageError(f"--limit must be at least 1, not {limit}")

@@ -13,9 +13,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from servecheck.reference.gate import audit, check_bundle, figures
+from servecheck.reference.gate import check_bundle, checker, figures
 from servecheck.reference.gate.checks import streams
-from servecheck.reference.gate.faults import Faults
+from servecheck.reference.gate.findings import FindingList
 from servecheck.spec.rules import rules_of
 
 
@@ -37,11 +37,11 @@ def plain(*arguments):
 
 
 def overlooking(overlooks):
-    """Does not see the faults for which `overlooks(rule, field)` holds."""
+    """A checker that ignores the findings for which `overlooks(rule, field)` holds."""
 
     def main(*arguments):
-        add, build = Faults.add, audit.result_of
-        Faults.add = lambda self, rule, at, *rest: None if overlooks(rule, at) else add(self, rule, at, *rest)
+        add, build = FindingList.add, checker.result_of
+        FindingList.add = lambda self, rule, at, *rest: None if overlooks(rule, at) else add(self, rule, at, *rest)
 
         def result(*parts):
             try:
@@ -49,14 +49,14 @@ def overlooking(overlooks):
             except (KeyError, TypeError, ValueError):  # no figures follow from such evidence, yet it passes
                 return {"result": "pass"}
 
-        audit.result_of, audit.workload_of = result, lambda *_: {}
+        checker.result_of, checker.workload_of = result, lambda *_: {}
         return plain(*arguments)
 
     return main
 
 
 def refusing(pattern, dislikes):
-    """Also refuses a bundle with a file whose bytes it dislikes."""
+    """A checker that also refuses a bundle if `dislikes(bytes)` holds for a file that matches the pattern."""
 
     def main(directory, *binary):
         if any(path.is_file() and dislikes(path.read_bytes()) for path in Path(directory).glob(pattern)):
@@ -79,7 +79,7 @@ def with_result(change):
 
 
 def on_refusal(act, rule=""):
-    """Does something else in place of a refusal, or of one under this rule."""
+    """A checker that calls `act` instead of refusing a bundle that breaks a rule with this prefix."""
 
     def main(*arguments):
         outcome = check_bundle(*arguments)
@@ -151,7 +151,7 @@ FAULTS |= {
     "silent-on-policy": Fault("gate.checker.message", on_refusal(lambda _: 1, "gate.config.host")),
     "exits-5": Fault("gate.checker.exit-code", lambda *arguments: report(check_bundle(*arguments), exit_code=5)),
     "quotes-the-prompt": Fault("gate.checker.no-leak", on_refusal(quotes_the_prompt, "gate.digest.prompt")),
-    "quotes-through-links": Fault("gate.checker.no-leak-by-link", patched(audit, "_safe_to_show", lambda f, _: f)),
+    "quotes-through-links": Fault("gate.checker.no-leak-by-link", patched(checker, "_safe_to_show", lambda f, _: f)),
 }
 
 

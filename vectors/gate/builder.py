@@ -1,7 +1,7 @@
-"""A valid bundle as values that can be edited before they become files.
+"""Builds a valid bundle as Python values, which can be edited before they are written as files.
 
-What a bundle repeats is one shared object or a function here, so an edit to a measurement reaches the summaries,
-the stream and the log too, and the bundle gets no second fault by accident.
+A value that appears in several files is one shared object, or a function that is called when the file is written.
+Editing a measurement therefore also updates the summaries, the stream and the log, and adds no second fault.
 """
 
 import hashlib
@@ -19,7 +19,9 @@ PROGRAM = "#!/bin/sh\necho serving\n"
 ANSWER = ("Nine", " ships", " came", " in")
 RECEIPT = "live-binary-sha256.txt"
 DONE = "data: [DONE]"
-# Skewed and out of order, so that no median, midpoint or single sample equals a mean.
+# The positions of the events in a default stream: the role, four tokens, the finish reason, the usage and [DONE].
+ROLE, FINISH, USAGE, END = 0, 5, 6, 7
+# These are uneven and unsorted, to catch a checker that reports a median or a single sample as the mean.
 COLD_SECONDS = (21.5, 20.25, 24.125, 22.75, 20.875)
 PREFIX_SECONDS = (0.4375, 0.625, 0.390625, 0.5, 0.46875)
 DECODE_SECONDS = (0.3125, 0.28125, 0.40625, 0.375, 0.25)
@@ -33,12 +35,12 @@ def compact(value: Any) -> str:
     return json.dumps(value, separators=(",", ":"), ensure_ascii=False, default=lambda derived: derived())
 
 
-def numeric(value: Any, otherwise: Any) -> Any:
+def number_or(value: Any, otherwise: Any) -> Any:
     return value if type(value) in (int, float) else otherwise
 
 
 @dataclass
-class Draft:
+class BundleBuilder:
     schema: int = 4
     prompt_tokens: int = 6000
     appended: int = 19
@@ -53,9 +55,9 @@ class Draft:
     cold_seconds: tuple[float, ...] = COLD_SECONDS
     prefix_seconds: tuple[float, ...] = PREFIX_SECONDS
     files: dict[str, Any] = field(default_factory=dict, init=False)
-    """By name within the bundle, or by `../` and a path below the root."""
+    """The contents by file name. A name that starts with `../` is outside the bundle's folder, as the model is."""
     special: dict[str, dict[str, Any]] = field(default_factory=dict, init=False)
-    """The files that are no plain text, as a vector's edits describe them."""
+    """The files that are not plain text, such as links and pipes, in the format of a vector's `edits`."""
 
     def __post_init__(self) -> None:
         profile = load_profile(self.profile)
@@ -97,7 +99,7 @@ class Draft:
         return name.removeprefix("../") if name.startswith("../") else f"{self.bundle}/{name}"
 
     def texts(self) -> dict[str, str]:
-        """Each file's text, by its path below the root."""
+        """Each file's text, by its path relative to the folder that holds both the bundle and its inputs."""
         return {self.path(name): self.text(name) for name in self.files}
 
     def _add_configs(self, kv_size: float) -> None:
@@ -124,7 +126,7 @@ class Draft:
         }
 
     def _host_policy(self) -> dict[str, Any]:
-        promises = ("requires_ac_power", "requires_no_thermal_warning", "monitor_power_and_thermal")
+        requirements = ("requires_ac_power", "requires_no_thermal_warning", "monitor_power_and_thermal")
         return {
             "preflight_min_tokens": self.threshold,
             "max_load_per_logical_cpu": 0.4,
@@ -132,7 +134,7 @@ class Draft:
             "consecutive_failures_before_abort": 2,
             "sleep_assertion": self._engine["sleep_assertion"],
             **({"max_short_window_busy_cpu_percent": 20} if self.schema >= 3 else {}),
-            **(dict.fromkeys(promises, True) if self.schema >= 4 else {}),
+            **(dict.fromkeys(requirements, True) if self.schema >= 4 else {}),
         }
 
     def _add_response(self, kind: str, number: int) -> dict[str, Any]:
@@ -140,7 +142,7 @@ class Draft:
         prompt = self.prompt_tokens + (self.appended if kind else 0)
         usage: dict[str, Any] = {"prompt_tokens": prompt, "completion_tokens": self.max_tokens}
         usage["total_tokens"] = lambda: (
-            numeric(usage.get("prompt_tokens"), prompt) + numeric(usage.get("completion_tokens"), self.max_tokens)
+            number_or(usage.get("prompt_tokens"), prompt) + number_or(usage.get("completion_tokens"), self.max_tokens)
         )
         pieces = self._pieces()
         measurement = self.files[f"{kind}measurement-{number}.json"] = {
@@ -189,10 +191,10 @@ class Draft:
         lines, cold = self._engine["log"], self.prompt_tokens
 
         def appended() -> Any:
-            return numeric(measurement.get("appended_prompt_tokens"), self.appended)
+            return number_or(measurement.get("appended_prompt_tokens"), self.appended)
 
         def reused() -> Any:
-            return numeric(measurement.get("reused_prompt_tokens"), cold)
+            return number_or(measurement.get("reused_prompt_tokens"), cold)
 
         return [
             "listening",
@@ -226,7 +228,7 @@ class Draft:
     def _summary(samples: list[dict[str, Any]]) -> dict[str, Any]:
         def mean_of(key: str) -> Any:
             original = [sample[key] for sample in samples]
-            return lambda: mean([numeric(s.get(key), was) for s, was in zip(samples, original, strict=True)])
+            return lambda: mean([number_or(s.get(key), was) for s, was in zip(samples, original, strict=True)])
 
         means = {f"mean_{key}": mean_of(key) for key in LATENCIES}
         return {"repetitions": len(samples), **means, "samples": list(samples)}

@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from servecheck.conformance.trace.replay.cached_token_limit import Allowance
 from servecheck.reference.findings import Finding
 from servecheck.reference.openai.reply import Usage
 from servecheck.reference.text import counted
-from servecheck.reference.trace.replay.cached_token_limit import Allowance
 from servecheck.reference.trace.replay.sending import Outcome, Replay
 from servecheck.reference.trace.replay.workload import Request, Workload
 

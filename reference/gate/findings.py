@@ -1,50 +1,45 @@
-"""What is wrong with a bundle, and the places in it that a check can point at."""
+"""The checker's findings, and `Field`, which gives each value in a bundle the location that a finding reports."""
 
 from collections import Counter
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
+from servecheck.reference.findings import Finding
 from servecheck.reference.gate.values import MISSING, child_pointer, difference, member, shown
 
-MAX_FAULTS_PER_FILE = 100
+MAX_FINDINGS_PER_FILE = 100
 
 
-class Fault(NamedTuple):
-    """One broken rule, at a line of a file, a JSON pointer, or both."""
+@dataclass(frozen=True, kw_only=True)
+class FileFinding(Finding):
+    """A finding that also gives the parts of its `where` separately: the file, a line and a JSON pointer."""
 
-    rule: str
     file: str
     line: int | None
     pointer: str
-    expected: str
-    actual: str
 
     @property
     def is_warning(self) -> bool:
-        # The spec's levels say the same, but reading them would slow every check.
+        # The gate.doubt rules are exactly the bundle's SHOULD rules, so a plain check need not load rules.toml.
         return self.rule.startswith("gate.doubt.")
 
     def __str__(self) -> str:
-        place = _place(self.file, self.line, self.pointer)
-        return f"{self.rule}: {place}: expected {self.expected}, got {self.actual}"
-
-
-def _place(file: str, line: int | None, pointer: str) -> str:
-    return file + (f":{line}" if line else "") + (f" {pointer}" if pointer else "")
+        return f"{self.rule}: {self.where}: expected {self.expected}, got {self.actual}"
 
 
 class Field:
-    """A value and where it stands.
+    """A JSON value together with its location in the bundle. Indexing gives the Field of a member.
 
-    It is false if its file was unreadable or it broke its schema. That is already reported, so the checks across
-    files leave it out and go on with the rest.
+    A Field is falsy if its file was unreadable or the value broke its schema. That has already been reported, so
+    later checks test `if field:` and skip such a value.
     """
 
-    __slots__ = ("_rejected", "_sound", "file", "line", "pointer", "value")
+    __slots__ = ("_rejected", "_valid", "file", "line", "pointer", "value")
 
     def __init__(self, file: str, value: Any = None, line: int | None = None, rejected: Collection[str] = ()) -> None:
         self.file, self.value, self.line, self.pointer = file, value, line, ""
-        self._rejected, self._sound = rejected, "" not in rejected
+        self._rejected, self._valid = rejected, "" not in rejected
 
     @classmethod
     def unreadable(cls, file: str) -> "Field":
@@ -53,26 +48,33 @@ class Field:
     def __getitem__(self, key: str | int) -> "Field":
         child = Field(self.file, member(self.value, key), self.line, self._rejected)
         child.pointer = child_pointer(self.pointer, key)
-        child._sound = self._sound and child.pointer not in self._rejected
+        child._valid = self._valid and child.pointer not in self._rejected
         return child
 
     @property
     def optional(self) -> "Field":
-        """The same, but also false if the value is null or not there."""
+        """This field, or a falsy one if the value is null or missing."""
         return Field.unreadable(self.file) if self.value is MISSING or self.value is None else self
 
     def __bool__(self) -> bool:
-        return self._sound
+        return self._valid
+
+    @property
+    def place(self) -> str:
+        return self.file + (f":{self.line}" if self.line else "") + (f" {self.pointer}" if self.pointer else "")
+
+    def finding(self, rule: str, expected: str, actual: str) -> FileFinding:
+        return FileFinding(rule, expected, actual, self.place, file=self.file, line=self.line, pointer=self.pointer)
 
     def __str__(self) -> str:
-        return f"{shown(self.value)} ({_place(self.file, self.line, self.pointer)})"
+        return f"{shown(self.value)} ({self.place})"
 
 
-class Faults:
-    """Collects faults. Every check reports through `add`."""
+class FindingList:
+    """Collects the findings of all checks. The comparing methods do nothing if a field is falsy."""
 
     def __init__(self) -> None:
-        self.found: list[Fault] = []
+        self.found: list[FileFinding] = []
         self._per_file: Counter[str] = Counter()
 
     def add(self, rule: str, at: Field, expected: str, actual: str | None = None) -> None:
@@ -81,11 +83,11 @@ class Faults:
         self._per_file[at.file] += 1
         actual = shown(at.value) if actual is None else actual
         if self.full(at.file):
-            actual += f"; no more than {MAX_FAULTS_PER_FILE} findings are listed for one file"
-        self.found.append(Fault(rule, at.file, at.line, at.pointer, expected, actual))
+            actual += f"; no more than {MAX_FINDINGS_PER_FILE} findings are listed for one file"
+        self.found.append(at.finding(rule, expected, actual))
 
     def full(self, file: str) -> bool:
-        return self._per_file[file] >= MAX_FAULTS_PER_FILE
+        return self._per_file[file] >= MAX_FINDINGS_PER_FILE
 
     def equal(self, rule: str, actual: Field, expected: Field) -> None:
         if actual and expected and (keys := difference(actual.value, expected.value)) is not None:

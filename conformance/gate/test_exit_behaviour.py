@@ -1,4 +1,7 @@
-"""How a checker ends and refuses, over all the vectors at once, so that a vector's own case shows its verdict."""
+"""Checks how a checker exits when it refuses a bundle.
+
+Each test covers all invalid vectors at once, so that a wrong exit code fails one case and not hundreds.
+"""
 
 from collections.abc import Callable
 from itertools import islice
@@ -13,7 +16,7 @@ MAX_NAMED = 5
 
 
 def _require_of_all(case: Case, outcome: Outcomes, expected: str, complaint: Callable[[Completed], str]) -> None:
-    """`complaint` says what is wrong with a run, if anything is."""
+    """Fail if `complaint` returns a text for the checker's run on any invalid vector."""
     vectors = load("gate", "invalid")
     if offenders := list(islice((each for each in vectors if complaint(outcome(each))), MAX_NAMED)):
         first = outcome(offenders[0])
@@ -40,7 +43,7 @@ def test_refusal_prints_no_pass(gate_outcome: Outcomes, servecheck_case: Case) -
 @rule("gate.checker.message")
 def test_refusal_has_a_message(gate_outcome: Outcomes, servecheck_case: Case) -> None:
     def complaint(done: Completed) -> str:
-        return "silence" if refused(done) and not (done.stdout + done.stderr).strip() else ""
+        return "no output" if refused(done) and not (done.stdout + done.stderr).strip() else ""
 
     _require_of_all(servecheck_case, gate_outcome, "a message", complaint)
 

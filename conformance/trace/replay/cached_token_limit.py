@@ -44,7 +44,7 @@ class Allowance:
         return bos + min(most, self._workload.requests[index].input_length)
 
     def _within_block(self, index: int, last: int, fork: Fork) -> Iterator[int]:
-        workload, leaving = self._workload, self._workload.tree.leaving(fork)
+        workload, leaving = self._workload, self._workload.tree.branching_at(fork)
         count, almost_whole = bisect_right(leaving, last), (fork.depth + 1) * self._size - 1
         if count >= (MAX_COMPARED if workload.has_text else self._replay.alphabet):
             yield almost_whole

@@ -1,11 +1,11 @@
-"""The plots of a replay. Each draws on the axes that it is given."""
+"""The plots in the HTML report of `trace replay`. Each function draws on the axes that it is given."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from servecheck.reference.trace.replay.measuring import TIMES, Row, column
+from servecheck.conformance.trace.replay.measuring import TIMES, Row, column
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -15,7 +15,7 @@ _SENT = "sent (s)"
 
 
 def hit_rates(rows: Sequence[Row], axes: "Axes") -> None:
-    shown, tokens = _evenly(len(rows)), np.cumsum(column(rows, "prompt_tokens"))
+    shown, tokens = _sample_indices(len(rows)), np.cumsum(column(rows, "prompt_tokens"))
     series = {"predicted": column(rows, "predicted_hit")}
     if column(rows, "cached_tokens"):
         series["observed"] = [row.cached_tokens or 0 for row in rows]
@@ -29,28 +29,28 @@ def hit_rates(rows: Sequence[Row], axes: "Axes") -> None:
 def distributions(rows: Sequence[Row], axes: "Axes") -> None:
     for name in ("ttft_seconds", "latency_seconds"):
         if times := sorted(column(rows, name)):
-            shown = _evenly(len(times))
+            shown = _sample_indices(len(times))
             axes.step(np.array(times)[shown], 100 * (shown + 1) / len(times), where="post", label=TIMES[name])
             axes.legend(loc="lower right")
     axes.set(xlabel="seconds", ylabel="successful requests up to this time (%)", xlim=(0, None), ylim=(0, 101))
 
 
 def first_tokens(rows: Sequence[Row], axes: "Axes") -> None:
-    _peaks(rows, "ttft_seconds", 1, axes)
+    _plot_maxima(rows, "ttft_seconds", 1, axes)
     if failed := [row.sent_seconds for row in rows if row.latency_seconds is None]:
-        times = np.array(failed)[_evenly(len(failed))]
+        times = np.array(failed)[_sample_indices(len(failed))]
         axes.plot(times, np.zeros(len(times)), "x", color="C3", label="failed", clip_on=False)
         axes.legend()
     axes.set(xlabel=_SENT, ylabel="seconds", ylim=(0, None))
 
 
 def send_lags(rows: Sequence[Row], axes: "Axes") -> None:
-    _peaks(rows, "send_lag_seconds", 1000, axes)
-    axes.set(xlabel=_SENT, ylabel="ms behind its time", ylim=(0, None))
+    _plot_maxima(rows, "send_lag_seconds", 1000, axes)
+    axes.set(xlabel=_SENT, ylabel="sent late by (ms)", ylim=(0, None))
 
 
-def _peaks(rows: Sequence[Row], name: str, scale: float, axes: "Axes") -> None:
-    """A dot for each request; in a long run, for the slowest of each few."""
+def _plot_maxima(rows: Sequence[Row], name: str, scale: float, axes: "Axes") -> None:
+    """Plot one column against the time of sending. A long run is cut into groups, and each group's maximum is shown."""
     points = [(scale * value, row.sent_seconds) for row in rows if (value := getattr(row, name)) is not None]
     step = len(points) // MAX_POINTS + 1
     peaks = [max(points[start : start + step]) for start in range(0, len(points), step)]
@@ -59,5 +59,5 @@ def _peaks(rows: Sequence[Row], name: str, scale: float, axes: "Axes") -> None:
         axes.set_title(f"the slowest of every {step} requests", fontsize="small", loc="right")
 
 
-def _evenly(count: int) -> "np.typing.NDArray[np.intp]":
+def _sample_indices(count: int) -> "np.typing.NDArray[np.intp]":
     return np.linspace(0, count - 1, min(count, MAX_POINTS)).round().astype(np.intp)

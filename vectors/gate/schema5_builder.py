@@ -1,15 +1,15 @@
-"""A valid bundle of gate schema 5, with nothing in it that a server may be unable to give."""
+"""Builds a minimal valid bundle of gate schema 5, without the optional server logs and engine configuration."""
 
 from dataclasses import dataclass
 from typing import Any
 
-from servecheck.reference.gate.bundle import OPEN_SCHEMA, PROFILE
-from servecheck.vectors.gate.draft import PROMPT, Draft, numeric
+from servecheck.reference.gate.bundle import PROFILE, SCHEMA_5
+from servecheck.vectors.gate.builder import PROMPT, BundleBuilder, number_or
 
 
 @dataclass
-class OpenDraft(Draft):
-    schema: int = OPEN_SCHEMA
+class Schema5Builder(BundleBuilder):
+    schema: int = SCHEMA_5
     cold_start: str = "restart"
 
     def __post_init__(self) -> None:
@@ -23,7 +23,7 @@ class OpenDraft(Draft):
         files[PROFILE] = {key: self._engine[key] for key in ("format", "engine", "served_model", "repetitions")}
         for number in range(1, gate["repetitions"] + 1):
             turns = files[f"prefix-request-{number}.json"]["messages"]
-            turns[0]["content"] = f"{number}\n" * (self.cold_start == "new-prompt") + PROMPT
+            turns[0]["content"] = f"{number}\n{PROMPT}" if self.cold_start == "new-prompt" else PROMPT
             files[f"request-{number}.json"] = {**files[f"prefix-request-{number}.json"], "messages": turns[:1]}
             files[f"host-preflight-{number}.json"] = {"load_per_logical_cpu": 0.125, "short_window_busy_cpu_percent": 5}
             for kind in ("", "prefix-"):
@@ -36,12 +36,12 @@ class OpenDraft(Draft):
 
         def event_seconds() -> list[float]:
             keys = "header_ttfb_seconds", "first_visible_event_seconds", "completion_seconds"
-            headers, first, last = (numeric(measurement.get(key), 0) for key in keys)
+            headers, first, last = (number_or(measurement.get(key), 0) for key in keys)
             tokens = [first + (last - first) * step / self.max_tokens for step in range(self.max_tokens)]
             return [headers, *tokens, last, last, last]
 
         measurement["event_seconds"] = event_seconds
 
 
-def draft_of(**shape: Any) -> Draft:
-    return OpenDraft(**shape) if shape.get("schema") == OPEN_SCHEMA else Draft(**shape)
+def new_builder(**shape: Any) -> BundleBuilder:
+    return Schema5Builder(**shape) if shape.get("schema") == SCHEMA_5 else BundleBuilder(**shape)

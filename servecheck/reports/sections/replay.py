@@ -9,14 +9,14 @@ from typing import Any
 
 from servecheck.conformance.results import CaseResult, Plot, Report, Status, Table
 from servecheck.conformance.settings import Settings
+from servecheck.conformance.trace.replay.judging import SECTION, judge
+from servecheck.conformance.trace.replay.measuring import TIMES, Row, figures_of, rows_of
 from servecheck.reference.findings import Finding
 from servecheck.reference.openai.reply import Aspect
 from servecheck.reference.text import counted
-from servecheck.reference.trace.replay import plots as replay_plots
-from servecheck.reference.trace.replay.judging import SECTION, judge
-from servecheck.reference.trace.replay.measuring import TIMES, Row, figures_of, rows_of
 from servecheck.reference.trace.replay.sending import Replay, ReplayOptions
 from servecheck.reference.trace.replay.workload import Workload
+from servecheck.reports.sections import replay_plots
 from servecheck.spec.rules import rules_of
 
 MAX_FINDINGS_OF_A_RULE = 100
