@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import pytest
 
+from servecheck.conformance.results import Plot
 from servecheck.reference.errors import UsageError
 from servecheck.reference.findings import Finding, Message
 from servecheck.reference.text import printable
@@ -108,6 +109,8 @@ class Case:
     """
     figures: dict[str, dict[str, float | str]] = field(default_factory=dict)
     """What the case has measured, by name, for the report. The terminal prints each figure's `summary`."""
+    plots: dict[str, Plot] = field(default_factory=dict)
+    """Plots for the HTML report, by title. One replaces an earlier case's plot of the same title."""
     broken: Mapping[str, bool] = field(default_factory=dict)
     """The rules that earlier cases found broken. The value is False for a mere warning or a known failure."""
     cause: str = ""

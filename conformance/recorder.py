@@ -102,6 +102,7 @@ class Recorder:
                     self._record(item, case, result, error)
                 self._weigh(case, result)
             self.report.figures |= case.figures
+            self.report.plots = list(({plot.title: plot for plot in self.report.plots} | case.plots).values())
             result.seconds += call.duration
             self._restate(report, result, _is_ours(item))
         return report

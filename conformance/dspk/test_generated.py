@@ -1,20 +1,14 @@
 """Generated conversations. They assert nothing themselves: the judge checks every reply against the rules."""
 
 import itertools
-import tempfile
-from collections.abc import Iterator
 from typing import Any
-
-import hypothesis
-import pytest
-from hypothesis.configuration import set_hypothesis_home_dir
-from hypothesis.stateful import run_state_machine_as_test
 
 from servecheck.conformance.cases import Violation, each, rule
 from servecheck.conformance.dspk.entries import FILLED, GENERATION, PlannedEntry, destructive_entry, entry
 from servecheck.conformance.dspk.scenarios.events import EVENTS, Event
 from servecheck.conformance.dspk.scenarios.state_machine import Campaign, Conversation, compares_drafts
 from servecheck.conformance.dspk.session import Session
+from servecheck.conformance.evidence.machines import run_machine
 from servecheck.conformance.settings import Settings
 from servecheck.spec.dspk.layouts import EntryFlag
 
@@ -76,36 +70,12 @@ def test_every_kind_of_slot_outlasts(session: Session, event: Event) -> None:
             session.step(entry(slot=slot, first_pos=first_pos + FILLED))
 
 
-@pytest.fixture
-def hypothesis_scratch() -> Iterator[None]:
-    """Keeps Hypothesis's caches out of the user's folder."""
-    with tempfile.TemporaryDirectory() as folder:
-        set_hypothesis_home_dir(folder)
-        yield
-        set_hypothesis_home_dir(None)
-
-
 @MODELLED
-@pytest.mark.usefixtures("hypothesis_scratch")
 def test_random_conversations(session: Session, servecheck_settings: Settings) -> None:
     compares_drafts(session)  # this measures the noise in sessions of its own, which must not happen in a conversation
-    campaign = Campaign(session)
-    session.judge_decides = True
-    # Every setting is given, since Hypothesis's defaults change under CI and with the user's profile.
-    settings = hypothesis.settings(
-        max_examples=CONVERSATIONS * servecheck_settings.effort,
-        stateful_step_count=ACTIONS,
-        phases=(hypothesis.Phase.generate,),
-        suppress_health_check=list(hypothesis.HealthCheck),
-        verbosity=hypothesis.Verbosity.quiet,
-        deadline=None,
-        database=None,
-        derandomize=False,
-        report_multiple_bugs=False,
-        print_blob=False,
-    )
-    machine: Any = hypothesis.seed(servecheck_settings.seed)(lambda: Conversation(campaign))
-    run_state_machine_as_test(machine, settings=settings)
+    campaign, session.judge_decides = Campaign(session), True
+    examples = CONVERSATIONS * servecheck_settings.effort
+    run_machine(lambda: Conversation(campaign), servecheck_settings.seed, examples, ACTIONS)
     if campaign.finding:
         campaign.shrink()
         raise Violation(campaign.finding)

@@ -1,0 +1,33 @@
+"""Runs a Hypothesis state machine the same way everywhere, and without leaving files behind."""
+
+import tempfile
+from collections.abc import Callable
+
+import hypothesis
+from hypothesis.configuration import set_hypothesis_home_dir
+from hypothesis.stateful import RuleBasedStateMachine, run_state_machine_as_test
+
+
+def run_machine(
+    make_machine: Callable[[], RuleBasedStateMachine], seed: int, examples: int, steps: int, *, shrink: bool = False
+) -> None:
+    """Run `examples` machines for up to `steps` steps each. An exception in a step propagates, after any shrinking."""
+    # Every setting is given, since Hypothesis's defaults change under CI and with the user's profile.
+    settings = hypothesis.settings(
+        max_examples=examples,
+        stateful_step_count=steps,
+        phases=(hypothesis.Phase.generate, hypothesis.Phase.shrink) if shrink else (hypothesis.Phase.generate,),
+        suppress_health_check=list(hypothesis.HealthCheck),
+        verbosity=hypothesis.Verbosity.quiet,
+        deadline=None,
+        database=None,
+        derandomize=False,
+        report_multiple_bugs=False,
+        print_blob=False,
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        set_hypothesis_home_dir(folder)  # keeps its caches out of the user's folder
+        try:
+            run_state_machine_as_test(hypothesis.seed(seed)(lambda: make_machine()), settings=settings)
+        finally:
+            set_hypothesis_home_dir(None)
