@@ -51,6 +51,16 @@ def bias_log_ratios(q: Array, chosen: Array) -> Array:
     return ratios
 
 
+def event_log_ratios(chances: Array, happened: Array, odds: Array) -> Array:
+    """For each of `odds`, the evidence that events happen at that many times the odds that their `chances` give.
+
+    Factors above 1 stay valid if the true chances are lower than those given, and factors below 1 if they are higher.
+    """
+    factors = odds[:, None]
+    ratios: Array = (np.log(factors) * happened - np.log1p((factors - 1) * chances)).sum(axis=1)
+    return ratios
+
+
 def intervals(q: Array, chosen: Array) -> Array:
     """The drawn tokens' intervals, indexed by start or end, by order (0 by column, 1 by probability), and by draw."""
     probability = q[np.arange(len(q)), chosen]

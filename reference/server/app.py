@@ -86,9 +86,9 @@ async def _stream(
 
 
 @web.middleware
-async def _errors_as_json(http: web.Request, handler: Handler) -> web.StreamResponse:
+async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
-        return await handler(http)
+        return await handler(request)
     except Refusal as error:
         refusal = error
     except web.HTTPClientError as error:  # an unknown path, a wrong method, or a body that is too large

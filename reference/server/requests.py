@@ -120,8 +120,8 @@ def _stops(body: dict[str, Any]) -> list[str]:
 
 def _max_tokens(body: dict[str, Any], chat: bool, prompt_tokens: int, context: int) -> int:
     room = context - prompt_tokens
-    limit: int = _integer(body, "max_tokens", room if chat else min(room, _DEFAULT_COMPLETION_TOKENS), 1)
-    limit = _integer(body, "max_completion_tokens", limit, 1)
+    older = _integer(body, "max_tokens", room if chat else min(room, _DEFAULT_COMPLETION_TOKENS), 1)
+    limit: int = _integer(body, "max_completion_tokens", older, 1)
     if not 1 <= limit <= room:
         asked = f"the prompt has {prompt_tokens} tokens and the reply may have {max(limit, 1)}"
         raise Refusal(f"the maximum context length is {context} tokens, but {asked}", "messages" if chat else "prompt")

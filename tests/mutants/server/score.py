@@ -24,6 +24,11 @@ def complaint(name, noise, seed, whole):
     """What is wrong with the suite's verdict on one server; empty if nothing is."""
     chosen = (FAULTS | SHOULD_VIOLATIONS | LEGAL)[name]
     settings = Settings(server_cmd=command(name, noise), seed=seed)
+    if name in FAULTS and not whole:
+        # Proving a fault takes many trials, so the first failure ends the run if it is of the right rule.
+        report = runner.run(["server"], settings, keyword=chosen.rule, exit_first=True)
+        if any(each.rule.id == chosen.rule and each.status == "failed" for each in report.rules()):
+            return ""
     report = runner.run(["server"], settings, keyword="" if whole else chosen.rule)
     failed, warned = (
         {each.rule.id for each in report.rules() if each.status == status} for status in ("failed", "warned")
