@@ -13,7 +13,7 @@ from pathlib import Path
 
 from benchmarks.bare import BareClient, instant_worker
 
-SHOWN = (1, 1), (2, 3), (4, 6), (1, 128)
+SHOWN = (1, 1), (2, 3), (4, 6), (1, 128), (4, 128)
 
 
 def bench_p50(address, rounds: int) -> dict[tuple[int, int], float]:
@@ -22,7 +22,8 @@ def bench_p50(address, rounds: int) -> dict[tuple[int, int], float]:
         options = ["--worker", str(address), "--rounds", str(rounds), "--deadline-ms", "9000", "--json", report]
         subprocess.run([sys.executable, "-m", "servecheck", "bench", *options], check=True, stdout=subprocess.DEVNULL)
         shapes = json.loads(report.read_text())["figures"]["shapes"]
-    return {(shape["requests"], shape["rows"]): shape["p50_ms"] for shape in shapes}
+    uniform = [shape for shape in shapes if shape["kind"] in ("decode", "prefill")]  # the bare client has no others
+    return {(shape["requests"], shape["rows"]): shape["p50_ms"] for shape in uniform}
 
 
 def bare_p50(address, shapes, rounds: int) -> dict[tuple[int, int], float]:

@@ -31,7 +31,7 @@ def cpu_seconds(pid: int) -> float:
 
 def measure(rounds: int, *options: str) -> str:
     profile, peak, peaks = load_profile(), 0, []
-    rows = bytes(NEW_ROWS * profile.row_bytes)
+    rows = b"\x3f" * (NEW_ROWS * profile.row_bytes)
     with serving(Worker(profile)) as address:
         command = [sys.executable, "-m", "servecheck", "tap", "--worker", str(address), *options]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as tap:
@@ -70,9 +70,9 @@ def added_time(rounds: int, pause_ms: float, worker_ms: float, *options: str) ->
                                 time.sleep(pause_ms / 1000)
             finally:
                 tap.terminate()
-            verdict = tap.stdout.read().split()[-1]
+            assert tap.stdout.read().split()[-1] == "PASSED"
     direct, tapped = map(statistics.median, times.values())
-    return f"p50 {direct:.2f} ms direct and {tapped:.2f} ms tapped, so it adds {tapped - direct:.2f} ms; {verdict}"
+    return f"p50 {direct:.2f} ms direct and {tapped:.2f} ms tapped, so it adds {tapped - direct:.2f} ms"
 
 
 def main(arguments=None) -> None:

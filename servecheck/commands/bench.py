@@ -34,7 +34,7 @@ def bench(
     rounds: Annotated[
         int | None, typer.Option(metavar="N", min=1, help=f"Timed rounds per batch shape. Default: {DEFAULT_ROUNDS}.")
     ] = None,
-    duration: Annotated[float | None, typer.Option(metavar="SECONDS", help="Run a soak test for this long.")] = None,
+    duration: Annotated[float | None, typer.Option(metavar="SECONDS", help="Soak test: also watch for decay.")] = None,
     ping: Annotated[bool, typer.Option("--ping", help="Time only PINGs, without opening a session.")] = False,
     timeout: Timeout = 10,
     seed: Seed = 0,

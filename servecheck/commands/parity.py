@@ -22,7 +22,12 @@ _DRAFTS_HELP = f"How many drafts to compare. Default: {DRAFTS_FROM_WORKER}, or t
 @app.command()
 def parity(
     worker: WorkerUrl,
-    trusted: Annotated[str | None, typer.Option(metavar="URL", help="A worker that is known to be right.")] = None,
+    trusted: Annotated[
+        str | None,
+        typer.Option(
+            metavar="URL|FILE", help="A worker that is known to be right, or an .npz dump of a drafter's drafts."
+        ),
+    ] = None,
     capture: Annotated[Path | None, file_option("--capture", "A capture of a trusted worker, from `tap`.")] = None,
     profile: ProfileName = None,
     drafts: Annotated[int | None, typer.Option(metavar="N", min=1, help=_DRAFTS_HELP)] = None,
@@ -37,10 +42,11 @@ def parity(
     differ by more or a rule is broken, 2 bad usage or they could not be compared.
     """
     if (trusted is None) == (capture is None):
-        raise UsageError("give either --trusted URL or --capture FILE")
+        raise UsageError("give either --trusted URL or --capture FILE; --trusted also takes an .npz file")
     run = ParityRun(Settings(worker=worker, profile=profile, timeout=timeout, seed=seed), progress, warn)
-    check_outputs({Format.JSON: json, Format.HTML: html}, [profile, capture])
-    report = run.run(capture or str(trusted), drafts)
+    check_outputs({Format.JSON: json, Format.HTML: html}, [profile, capture, trusted])
+    is_dump = trusted and "://" not in trusted and (Path(trusted).exists() or trusted.lower().endswith(".npz"))
+    report = run.run(capture or (Path if is_dump else str)(trusted or ""), drafts, is_capture=capture is not None)
     if run.evidence:
         add_agreement(report, run.evidence, run.pool.skipped)
     conclude(report, json, html)

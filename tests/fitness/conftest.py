@@ -1,3 +1,3 @@
-from tests.fitness.support import command, serve, small
+from tests.fitness.support import clock, command, serve, small
 
-__all__ = ["command", "serve", "small"]
+__all__ = ["clock", "command", "serve", "small"]

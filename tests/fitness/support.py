@@ -4,10 +4,12 @@ import contextlib
 import json
 import signal
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from servecheck import cli
+from servecheck.conformance.dspk.deployment import bench, timed_connection
 from servecheck.reference.dspk.profile import load_profile
 from servecheck.reference.dspk.server import serving
 from servecheck.reference.dspk.worker import Worker
@@ -40,6 +42,16 @@ def command(tmp_path, capsys, monkeypatch):
         return code, (json.loads(path.read_text()) if path.exists() else {}) | {"out": out, "err": err}
 
     return run
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """A fake clock for `bench`. It advances only when a test adds to its `ms`."""
+    clock = SimpleNamespace(ms=0)
+    clock.perf_counter = clock.monotonic = lambda: clock.ms / 1000
+    for module in (timed_connection, bench):
+        monkeypatch.setattr(module, "time", clock)
+    return clock
 
 
 @pytest.fixture

@@ -6,6 +6,9 @@ import random
 from servecheck.reference.dspk.client import RefusedError, Update
 from tests.live.support import TINY
 
+FINITE = bytes(byte & 0xBF for byte in range(256))
+"""Clears the highest bit of each bfloat16's exponent, so that none is a NaN."""
+
 
 def lossy(seed, rate=0.12):
     """A `fate` function for Loopback that loses some requests and replies at random."""
@@ -29,7 +32,7 @@ def workload(seed, steps, *, sampled=False, profile=TINY):
                 first = max(0, ends[slot] + {"grow": 0, "replace": -rng.randint(1, 12), "gap": 2}[move])
             ends[slot], last_rows[slot] = first + count, count or 1
             seed_of_draw = rng.choice([None, slot, -1]) if sampled else None
-            rows, token = rng.randbytes(count * profile.row_bytes), rng.randrange(profile.vocab_size)
+            rows, token = rng.randbytes(count * profile.row_bytes).translate(FINITE), rng.randrange(profile.vocab_size)
             updates.append(Update(slot, rows, token, ends[slot], move == "new", rng.random() < 0.9, seed=seed_of_draw))
         yield updates
 

@@ -9,6 +9,7 @@ import threading
 
 from servecheck.conformance.dspk.live.audit import Side, TrafficAudit
 from servecheck.conformance.dspk.live.relay import Tap
+from servecheck.conformance.dspk.live.rows import FINITE_ROWS, NONZERO_ROWS
 from servecheck.reference.dspk.capture import Exchange
 from servecheck.reference.dspk.profile import load_profile
 from servecheck.reference.dspk.transport import Address
@@ -18,7 +19,7 @@ from tests.support import SERVECHECK
 TINY = load_profile("tiny")
 _NEED_THE_ENGINE = "true-draft", "window", "deadline", "hang-up", "recovers", "survives", "backoff", "breaker"
 WIRE_RULES = {rule.id for rule in rules_of("dspk").values() if rule.side == "client"}.difference(
-    f"dspk.client.{name}" for name in _NEED_THE_ENGINE
+    f"dspk.client.{name}" for name in (*_NEED_THE_ENGINE, "finite-rows", "nonzero-rows")
 )
 
 
@@ -30,7 +31,12 @@ def audited(exchanges, side=Side.BOTH):
 
 
 def broken(exchanges, side=Side.BOTH):
-    return set(audited(exchanges, side).counts)
+    return set(violations(audited(exchanges, side)))
+
+
+def violations(audit):
+    """How often each rule was broken. The rules on rows are left out, since most tests send random bytes or zeros."""
+    return {rule: count for rule, count in audit.counts.items() if rule not in (FINITE_ROWS, NONZERO_ROWS)}
 
 
 def write_capture(path, exchanges):

@@ -7,7 +7,7 @@ from servecheck.reference.dspk.profile import load_profile
 from servecheck.reference.dspk.worker import Worker
 from servecheck.spec.dspk.layouts import EntryStatus, FrameStatus, Op
 from servecheck.vectors import store
-from tests.live.support import WIRE_RULES, audited, broken
+from tests.live.support import WIRE_RULES, audited, broken, violations
 
 
 def each(group):
@@ -41,7 +41,7 @@ def test_the_worker_judge_accepts_each_conversation(vector):
 @each("audits")
 def test_the_judges_give_each_verdict(vector):
     audit = audited(map(Exchange.from_json, vector.input["capture"]))
-    assert dict(audit.counts) == dict.fromkeys(vector.expect["broken"], 1)
+    assert violations(audit) == dict.fromkeys(vector.expect["broken"], 1)
     assert not audit.why_inconclusive
     assert set(vector.rules) <= audit.exercised
 

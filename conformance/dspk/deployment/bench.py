@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from servecheck.conformance.dspk.deployment.engine import SimulatedEngine
+from servecheck.conformance.dspk.deployment.soak import DecayCheck
 from servecheck.conformance.dspk.deployment.timed_connection import TimedConnection
 from servecheck.conformance.dspk.entries import PlannedEntry
 from servecheck.conformance.dspk.live.timings import Timeline, Timings
@@ -23,33 +24,65 @@ GIVE_UP_SECONDS = 10
 """A run of the default length ends after this long if it can no longer pass."""
 _ROUNDS_PER_MISS = 100
 """The rule is about the p99, so one round in this many may be late or fail."""
+_RECONNECTS = 5
+"""This many timed rebuilds come on a new connection, as real ones do. After that a soak stays on one connection, so
+that it also notices a leak that a reconnect would clear."""
+_MIXED_REBUILD_SHARE = 0.5
+"""The share of the prefills in mixed STEPs that rebuild one slot, as after an error in one entry."""
 
 
 class BatchShape(NamedTuple):
     kind: str
     requests: int
     rows_each: int
+    """The rows of each entry. In a mixed STEP, those of each prefill."""
+    prefills: int = 0
+    """How many of the entries start a window afresh. The others are decodes."""
+
+    @property
+    def name(self) -> str:
+        """The part of the case id that tells it from the other shapes."""
+        if self.kind == "decode":
+            return f"{self.requests}x{self.rows_each}"
+        if self.kind == "mixed":
+            return f"mixed-{self.prefills}+{self.requests - self.prefills}"
+        return f"prefill-{self.prefills}" if self.kind == "prefill" and self.prefills > 1 else self.kind
 
     def __str__(self) -> str:
-        rows = counted(self.rows_each, "row")
-        decode = f"{counted(self.requests, 'request')} of {rows}"
-        return {"decode": decode, "prefill": f"a prefill of {rows}", "ping": "PING"}[self.kind]
+        rows, decodes = counted(self.rows_each, "row"), self.requests - self.prefills
+        return {
+            "decode": f"{counted(decodes, 'request')} of {rows}",
+            "prefill": f"a prefill of {rows}" if self.prefills == 1 else f"{self.prefills} prefills of {rows}",
+            "mixed": f"{counted(self.prefills, 'prefill')} of {rows} with {counted(decodes, 'decode')}",
+            "rebuild": f"a rebuild of {counted(self.requests, 'window')} of {rows}, as after a timeout",
+            "ping": "PING",
+        }[self.kind]
 
 
 PING = BatchShape("ping", 0, 0)
 
 
 def shapes_of(session: Session) -> list[BatchShape]:
-    """Decode rounds of 1 to N + 1 rows, for 1 to 4 requests, powers of two and the largest batch; and a prefill."""
-    sizes = {3, session.batch, *(1 << power for power in range(session.batch.bit_length()))}
-    window = min(session.window, session.terms.max_model_len)
+    """The shapes to time, within the worker's limits. docs/fitness.md lists them."""
+    batch, window = session.batch, min(session.window, session.terms.max_model_len)
+    sizes = sorted({min(3, batch), batch, *(1 << power for power in range(batch.bit_length()))})
     decodes = [
         BatchShape("decode", requests, rows)
-        for requests in sorted(sizes)
-        for rows in range(1, min(session.num_spec + 1, window) + 1)
-        if requests <= session.batch and requests * rows <= session.step_rows
+        for requests in sizes
+        for rows in range(1, min(session.num_spec + 1, window, session.step_rows // requests) + 1)
     ]
-    return [*decodes, BatchShape("prefill", 1, min(window, session.step_rows))]
+
+    def with_prefills(kind: str, requests: int, prefills: int) -> BatchShape:
+        room = session.step_rows - (requests - prefills) * _mixed_decode_rows(session)
+        return BatchShape(kind, requests, min(window, room // prefills), prefills)
+
+    prefills = [with_prefills("prefill", count, count) for count in sorted({1, min(2, batch), batch})]
+    mixed = [with_prefills("mixed", batch, count) for count in sorted({1, batch - 1}) if 0 < count < batch]
+    return [*decodes, *prefills, *mixed, with_prefills("rebuild", batch, batch)]
+
+
+def _mixed_decode_rows(session: Session) -> int:
+    return min(session.num_spec + 1, session.window, session.step_rows // session.batch)
 
 
 @dataclass
@@ -68,6 +101,7 @@ class Bench:
         self.shapes: dict[BatchShape, ShapeTimings] = {}
         self.timeline = Timeline()
         self.seconds = self.warm_up_seconds = 0.0
+        self.decay: DecayCheck | None = None
         self._random = random.Random(worker.settings.seed)
         self._engine: SimulatedEngine
         self._filled_after_losses: int | None = None
@@ -82,11 +116,19 @@ class Bench:
             else:
                 self._engine = SimulatedEngine(self.worker.discover(profile).terms, self._random)
                 self.worker.new_session()
+                if duration and not profile.test_double:
+                    self.decay = DecayCheck(self.worker, self._engine)
             self.shapes = {shape: ShapeTimings() for shape in ([PING] if ping else shapes_of(self.worker.session))}
             for done in self._rounds():
                 show(share := self.seconds / duration if duration else done / (rounds or DEFAULT_ROUNDS))
                 if done and (share >= 1 or (not (rounds or duration) and self._is_hopeless())):
                     break
+                if self.decay and self.decay.is_due:
+                    self.decay.check()
+            if self.decay:
+                self.decay.check()
+        if self.decay and not self.worker.taken_over:
+            report.cases.append(self.decay.case(is_complete=not (report.errors or report.interrupted)))
         if self.worker.taken_over:
             self.shapes.clear()  # the other client's requests may have delayed ours, so the times say nothing
         if any(each.warm_up.rounds for each in self.shapes.values()):
@@ -133,10 +175,18 @@ class Bench:
             for slot in range(session.batch):
                 entries = [engine.prefill(slot, prefill.rows_each, engine.any_position())]
                 self.shapes[prefill].warm_up.add(self._step(entries)[0])
-        slots = self._random.sample(range(session.batch), shape.requests)
-        if shape.kind == "prefill":
-            return self._step([engine.prefill(slots[0], shape.rows_each, engine.any_position())])
-        return self._step([engine.decode(slot, shape.rows_each) for slot in slots])
+        if shape.kind == "rebuild" and self.shapes[shape].round_trips.rounds < _RECONNECTS:
+            self.worker.reconnect()
+        slots, entries = self._random.sample(range(session.batch), shape.requests), []
+        for slot in slots[: shape.prefills]:
+            if shape.kind == "rebuild" or (shape.kind == "mixed" and self._random.random() < _MIXED_REBUILD_SHARE):
+                entries.append(engine.rebuild(slot, shape.rows_each))
+            else:
+                entries.append(engine.prefill(slot, shape.rows_each, engine.any_position()))
+        rows = _mixed_decode_rows(session) if shape.prefills else shape.rows_each
+        entries += [engine.decode(slot, rows) for slot in slots[shape.prefills :]]
+        self._random.shuffle(entries)
+        return self._step(entries)
 
     def _step(self, entries: list[PlannedEntry]) -> tuple[float | None, float]:
         ms, reply = self.worker.step(self.worker.session.build(*entries, step_id=self.worker.session.seq))
@@ -145,8 +195,7 @@ class Bench:
         return ms, reply.header.worker_us / 1000
 
     def _case(self, shape: BatchShape, timings: Timings) -> CaseResult:
-        name = f"{shape.requests}x{shape.rows_each}" if shape.kind == "decode" else shape.kind
-        case = CaseResult(f"{DEADLINE}[{name}]", (DEADLINE,), Status.PASSED if timings.rounds else Status.NOT_RUN)
+        case = CaseResult(f"{DEADLINE}[{shape.name}]", (DEADLINE,), Status.PASSED if timings.rounds else Status.NOT_RUN)
         if self.missed(timings) > timings.rounds // _ROUNDS_PER_MISS:
             got = [f"{timings.percentile(99):g} ms"] if timings.counts else []
             misses = {"late": timings.later_than(self.deadline_ms), "without an answer": timings.failed}

@@ -58,6 +58,8 @@ class Differences:
         self.gaps = {value: Gaps(*np.full((3, len(compared), self.depth), np.nan)) for value in DraftField}
         self.noise = {value: np.ones(len(compared)) for value in DraftField}
         """For each draft, how far rounding typically moves drafts of the same mode and a similar window size."""
+        self.is_hash = True
+        """Whether the tested worker is a test double that hashes its rows, and so has no rounding."""
         groups, by_mode = defaultdict(list), defaultdict(list)
         for number, each in enumerate(compared):
             rows, is_sampled = len(each.draft.window), mask_of(each.draft)
@@ -66,6 +68,7 @@ class Differences:
         for (is_sampled, _), numbers in groups.items():
             basis = numbers if len(numbers) >= _MIN_GROUP else by_mode[is_sampled]
             noise, are_hashes = _estimate_noise([compared[number] for number in basis], profile)
+            self.is_hash &= are_hashes[0]
             for value in SCORES:
                 self.noise[value][numbers] = noise[value]
             for number in numbers:

@@ -1,10 +1,13 @@
 """STEP entries like a real engine's: a prefill for each new request, then decode rounds with an occasional rollback."""
 
+import copy
 import random
 from dataclasses import dataclass
+from typing import Any
 
 from servecheck.conformance.dspk.entries import ROW_IDS, PlannedEntry, entry
 from servecheck.reference.dspk.messages import Terms
+from servecheck.spec.dspk.layouts import EntryFlag
 
 _ROLLBACK_SHARE = 0.15
 _SAMPLED_SHARE = 0.75
@@ -27,6 +30,12 @@ class SimulatedEngine:
         self._terms, self._random = terms, source
         self._requests: dict[int, _Request] = {}
 
+    def with_random(self, source: random.Random) -> "SimulatedEngine":
+        """An engine with other random numbers that shares this one's slots, so their generations keep rising."""
+        other = copy.copy(self)
+        other._random = source
+        return other
+
     def any_position(self) -> int:
         """A random position, drawn uniformly half of the time and log-uniformly otherwise, so low ones occur too."""
         longest = self._terms.max_model_len
@@ -41,6 +50,12 @@ class SimulatedEngine:
         self._requests[slot] = _Request(generation, self._random.getrandbits(63), mask, first_pos, first_pos)
         return self._entry(slot, rows, first_pos, new_gen=True)
 
+    def rebuild(self, slot: int, rows: int) -> PlannedEntry:
+        """The entry that resends the slot's window after a failure, ending one position further on."""
+        request, rows = self._requests[slot], min(rows, self._terms.max_model_len)
+        request.start = max(0, min(request.end + 1, self._terms.max_model_len) - rows)
+        return self._entry(slot, rows, request.start, new_gen=True, flags=EntryFlag.RESYNC)
+
     def decode(self, slot: int, rows: int) -> PlannedEntry:
         """An entry that appends rows to the slot's request. At `max_model_len` it overwrites the last rows instead."""
         request, rolled_back = self._requests[slot], 0
@@ -50,7 +65,7 @@ class SimulatedEngine:
         first_pos = min(request.end - rolled_back, self._terms.max_model_len - rows)
         return self._entry(slot, rows, first_pos, k_window=min(self._terms.num_spec, 255))
 
-    def _entry(self, slot: int, rows: int, first_pos: int, *, new_gen: bool = False, k_window: int = 0) -> PlannedEntry:
+    def _entry(self, slot: int, rows: int, first_pos: int, **fields: Any) -> PlannedEntry:
         request = self._requests[slot]
         request.end = first_pos + rows
         request.start = max(min(request.start, first_pos), request.end - self._terms.window)
@@ -60,8 +75,7 @@ class SimulatedEngine:
             first_pos=first_pos,
             rows=self._random.choices(range(ROW_IDS), k=rows),
             anchor_token=self._random.randrange(self._terms.vocab_size),
-            new_gen=new_gen,
-            k_window=k_window,
             mask=request.mask,
             seed=request.seed,
+            **fields,
         )

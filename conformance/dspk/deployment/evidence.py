@@ -93,6 +93,7 @@ class Evidence:
         self._counts = [*self._size_counts(slice(None)), *self._direction_counts()]
         odds = [max(map(count.log_odds, (self._all, *self._regions.values()))) for count in self._counts]
         self._strongest = self._counts[int(np.argmax(odds))]
+        self.differing_drafts = self._strongest.hits
         self.log10_odds = max(odds) / math.log(10)
         self.differs = max(odds) >= _PROOF
         self.is_unclear = _HINT <= max(odds) < _PROOF

@@ -9,6 +9,7 @@ from pathlib import Path
 from servecheck.conformance.cases import CannotRun
 from servecheck.conformance.dspk.deployment.compared_drafts import DraftPool, require_same_shape
 from servecheck.conformance.dspk.deployment.differences import Differences
+from servecheck.conformance.dspk.deployment.draft_dump import DraftDump
 from servecheck.conformance.dspk.deployment.episodes import Episodes
 from servecheck.conformance.dspk.deployment.evidence import MIN_DRAFTS, PARITY, Evidence
 from servecheck.conformance.dspk.deployment.replay import CaptureReplay
@@ -38,12 +39,13 @@ class ParityRun:
         self._worker, self._profile = TimedConnection(settings), load_profile(settings.profile)
         self._progress, self._warn = progress, warn
 
-    def run(self, trusted: str | Path, drafts: int | None) -> Report:
-        """Compare the worker with the worker at a URL, or with a capture. A run that ends early reports what it has."""
+    def run(self, trusted: str | Path, drafts: int | None, *, is_capture: bool = False) -> Report:
+        """Compare with the worker at a URL, a dump or a capture. A run that ends early reports what it has."""
         report = Report(self._worker.settings, targets={"trusted": str(trusted)}, private=isinstance(trusted, Path))
         with self._worker.reporting(report):
             if isinstance(trusted, Path):
-                self._compare_with_capture(trusted, drafts or DRAFTS_FROM_FILE)
+                compare = self._compare_with_capture if is_capture else self._compare_with_dump
+                compare(trusted, drafts or DRAFTS_FROM_FILE)
             else:
                 other = TimedConnection(replace(self._worker.settings, worker=trusted), "trusted worker")
                 with contextlib.closing(other):
@@ -102,6 +104,15 @@ class ParityRun:
         if replay.stopped_at:
             self._warn(f"{path} was compared up to line {replay.stopped_at}; raise --drafts to compare more")
         self._require_enough_compared(_MAX_SKIPPED_OF_CAPTURE)
+
+    def _compare_with_dump(self, path: Path, drafts: int) -> None:
+        dump = DraftDump(path)
+        self._worker.discover(self._profile)
+        with self._progress(f"comparing with {path}", min(drafts, dump.drafts)) as advance:
+            dump.run(self._worker, self.pool, drafts, advance)
+        if dump.drafts > drafts:
+            self._warn(f"only {drafts} of the {dump.drafts} drafts in {path} were compared; raise --drafts for more")
+        self._require_enough_compared(_MAX_SKIPPED)
 
     def _warn_of_other_identities(self, trusted: Hello) -> None:
         own = self._worker.session.facts.hello

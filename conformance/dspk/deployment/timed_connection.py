@@ -110,6 +110,12 @@ class TimedConnection:
         if hasattr(self, "_link"):
             self._link.disconnect()
 
+    def reconnect(self) -> None:
+        """Continue the session on a new connection, as an engine does after a timeout."""
+        self.close()
+        self._connection_number += 1
+        self.hello()
+
     def new_session(self, session_id: int | None = None) -> None:
         session = self.session
         if session_id and session.id in (session_id, 0):

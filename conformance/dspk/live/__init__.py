@@ -2,5 +2,6 @@
 
 `relay` forwards the bytes. `splitting` cuts each direction into messages, and `pairing` matches requests with replies
 to form exchanges. `recorder` passes those to the capture file, to `audit`, which checks the rules, and to `statistics`.
-It does so on `background` threads. `timings` holds round-trip times, and `dump` reads frames for `servecheck decode`.
+It does so on `background` threads. `rows` checks the hidden states, `timings` holds round-trip times, and `dump` reads
+frames for `servecheck decode`.
 """

@@ -8,8 +8,10 @@ from enum import StrEnum
 from servecheck.conformance.dspk.judge.client import REMEMBERED_CONNECTIONS, ClientJudge
 from servecheck.conformance.dspk.judge.worker import WorkerJudge
 from servecheck.conformance.dspk.live.pairing import ONE_REPLY, header_of
+from servecheck.conformance.dspk.live.rows import FINITE_ROWS, NONZERO_ROWS, RowJudge
 from servecheck.conformance.results import CaseResult, Report, Status
 from servecheck.conformance.settings import Settings
+from servecheck.reference.dspk import codec
 from servecheck.reference.dspk.capture import Exchange
 from servecheck.reference.dspk.describe import describe
 from servecheck.reference.dspk.messages import Missing
@@ -41,6 +43,7 @@ class TrafficAudit:
         self.exchanges = self.rdma_connections = 0
         self.findings: dict[str, list[Finding]] = defaultdict(list)
         self.counts: Counter[str] = Counter()
+        self.row_judge = RowJudge()
         self._unanswered = 0
         self._client, self._worker = ClientJudge(), WorkerJudge()
         self._exercised: set[str] = set()
@@ -89,7 +92,9 @@ class TrafficAudit:
         case = CaseResult(rule, (rule,), Status.PASSED)
         if count := self.counts[rule]:
             first, *others = self.findings[rule]
-            if count > KEPT_FINDINGS:
+            if rule in self.row_judge.bad:
+                first, others = self.row_judge.with_total(first), []
+            elif count > KEPT_FINDINGS:
                 first = replace(first, where=f"{first.where}; the first of {count}")
             case.findings = (first, *others)
         elif rule == ONE_REPLY and self._unanswered:
@@ -112,6 +117,11 @@ class TrafficAudit:
             is_garbled = any(fault.rule in _TRANSPORT_RULES for fault in exchange.faults)
             usable, missing = (None, Missing.REFUSED) if is_garbled else (reply, exchange.missing)
             yield from self._client.observe(connection, request, usable, pipelined=exchange.pipelined, missing=missing)
+            if header and header.op == Op.STEP:
+                step, faults = codec.read_step(memoryview(request)[codec.HEADER.size :])
+                if step and not faults and step.header.n_rows:
+                    self._exercised |= {FINITE_ROWS, NONZERO_ROWS}
+                    yield from self.row_judge.observe(step)
         if self.side.covers(Side.WORKER):
             if reply is None:
                 self._note_unanswered(exchange, is_readable=header is not None)

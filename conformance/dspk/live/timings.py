@@ -8,7 +8,8 @@ from servecheck.reference.percentiles import percentile
 
 MAX_INTERVALS = 120
 _DIGITS = 3
-_FLOAT_ERROR = 1e-9
+_FLOAT_ERROR = 1e-6
+"""Subtracted before rounding up, so that a time of 5 ms which arithmetic made 5.0000000001 stays 5."""
 
 
 @dataclass

@@ -49,6 +49,8 @@ def add_timings(report: Report, bench: Bench) -> None:
         first, last = parts[0].percentile(50), parts[-1].percentile(50)
         summary = f"The p50 went from {first:g} ms in the first part of the run to {last:g} ms in the last."
         report.figures["drift"] = {"summary": summary, "first_p50_ms": first, "last_p50_ms": last}
+    if bench.decay:
+        report.figures["decay"] = bench.decay.figure()
     if bench.timeline.intervals:
         report.tables.append(table_of("over_time", over_time(bench.timeline)))
     if timings.counts and len(rows) > 1:
@@ -61,6 +63,7 @@ def _row(shape: BatchShape, measured: ShapeTimings, deadline_ms: float) -> dict[
         "kind": shape.kind,
         "requests": shape.requests,
         "rows": shape.rows_each,
+        "prefills": shape.prefills,
         "rounds": measured.round_trips.rounds,
         **measured.round_trips.figures(),
         "deadline_ms": deadline_ms,
@@ -85,8 +88,9 @@ def _draw_shapes(rows: list[dict[str, Any]], deadline_ms: float, axes: "Axes") -
             axes.plot(
                 values, marker, markersize=4, label=name.replace("_", " "), color=GREY if name == "worst" else None
             )
-    ticks = {at: row for at, row in enumerate(rows) if row["rows"] == 1 or row["kind"] == "prefill"}
-    axes.set_xticks(list(ticks), [row["requests"] if row["kind"] == "decode" else "prefill" for row in ticks.values()])
-    axes.set_xlabel("requests in the batch; within each, the rows increase to the right")
+    labels = [str(row["requests"] if row["kind"] == "decode" else row["kind"]) for row in rows]
+    ticks = {labels.index(label): label for label in labels}
+    axes.set_xticks(list(ticks), list(ticks.values()), rotation=45, horizontalalignment="right", rotation_mode="anchor")
+    axes.set_xlabel("decodes by number of requests, then prefills; rows grow within each")
     axes.grid(axis="x", alpha=0.25)
     time_axis(axes, deadline_ms)
