@@ -15,7 +15,7 @@ from servecheck.conformance.client.faulty_worker.server import ChaosServer, Clie
 from servecheck.conformance.client.generated import RequestPlan, RoundPlan, RowPattern, SimulatedEngine, same_for
 from servecheck.conformance.client.judge import Round, RoundJudge, draft_findings
 from servecheck.conformance.client.target import DEADLINE, ClientAdapter, ClientSettings, Setup
-from servecheck.conformance.client.transcript import side_by_side
+from servecheck.conformance.client.transcript import Transcript
 from servecheck.reference.dspk.capture import Exchange
 from servecheck.reference.dspk.profile import Profile
 from servecheck.reference.dspk.transport import Address
@@ -56,10 +56,13 @@ class Harness:
         self.worker = CannedWorker(profile, sampled=setup.sampled)
         self.rounds: deque[Round] = deque(maxlen=_SHOWN_ROUNDS)
         self.drafts = 0
+        self.refused_grant = False
+        """True if the scenario ended because the client will not work with fewer rows a STEP than it asked for."""
         self.ran_out_of_time = False
         """True once a round took over half its deadline. A busy machine may then have made the client miss a reply."""
         self._adapter, self._judge = adapter, RoundJudge(self.engine)
         self._traffic: deque[tuple[Exchange, str]] = deque()
+        self._transcript = Transcript()
         self._overdue: list[ClientConnection] = []
         address, deadline = Address(setup.scheme, "127.0.0.1", 0), settings.deadline_ms / 1000
         self.server = ChaosServer(
@@ -123,12 +126,13 @@ class Harness:
             pause = _LONGEST_PAUSE
         while late_rounds < rounds:
             last_fault_at = self.server.last_fault_at
-            waited = time.monotonic() - max(began, last_fault_at)
+            waited = time.monotonic() - max(began, self.server.healthy_since)
             if is_met(self.play(batch)):
                 return
             had_fault = self.server.last_fault_at > last_fault_at
             late_rounds = 0 if had_fault or waited < recovery_seconds else late_rounds + 1
             self.server.serve(pause := 0.001 if had_fault else min(1.5 * pause + 0.001, _LONGEST_PAUSE))
+        self._end_if_grant_is_refused()
         actual = f"none in {counted(rounds, 'round')}, although the worker had been healthy for {recovery_seconds:g} s"
         self.fail(Finding(rule, expected, actual))
 
@@ -178,8 +182,9 @@ class Harness:
         self.recover(self.play(after))
 
     def fail(self, *findings: Finding) -> NoReturn:
-        transcript = tuple(side_by_side(self.rounds))
-        log = [Message("The adapter's stderr", (("text", self._adapter.log),))] if self._adapter.log else []
+        transcript = tuple(self._transcript.messages(self.rounds))
+        stderr = ["The client's last lines on stderr:", *(f"  {line}" for line in self._adapter.stderr)]
+        log = [Message(line) for line in stderr] if self._adapter.stderr else []
         place = f"{self.setup.scheme}, {self.setup.mode}, W {self.profile.window}, round {self.rounds[-1].number}"
         raise ScenarioFailed(
             [
@@ -188,11 +193,26 @@ class Harness:
             ]
         )
 
+    def _end_if_grant_is_refused(self) -> None:
+        """End the scenario without a finding if the client sends nothing under a smaller grant, as the spec allows.
+
+        A round with a short prompt tells such a client from one that accepted the grant but cannot split its rows.
+        """
+        if not self._judge.has_unused_smaller_grant:
+            return
+        failed_rounds = self.rounds.copy()
+        self.run_rounds(same_for([0], RowPattern.SHORT), RECOVERY_ROUNDS)
+        if self._judge.has_unused_smaller_grant:
+            self.refused_grant = True
+            raise ScenarioFailed(())
+        self.rounds = failed_rounds  # the failure should show the rounds that got no draft
+
     def _judge_wire(self, played: Round) -> list[Finding]:
         findings = []
         while self._traffic:
             event, found = self._judge.event(*self._traffic.popleft())
             played.wire.append(event)
+            self._transcript.note(event, played.number)
             findings += found
         return findings
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from servecheck.conformance.client.generated import RoundRequest, SimulatedEngine
 from servecheck.conformance.dspk.judge.client import ClientJudge
-from servecheck.conformance.dspk.judge.reading import Reading
+from servecheck.conformance.dspk.judge.reading import INVALID_REPLY, Reading, rule_against_using
 from servecheck.conformance.process.adapter import shown
 from servecheck.reference.dspk import codec
 from servecheck.reference.dspk.capture import Exchange
@@ -24,7 +24,7 @@ from servecheck.reference.wire import CodecError
 from servecheck.spec.dspk.layouts import EntryStatus, FrameStatus, Op
 
 WINDOW, SEED = "dspk.client.window", "pp3q.client.seed"
-TRUE_DRAFT, INVALID_REPLY = "dspk.client.true-draft", "dspk.client.invalid-reply"
+TRUE_DRAFT = "dspk.client.true-draft"
 _PARTS = "tokens", "confidence", "ids", "q"
 
 
@@ -58,8 +58,16 @@ class RoundJudge:
     def __init__(self, engine: SimulatedEngine) -> None:
         self._engine, self._wire = engine, ClientJudge(sees_engine=True)
         self._session = 0
+        self._smaller_grant = 0
+        """The rows a STEP that the last accepted HELLO got, if they are fewer than it asked for, and otherwise 0."""
+        self._used_grants: set[int] = set()
         self._slots: dict[int, Slot] = defaultdict(Slot)
         """The rows that the client may assume the worker holds. Lost rows stay until a reply has shown the loss."""
+
+    @property
+    def has_unused_smaller_grant(self) -> bool:
+        """Whether the last HELLO got fewer rows than it asked for, and no STEP was ever sent under that limit."""
+        return bool(self._smaller_grant) and self._smaller_grant not in self._used_grants
 
     def event(self, exchange: Exchange, fault: str) -> tuple[WireEvent, list[Finding]]:
         findings, reading = list(exchange.faults), None
@@ -77,6 +85,11 @@ class RoundJudge:
         if header.op in (Op.HELLO, Op.STEP) and header.session != self._session:
             self._session = header.session
             self._slots.clear()
+        if header.op == Op.HELLO and reading.status == FrameStatus.OK and reading.terms:
+            granted = reading.terms.limits.max_rows
+            self._smaller_grant = granted if granted < codec.decode_hello(body).max_rows_per_step else 0
+        elif header.op == Op.STEP:
+            self._used_grants.add(self._smaller_grant)
         if header.op == Op.RESET and reading.status == FrameStatus.OK:
             mask = codec.decode_reset(body)
             for number in [number for number in self._slots if mask >> number & 1]:
@@ -149,8 +162,9 @@ def _without_a_draft(played: Round, slot: int) -> Finding:
     for exchange, fault, reading in played.wire:
         if reading and reading.step and any(entry.slot == slot for entry in reading.step.entries):
             if flaw := reading.flaw:
+                expected = f"null, as the reply breaks {flaw.rule}"
                 evidence = (describe(exchange.reply or b"", reply=True),)
-                return Finding(INVALID_REPLY, f"null, as the reply breaks {flaw.rule}", "", "", flaw.field, evidence)
+                return Finding(rule_against_using(flaw), expected, "", "", flaw.field, evidence)
             if exchange.missing is Missing.REFUSED:
                 return Finding(INVALID_REPLY, f"null, as the transport's framing was invalid ({fault})", "")
     return Finding(TRUE_DRAFT, "null, as no reply of this round brought a draft for it", "")

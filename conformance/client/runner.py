@@ -19,6 +19,7 @@ RUNS_TO_CONFIRM, RUNS_TO_CONFIRM_LATENESS = 3, 5
 RERUN_DEADLINE_FACTOR = 4
 """When a scenario is repeated, its deadline is this many times longer, unless the failure was a missed deadline."""
 _MAX_RUNS = 10
+_REFUSES_SMALLER_GRANT = "the client sends no STEP to a worker that grants fewer rows than it asked for"
 _TIMING_RULES = {DEADLINE, HANG_UP, RECOVERS, "dspk.client.backoff", "dspk.client.breaker", "dspk.client.fatal"}
 
 
@@ -27,6 +28,7 @@ class AdapterSession:
 
     def __init__(self, adapter: ClientAdapter) -> None:
         self.adapter, self.saw_a_draft = adapter, False
+        self.accepts_smaller_grant: bool | None = None
         self._harnesses: deque[Harness] = deque()
 
     def harness(self, config: ScenarioConfig) -> Harness:
@@ -63,6 +65,22 @@ class ScenarioRunner:
     def any_setup(self) -> list[Setup]:
         return [self.random.choice(self.setups())]
 
+    def accepts_smaller_grant(self) -> bool:
+        """Whether the client goes on when a HELLO gets fewer rows a STEP than it asked for. Tried once for each run."""
+
+        def scenario(harness: Harness) -> None:
+            harness.worker.grant(harness.profile.max_rows_per_step - 1)
+            harness.warm_up([0])
+
+        if self.adapter_session.accepts_smaller_grant is None:
+            harness, _ = self.attempt(scenario, ScenarioConfig(self.setups()[0], SHAPES[0], LONG_DEADLINE, 0))
+            self.adapter_session.accepts_smaller_grant = not harness.refused_grant
+        return self.adapter_session.accepts_smaller_grant
+
+    def require_smaller_grant(self) -> None:
+        if not self.accepts_smaller_grant():
+            not_applicable(_REFUSES_SMALLER_GRANT)
+
     def run(
         self,
         scenario: Scenario,
@@ -76,7 +94,10 @@ class ScenarioRunner:
             for index, setup in enumerate(setups or self.setups()):
                 shape = profile or SHAPES[(first_shape + repeat + index + index // 2) % len(SHAPES)]
                 config = ScenarioConfig(setup, shape, settings, self.random.getrandbits(32))
-                self.report(self.confirmed(scenario, config, *self.attempt(scenario, config)))
+                harness, findings = self.attempt(scenario, config)
+                if harness.refused_grant:
+                    not_applicable(_REFUSES_SMALLER_GRANT)
+                self.report(self.confirmed(scenario, config, harness, findings))
 
     def attempt(self, scenario: Scenario, config: ScenarioConfig) -> tuple[Harness, Sequence[Finding]]:
         """Run the scenario once. Return its harness and its findings."""

@@ -28,7 +28,8 @@ ROUND_PLANS = st.dictionaries(
     ),
     min_size=1,
 )
-_GROUPS = catalogue.LOSSES, catalogue.REFUSALS, catalogue.INVALID, catalogue.FAILED_OPENINGS
+_INVALID = catalogue.INVALID | catalogue.WRONG_WINDOW_STATUS
+_GROUPS = catalogue.LOSSES, catalogue.REFUSALS, _INVALID, catalogue.FAILED_OPENINGS
 ANY_FAULT = st.one_of(*(st.sampled_from(list(group.values())) for group in _GROUPS))
 
 
@@ -65,6 +66,8 @@ class Search:
     """The shortest failing conversation found so far, and the time limit for finding a shorter one."""
 
     runner: ScenarioRunner
+    may_grant_less: bool
+    """Whether the client works with a worker that grants fewer rows a STEP than it asked for."""
     findings: Sequence[Finding] = ()
     shortest: list[Action] = field(default_factory=list)
     config: ScenarioConfig | None = None
@@ -130,7 +133,8 @@ class Conversation(RuleBasedStateMachine):
 
     @rule(windows=st.sampled_from([4, 2, 1]))
     def change_the_row_budget(self, windows: int) -> None:
-        self.perform(lambda harness: harness.worker.grant(windows * harness.profile.window))
+        if self.search.may_grant_less:
+            self.perform(lambda harness: harness.worker.grant(windows * harness.profile.window))
 
     @rule()
     def recover(self) -> None:

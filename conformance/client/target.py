@@ -1,6 +1,7 @@
 """Drives a client's adapter, and reads its answers."""
 
 import time
+from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from servecheck.reference.dspk.transport import SCHEMES
 
 SURVIVES, DEADLINE = "dspk.client.survives", "dspk.client.deadline"
 MODES = "greedy", "sampled"
+_STDERR_LINES = 8
 PROFILE_KEYS = (
     *("hidden", "tap_layer_ids", "noise_token_id", "vocab_size", "max_model_len", "num_spec", "window"),
     *("max_slots", "max_rows_per_step", "tp_size", "drafter_identity", "markov_identity"),
@@ -46,8 +48,8 @@ class ClientAdapter:
         self._adapter = Adapter(command, _declared)
         declared = self._adapter.declared
         self.setups = [Setup(scheme, mode) for scheme in SCHEMES for mode in MODES if {scheme, mode} <= declared]
-        self.log = ""
-        """The end of the adapter's stderr, if its last answer was not valid."""
+        self.stderr: deque[str] = deque(maxlen=_STDERR_LINES)
+        """The last lines that the adapter has written to stderr since the current `start`."""
 
     def close(self) -> None:
         self._adapter.close()
@@ -55,6 +57,7 @@ class ClientAdapter:
     def start(self, server: ChaosServer, profile: Profile, sampled: bool, settings: ClientSettings) -> None:
         shape = {key: v.hex() if isinstance(v := getattr(profile, key), bytes) else v for key in PROFILE_KEYS}
         request = {"op": "start", "url": str(server.address), "profile": shape, "sampled": sampled} | settings._asdict()
+        self.stderr.clear()
         if (answer := self._ask(request, server)) is not True:
             fail("true for `start`", shown(answer), rule=SURVIVES)
 
@@ -70,7 +73,7 @@ class ClientAdapter:
 
     def _ask(self, request: dict[str, Any], server: ChaosServer) -> Any:
         answer = self._adapter.ask(request, server)
-        self.log = "" if answer.outcome == "ok" else answer.log
+        self.stderr.extend(answer.log.splitlines())
         if answer.outcome != "ok":
             actual = answer.value if answer.outcome == "broke" else f"{answer.outcome}: {shown(answer.value)}"
             hung = request["op"] == "round" and answer.hung

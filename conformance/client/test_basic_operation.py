@@ -45,15 +45,18 @@ def test_rows(runner: ScenarioRunner, kind: RowPattern) -> None:
 
 @rule(SEED, TRUE_DRAFT)
 def test_draws_and_greedy_drafts_in_any_order(runner: ScenarioRunner) -> None:
+    setups, can_split = runner.setups("sampled"), runner.accepts_smaller_grant()
+
     def scenario(harness: Harness) -> None:
-        harness.worker.grant(2 * harness.profile.window + 2)  # so that the first round takes two STEPs
+        if can_split:
+            harness.worker.grant(2 * harness.profile.window + 2)  # so that the first round takes two STEPs
         harness.warm_up(slots := harness.slots(3))
         for moves in itertools.product(
             (RequestPlan(), RequestPlan(draw=False), RequestPlan(draft=False)), repeat=len(slots)
         ):
             harness.expect_drafts(dict(zip(harness.random.sample(slots, len(slots)), moves, strict=True)))
 
-    runner.run(scenario, setups=runner.setups("sampled"))
+    runner.run(scenario, setups=setups)
 
 
 @rule(WINDOW, RECOVERS)
@@ -72,6 +75,7 @@ def test_rounds_that_want_no_draft(runner: ScenarioRunner) -> None:
 @each("windows,extra", {"w": (1, 0), "w-plus-1": (1, 1), "2w": (2, 0), "3w-minus-1": (3, -1)})
 def test_row_budget(runner: ScenarioRunner, windows: int, extra: int) -> None:
     """The worker grants fewer rows a STEP than the client asked for. Drafts may then come in later rounds."""
+    runner.require_smaller_grant()
 
     def scenario(harness: Harness) -> None:
         harness.worker.grant(windows * harness.profile.window + extra)

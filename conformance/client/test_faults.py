@@ -9,10 +9,11 @@ from servecheck.conformance.client.faulty_worker.catalogue import FAULTS, named
 from servecheck.conformance.client.faulty_worker.injection import InjectedFault, PlannedFault
 from servecheck.conformance.client.generated import RequestPlan, RoundPlan, RowPattern, same_for, shuffled_forever
 from servecheck.conformance.client.harness import HANG_UP, RECOVERS, Harness
-from servecheck.conformance.client.judge import INVALID_REPLY, TRUE_DRAFT, WINDOW
+from servecheck.conformance.client.judge import TRUE_DRAFT, WINDOW
 from servecheck.conformance.client.runner import LONG_DEADLINE, SHORT_DEADLINE, ScenarioRunner
 from servecheck.conformance.client.target import DEADLINE, SURVIVES
 from servecheck.conformance.dspk.judge.client import RESYNC
+from servecheck.conformance.dspk.judge.reading import INVALID_REPLY, WINDOW_STATUS
 from servecheck.conformance.dspk.judge.request import HANDSHAKE, RESERVED_ZERO, WELL_FORMED
 
 _SHORT, _CACHE_HIT = RequestPlan(RowPattern.SHORT), RequestPlan(RowPattern.HEIR)
@@ -87,6 +88,12 @@ def test_refusal(runner: ScenarioRunner, fault: InjectedFault) -> None:
 @rule(INVALID_REPLY, SURVIVES, RECOVERS)
 @each("fault", catalogue.INVALID)
 def test_invalid_reply(runner: ScenarioRunner, fault: InjectedFault) -> None:
+    in_each_kind_of_round(runner, fault)
+
+
+@rule(WINDOW_STATUS, SURVIVES, RECOVERS)
+@each("fault", catalogue.WRONG_WINDOW_STATUS)
+def test_wrong_window_status(runner: ScenarioRunner, fault: InjectedFault) -> None:
     in_each_kind_of_round(runner, fault)
 
 
@@ -183,6 +190,7 @@ def test_rows_while_the_breaker_is_open(runner: ScenarioRunner, fault: InjectedF
 @each("fault", named(*ONE_OF_EACH_KIND, "entry-stale-generation"))
 def test_rebuild_within_a_row_budget(runner: ScenarioRunner, fault: InjectedFault) -> None:
     """After a restart the worker grants fewer rows, so rebuilds take several STEPs. The fault hits one of them."""
+    runner.require_smaller_grant()
 
     def scenario(harness: Harness) -> None:
         harness.warm_up(harness.slots())

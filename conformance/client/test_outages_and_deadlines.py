@@ -7,16 +7,15 @@ from servecheck.conformance.cases import each, rule
 from servecheck.conformance.client.faulty_worker.catalogue import (
     FATAL_REFUSALS,
     FAULTS,
+    SLOW_READERS,
     named,
     with_reconnect,
 )
 from servecheck.conformance.client.faulty_worker.injection import InjectedFault, PlannedFault
 from servecheck.conformance.client.generated import DEPLOYED_SHAPE, RequestPlan, RowPattern, same_for
 from servecheck.conformance.client.harness import RECOVERS, Harness
-from servecheck.conformance.client.judge import Round
 from servecheck.conformance.client.runner import LONG_DEADLINE, SHORT_DEADLINE, ScenarioRunner
 from servecheck.conformance.client.target import DEADLINE, ClientSettings
-from servecheck.reference.dspk.messages import NEED_DRAFT
 from servecheck.reference.findings import Finding
 from servecheck.reference.text import counted
 
@@ -41,6 +40,8 @@ def test_one_deadline_for_opening_and_step(runner: ScenarioRunner) -> None:
 
 @rule(DEADLINE)
 def test_one_deadline_for_all_steps(runner: ScenarioRunner) -> None:
+    runner.require_smaller_grant()
+
     def scenario(harness: Harness) -> None:
         harness.worker.grant(harness.profile.window)
         harness.warm_up(slots := harness.slots())
@@ -74,14 +75,22 @@ def test_stall_in_a_round_that_wants_no_draft(runner: ScenarioRunner) -> None:
 
 @rule(DEADLINE)
 def test_worker_that_stops_reading(runner: ScenarioRunner) -> None:
-    """The worker stops reading, and the rows exceed the socket buffers, so the client blocks in its write."""
+    """The worker stops reading, reads slowly, or reads late, while the client writes a full batch of 15.7 MB.
+
+    The rows reach the client while the worker is down, and go out later as a rebuild. The rounds that are timed then
+    bring few rows themselves, so they get almost no grace for crossing the adapter.
+    """
 
     def scenario(harness: Harness) -> None:
-        harness.server.plan([PlannedFault(FAULTS["hello-then-deaf"])])
-        if harness.play(same_for([0, 1], RowPattern.NEW)).seconds < harness.settings.deadline_ms / 2000:
-            harness.run_rounds(same_for([0, 1]), 2)
+        server, slots = harness.server, harness.slots()
+        server.go_down()
+        for half in slots[:2], slots[2:]:
+            harness.play(same_for(half, RowPattern.NEW))
+        server.plan(map(PlannedFault, SLOW_READERS.values()))
+        server.come_up()
+        harness.until(lambda _: len(server.slowed) == len(SLOW_READERS), same_for(slots), "a STEP on a new connection")
 
-    runner.run(scenario, ABOVE_THE_GRACE, runner.any_setup(), DEPLOYED_SHAPE)
+    runner.run(scenario, ClientSettings(deadline_ms=500, trip=1000), runner.setups(few=True), DEPLOYED_SHAPE)
 
 
 @rule(DEADLINE, RECOVERS)
@@ -171,10 +180,6 @@ def test_backoff(runner: ScenarioRunner, fault: InjectedFault) -> None:
     runner.run(scenario, settings, runner.setups(fault.needs, few=True))
 
 
-def _asks_for_a_draft(played: Round) -> bool:
-    return any(entry.req_flags & NEED_DRAFT for each in played.steps if each.step for entry in each.step.entries)
-
-
 @rule(BREAKER)
 @each("fault", FAILURES)
 def test_breaker_opens(runner: ScenarioRunner, fault: InjectedFault) -> None:
@@ -198,9 +203,7 @@ def test_breaker_opens(runner: ScenarioRunner, fault: InjectedFault) -> None:
                 if harness.run_rounds(wanting, 1).steps:
                     expected = f"no STEP for {cooldown} rounds after {counted(trip, 'failure')} or a failed probe"
                     harness.fail(Finding(BREAKER, expected, f"one in round {number} of them"))
-            for _ in range(2):
-                if (played := harness.run_rounds(idle, 1)).steps and not _asks_for_a_draft(played):
-                    harness.fail(Finding(BREAKER, "a probe that asks for a draft", "a STEP that asks for none"))
+            harness.run_rounds(idle, 2)  # these may send STEPs, but must not close the breaker
         harness.expect_drafts(wanting)
 
     setups = runner.any_setup() if fault.stalls else runner.setups(few=True)

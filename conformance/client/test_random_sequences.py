@@ -21,7 +21,7 @@ CONVERSATIONS, ACTIONS = 8, 25
 
 @rule(WINDOW, TRUE_DRAFT, RESYNC, RECOVERS)
 def test_random_rounds_and_faults(runner: ScenarioRunner) -> None:
-    search = Search(runner)
+    search = Search(runner, runner.accepts_smaller_grant())
     # Name the default profile, or else CI or the user's own Hypothesis profile would change the settings.
     settings = hypothesis.settings(
         hypothesis.settings.get_profile("default"),

@@ -202,6 +202,9 @@ def reply_defects(rng: random.Random, valid: ReplySample) -> Iterator[Defect]:
     yield Defect("dspk.reply.window-bound", f"entries.{index}.window_rows", bound + rng.choice([1, 1 << 15]))
     if not count:
         yield Defect("dspk.reply.known-status", f"entries.{index}.status", rng.randint(max(EntryStatus) + 1, 0xFFFF))
+    else:
+        swapped = EntryStatus.OK if reply["entries"][index]["status"] else EntryStatus.PARTIAL_WINDOW
+        yield Defect("dspk.window.partial", f"entries.{index}.status", int(swapped))
     wrong_values: tuple[tuple[str, str, list[float]], ...] = (
         ("dspk.reply.token", "draft_ids", [-1, session["vocab_size"]]),
         ("dspk.reply.confidence", "confidence", [-0.5, 1.5, math.nan]),

@@ -22,6 +22,11 @@ def _with_trailer(result: str) -> Callable[[Vector], bool]:
     return lambda vector: "trailer" in vector.input and vector.expect["result"] == result
 
 
+def _is_about_margins(vector: Vector) -> bool:
+    """A validator may accept these replies too. They are listed under `refuse_reply` to keep their case ids."""
+    return vector.expect["result"] == "either" and "dspk.reply.sections" in vector.rules
+
+
 def _validate_reply(codec: CodecChecker, given: Form, expect: Form, purpose: str) -> None:
     codec.validates("validate_reply", {key: given[key] for key in given if key != "trailer"}, expect, purpose)
 
@@ -41,12 +46,12 @@ def test_accept_reply(codec: CodecChecker, vector: Vector) -> None:
     _validate_reply(codec, vector.input, vector.expect, about(vector))
 
 
-@each("replies", expecting("invalid"), CLEAN_ERROR)
+@each("replies", lambda vector: expecting("invalid")(vector) or _is_about_margins(vector), CLEAN_ERROR)
 def test_refuse_reply(codec: CodecChecker, vector: Vector) -> None:
     _validate_reply(codec, vector.input, vector.expect, about(vector))
 
 
-@each("replies", expecting("either"), CLEAN_ERROR)
+@each("replies", lambda vector: expecting("either")(vector) and not _is_about_margins(vector), CLEAN_ERROR)
 def test_accept_or_refuse_reply(codec: CodecChecker, vector: Vector) -> None:
     _validate_reply(codec, vector.input, vector.expect, about(vector))
 

@@ -196,8 +196,10 @@ def validate_reply(reply, step, session):
     for index, (entry, result) in enumerate(zip(step["entries"], reply["entries"], strict=False)):
         require(result["generation"] == entry["generation"], "generation")
         require(result["status"] <= 4, "status")
-        require(result["window_rows"] <= min(session["window"], max(0, int(entry["anchor_pos"]))), "window_rows")
+        complete = min(session["window"], max(0, int(entry["anchor_pos"])))
+        require(result["window_rows"] <= complete, "window_rows")
         drafted.append(bool(entry["req_flags"] & NEED_DRAFT) and result["status"] <= 1)
+        require(not drafted[-1] or result["status"] == (result["window_rows"] < complete), "partial or complete")
         consumed = (entry["n_out"] or depth) if drafted[-1] else 0
         for name in highest.keys() & reply.keys():
             require(all(0 <= value <= highest[name] for value in reply[name][index][:consumed]), name)

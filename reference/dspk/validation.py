@@ -56,11 +56,25 @@ def hello_reply_faults(hello: Hello, reply: HelloReply) -> Iterator[CodecError]:
 
 def validate_step_reply(step: Step, reply: StepReply, terms: Terms) -> None:
     """Check a decoded `reply` against its `step` and the session's `terms`. Raises CodecError if it is invalid."""
-    for fault in step_reply_faults(step, reply, terms):
+    for fault in unusable_reply_faults(step, reply, terms):
         raise fault
 
 
+def unusable_reply_faults(step: Step, reply: StepReply, terms: Terms) -> Iterator[CodecError]:
+    """Every reason why a client must not use this reply."""
+    yield from step_reply_faults(step, reply, terms)
+    for index, (entry, result) in enumerate(zip(step.entries, reply.entries, strict=False)):
+        complete = min(terms.window, entry.anchor_pos)
+        right = EntryStatus.OK if result.window_rows == complete else EntryStatus.PARTIAL_WINDOW
+        if entry.consumed(result.status, terms.num_spec) and result.window_rows <= complete and result.status != right:
+            expected = f"{right.name}, with {result.window_rows} of {complete} rows"
+            yield CodecError(
+                "dspk.window.partial", f"entries[{index}].status", expected, EntryStatus(result.status).name
+            )
+
+
 def step_reply_faults(step: Step, reply: StepReply, terms: Terms) -> Iterator[CodecError]:
+    """The faults in a reply's form and values. Whether margins are present does not matter to a client."""
     header = reply.header
     if header.step_id != step.header.step_id:
         yield CodecError("dspk.reply.echo", "step_id", step.header.step_id, header.step_id)
@@ -70,7 +84,7 @@ def step_reply_faults(step: Step, reply: StepReply, terms: Terms) -> Iterator[Co
     if header.num_spec != terms.num_spec:
         yield CodecError("dspk.reply.num-spec", "num_spec", terms.num_spec, header.num_spec)
         return
-    yield from _section_faults(step, header.reply_flags, terms)
+    yield from _trailer_presence_faults(step, header.reply_flags, terms)
     consumed = []
     for index, (entry, result) in enumerate(zip(step.entries, reply.entries, strict=True)):
         part, bound = f"entries[{index}]", min(terms.window, max(0, entry.anchor_pos))
@@ -87,12 +101,9 @@ def step_reply_faults(step: Step, reply: StepReply, terms: Terms) -> Iterator[Co
         yield from trailer_faults(reply.trailer, reply.draft_ids, drafted, terms.vocab_size, masks, consumed=consumed)
 
 
-def _section_faults(step: Step, flags: int, terms: Terms) -> Iterator[CodecError]:
+def _trailer_presence_faults(step: Step, flags: int, terms: Terms) -> Iterator[CodecError]:
     asked = step.header.step_flags
-    margins = bool(asked & StepFlag.WANT_MARGIN and terms.capabilities & Capability.HAS_MARGIN)
-    # A STEP whose flags contradict the session's mode should be refused. If it was accepted, allow either reply.
-    if bool(flags & ReplyFlag.HAS_MARGIN) != margins and not (terms.sampled and margins):
-        yield CodecError("dspk.reply.sections", "reply_flags", f"with{'' if margins else 'out'} HAS_MARGIN", flags)
+    # A STEP whose SAMPLED flag contradicts the session should be refused. If it was accepted, allow either reply.
     if bool(flags & ReplyFlag.SAMPLED) != terms.sampled == bool(asked & StepFlag.SAMPLED):
         rule = "pp3q.trailer.present" if terms.sampled else "dspk.reply.sections"
         yield CodecError(rule, "reply_flags", f"with{'' if terms.sampled else 'out'} SAMPLED", flags)

@@ -273,7 +273,7 @@ OFL_HEADER = Struct(
     "op" / Named(Int16ul, Op) * "The DSPK op; 0 asks for an echo.",
     "nseg" / Const(0, Int16ul),
     "status" / Int32sl * "In a response: 0, or negative with no payload.",
-    "req_id" / Int64ul * "Counts a connection's requests from 1.",
+    "req_id" / Int64ul * "Rises with each request of a connection.",
     "generation" / Int64ul * "The DSPK seq.",
     "payload_len" / Int32ul * "The bytes that follow the header.",
     "resp_max" / Int32ul * "In a request: the largest response payload that the client takes.",
@@ -293,7 +293,7 @@ OFL_HELLO = Struct(
     "mtu" / Default(Int32ul, 0) * "RDMA: the MTU of the path. TCP: zero.",
     "status" / Int32sl * "In the answer: 0 if accepted, or OFL_REFUSED.",
     "service" / padded_text(64) * "ASCII, padded with NUL.",
-    "text" / padded_text(128) * "In a refusal, the reason.",
+    "text" / padded_text(128) * "In a refusal, the reason. A client may put its host name here.",
 )
 
 OFL_MESSAGE = AutoFill(

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -115,7 +116,18 @@ def test_the_plain_client_sends_nothing_after_an_ofl_handshake_that_grants_too_l
         client.ping()
 
 
-@pytest.mark.parametrize("fields", [{"deadline": 0}, {"trip": 0}, {"backoff": -1}, {"deadline": float("nan")}])
+@pytest.mark.parametrize(("trip", "attempts"), [(0, 6), (2, 2)])
+def test_a_trip_of_0_turns_the_breaker_off(trip, attempts):
+    tried = []
+    failing = SimpleNamespace(absorb=lambda row, position: tried.append(position) or 1 / 0)
+    policy = Policy(deadline=5, trip=trip)
+    with serving(Worker(TINY, drafter=failing)) as address, EngineClient(address, TINY, policy=policy) as client:
+        for _ in range(6):
+            assert client.round([Update(0, bytes(TINY.row_bytes), 1, 1)]) == [None]
+    assert len(tried) == attempts
+
+
+@pytest.mark.parametrize("fields", [{"deadline": 0}, {"trip": -1}, {"backoff": -1}, {"deadline": float("nan")}])
 def test_an_invalid_policy_is_refused(fields):
     with pytest.raises(ValueError, match="needs a deadline"):
         EngineClient("tcp://127.0.0.1:1", TINY, policy=Policy(**fields))

@@ -1,6 +1,7 @@
 """The client suite as a user runs it, on good clients, bad clients and bad adapters."""
 
 import os
+import re
 import shlex
 import sys
 
@@ -94,7 +95,32 @@ def test_a_failure_shows_rounds_beside_the_wire_and_can_be_known(tmp_path):
         "round " in line and "| connection 1: STEP" in line and "[token-huge]" in line
         for line in done.stdout.split("\n")
     )
+    assert "injected: the worker drafted the token 2^31 - 1" in done.stdout
     assert servecheck(*arguments, "--known-failures", tmp_path / "known").returncode == 0
+
+
+def test_a_client_that_stops_shows_the_hello_the_fault_and_its_stderr(tmp_path):
+    done = servecheck("run", "--client-cmd", variant.command("stops-after-capacity"), "-k", "client:refusal[capacity]")
+    assert done.returncode == 1
+    assert re.search(
+        r"The last HELLO, in round \d+, asked for (\d) slots and (\d+) rows .* granted \1 and \2", done.stdout
+    )
+    assert re.search(r"\[capacity\] in round \d+: the worker refused the request with CAPACITY", done.stdout)
+    assert re.search(r"last lines on stderr:\s+giving up: the worker answered STEP with CAPACITY", done.stdout)
+
+
+def test_a_client_may_refuse_a_smaller_grant(tmp_path):
+    command = variant.command("stops-at-a-smaller-grant")
+    code, report = run_suite(tmp_path, "--client-cmd", command, "--strict", "-k", "draws_and_greedy or row_budget")
+    assert code == 0
+    assert [case["status"] for case in report["cases"]] == ["passed"] + ["not-applicable"] * 12
+
+
+@pytest.mark.parametrize("case", ["invalid_reply[ofl-op]", "invalid_reply[margin-section]"])
+def test_a_client_need_not_check_what_cannot_harm_its_drafts(tmp_path, case):
+    command = variant.command("ignores-the-ofl-op")
+    code, report = run_suite(tmp_path, "--client-cmd", command, "--strict", "-k", f"client:{case}")
+    assert (code, report["cases"][0]["status"]) == (0, "passed")
 
 
 @pytest.mark.slow
@@ -105,12 +131,12 @@ def test_the_state_machine_shrinks_a_failure(tmp_path):
     assert int(finding["where"].partition("round ")[2].partition(",")[0]) <= 3
 
 
-@pytest.mark.parametrize("name", ["gap-closed", "seed-zero-is-none", "no-breaker"])
+@pytest.mark.parametrize("name", ["gap-closed", "seed-zero-is-none", "no-breaker", "ok-with-a-short-window"])
 def test_a_faulty_client_is_caught_by_its_rule(name):
     assert score.wrong_verdict(name) == ""
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["connects-in-the-background", "tries-again-within-the-round", "pauses-now-and-then"])
+@pytest.mark.parametrize("name", ["like-the-deployed-client", "tries-again-within-the-round", "pauses-now-and-then"])
 def test_a_legal_client_passes(name):
     assert score.wrong_verdict(name) == ""

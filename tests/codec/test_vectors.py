@@ -7,7 +7,7 @@ import pytest
 from servecheck.conformance.codec.judge import differences
 from servecheck.reference.dspk import adapter, codec, transport
 from servecheck.reference.dspk.messages import Limits
-from servecheck.reference.dspk.validation import step_reply_faults
+from servecheck.reference.dspk.validation import unusable_reply_faults
 from servecheck.reference.wire import CodecError
 from servecheck.spec.dspk import layouts
 from servecheck.spec.rules import rules_of
@@ -64,7 +64,7 @@ def test_an_invalid_reply_is_refused_for_its_one_defect(vector, monkeypatch):
         assert_refused(adapter.validate_q, vector.input | vector.input["trailer"], vector.expect)
     if forms.parse("step_reply", bytes.fromhex(vector.input["hex"])):
         faults = []
-        monkeypatch.setattr(adapter, "validate_step_reply", lambda *given: faults.extend(step_reply_faults(*given)))
+        monkeypatch.setattr(adapter, "validate_step_reply", lambda *given: faults.extend(unusable_reply_faults(*given)))
         adapter.validate_reply(vector.input)
         assert {fault.rule for fault in faults} == {vector.expect["rule"]}
 
@@ -72,7 +72,7 @@ def test_an_invalid_reply_is_refused_for_its_one_defect(vector, monkeypatch):
 def test_each_rule_that_a_client_can_check_has_an_invalid_reply():
     rules = [*rules_of("dspk").values(), *rules_of("pp3q").values()]
     checkable = {r.id for r in rules if r.level == "MUST" and r.section in ("dspk.reply", "pp3q.trailer", "pp3q.q")}
-    assert {vector.expect["rule"] for vector in golden("replies", "invalid")} == checkable
+    assert {vector.expect["rule"] for vector in golden("replies", "invalid")} == checkable | {"dspk.window.partial"}
 
 
 def streams(name):

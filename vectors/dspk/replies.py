@@ -135,6 +135,7 @@ def _valid() -> Iterator[Vector]:
     yield _single(entry(0, 1, (1 << 32) + 1), OK, 8).valid("anchor-past-32-bits", "anchor_pos held in 32 bits.")
     yield _single(entry(0, 1, -3), EntryStatus.BAD_ENTRY, 0).valid("anchor-negative", "A negative window bound.")
     yield _single(entry(0, 1, 9, 0), PARTIAL, 1).valid("partial-undrafted", "Expecting drafts without NEED_DRAFT.")
+    yield _single(entry(0, 1, 9, 0), OK, 1).valid("ok-short-undrafted", "Expecting PARTIAL_WINDOW without NEED_DRAFT.")
     ends = {"step_id": str(U64), "entries.0.generation": U32}
     yield replace(MIXED.but(ends), step=changed(_STEP, ends)).valid("echo-max", "A signed echo.")
     shorter = ReplySample({**samples.SESSION, "num_spec": 4}, _STEP, reply(_STEP, *_RESULTS, num_spec=4, margins=True))
@@ -174,9 +175,10 @@ def _wrong_shape() -> Iterator[Vector]:
         ("margins-missing", MIXED.but(_NO_MARGINS)),
         ("margins-unasked", _NOT_ASKED),
         ("margins-without-capability", _NOT_CAPABLE),
-        ("trailer-in-greedy", single.but({"reply_flags": int(ReplyFlag.SAMPLED), "trailer": trailer})),
     ):
-        yield other.invalid(name, "Letting the reply choose its sections.", "dspk.reply.sections", "reply_flags")
+        yield other.either(name, "A crash on margins that are missing or were not asked for.", "dspk.reply.sections")
+    other, catches = single.but({"reply_flags": int(ReplyFlag.SAMPLED), "trailer": trailer}), "Accepting any trailer."
+    yield other.invalid("trailer-in-greedy", catches, "dspk.reply.sections", "reply_flags")
 
 
 def _wrong_entries() -> Iterator[Vector]:
@@ -201,6 +203,16 @@ def _wrong_entries() -> Iterator[Vector]:
     ):
         catches = "A bound on window_rows that is missing or off by one."
         yield other.invalid(f"window-rows-{name}", catches, "dspk.reply.window-bound", "window_rows")
+    for name, other in (
+        ("ok-one-row-short", MIXED.but({"entries.0.window_rows": 7})),
+        ("ok-without-rows", MIXED.but({"entries.0.window_rows": 0})),
+        ("ok-short-below-w", MIXED.but({"entries.3.status": OK, "entries.3.window_rows": 5})),
+        ("partial-with-w-rows", MIXED.but({"entries.0.status": PARTIAL})),
+        ("partial-complete-below-w", MIXED.but({"entries.3.window_rows": 6})),
+    ):
+        yield other.invalid(
+            name, "Not comparing a drafted entry's status with its rows.", "dspk.window.partial", "status"
+        )
 
 
 def _wrong_values() -> Iterator[Vector]:

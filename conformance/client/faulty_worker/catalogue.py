@@ -7,11 +7,13 @@ from typing import Any
 
 from servecheck.conformance.client.faulty_worker import corrupt
 from servecheck.conformance.client.faulty_worker.corrupt import DraftPosition, Injection, flip, plus
+from servecheck.conformance.client.faulty_worker.descriptions import DESCRIPTIONS, fault_name
 from servecheck.conformance.client.faulty_worker.injection import (
     AfterReply,
     InjectedFault,
     PlannedFault,
     Response,
+    SlowReading,
     Trigger,
 )
 from servecheck.reference.dspk import codec
@@ -29,14 +31,11 @@ def _add(trigger: Trigger, injections: dict[str, Injection], needs: str = "", **
     """Add these faults to FAULTS, and return them. A name gets its trigger as a prefix, unless that is STEP."""
     prefix, needs = "" if trigger is STEP else f"{trigger}-", "ofl" if trigger is HANDSHAKE else needs
     group = {
-        prefix + key: InjectedFault(prefix + key, trigger, how, needs, **traits) for key, how in injections.items()
+        prefix + key: InjectedFault(prefix + key, DESCRIPTIONS[key], trigger, inject, needs, **traits)
+        for key, inject in injections.items()
     }
     FAULTS.update(group)
     return group
-
-
-def _named(status: FrameStatus | EntryStatus) -> str:
-    return status.name.lower().replace("_", "-")
 
 
 def _setting(**fields: Any) -> Injection:
@@ -133,6 +132,22 @@ def _anchor(chosen: DraftPosition) -> int:
     return chosen.response.step.entries[chosen.entry].anchor_pos
 
 
+def _window_status(status: EntryStatus, rows: Callable[[int, int], int]) -> Injection:
+    """Give a drafted entry this status, and `rows(the rows that it holds, those of a complete window)` as its count."""
+
+    def change(chosen: DraftPosition) -> None:
+        complete = min(chosen.response.worker.terms.window, _anchor(chosen))
+        chosen.result(status=status, window_rows=lambda held: rows(held, complete))
+
+    return corrupt.at_position(change)
+
+
+def _other_ofl_op(response: Response) -> None:
+    """Unlike the other changes to the ofl header, this leaves the reply usable."""
+    if response.envelope:
+        response.envelope = response.envelope._replace(op=response.envelope.op % 2 + 1)
+
+
 def _ids_swapped(chosen: DraftPosition) -> None:
     place = chosen.response.random.choice((0, -2))
     low, high = (int(chosen.trailer.ids[chosen.at][at]) for at in (place, place + 1))
@@ -181,7 +196,7 @@ _BAD_OFL_HEADERS = {
     "ofl-kind": corrupt.envelope(kind=OflKind.REQUEST),
 }
 _BAD_OFL_RESPONSES = {
-    "ofl-op": corrupt.envelope(op=lambda op: op % 2 + 1),
+    "ofl-op": _other_ofl_op,
     "ofl-req-id": corrupt.envelope(req_id=flip(0)),
     "ofl-generation": corrupt.envelope(generation=flip(0)),
     "ofl-error-with-payload": corrupt.envelope(status=-5),
@@ -290,9 +305,20 @@ _STEP_STALLS = {
     "late-start": _both(_paced(0.8, lambda wire: [wire[:-8]]), _setting(missing=Missing.LOST)),
     "dribble-from-start": _paced(0.3, lambda wire: _dribbled(len(wire))(wire)),
 }
+_SLOW_READS = {
+    "then-deaf": SlowReading(pause=math.inf, burst=0),
+    # Linux wakes a blocked writer once a third of its buffer is free, and the deployed client's buffer is 8 MB.
+    "then-slow-reads": SlowReading(pause=0.75, burst=3.5e6),
+    "then-late-read": SlowReading(pause=0.75, burst=math.inf),
+}
+_WRONG_WINDOW_STATUS = {
+    "ok-with-short-window": _window_status(EntryStatus.OK, lambda held, complete: min(held, complete - 1)),
+    "ok-with-empty-window": _window_status(EntryStatus.OK, lambda held, complete: 0),
+    "partial-with-full-window": _window_status(EntryStatus.PARTIAL_WINDOW, lambda held, complete: complete),
+}
 _OFL_ERROR = {"ofl-error": _both(corrupt.envelope(status=-5), _setting(reply=b""))}
 _HUGE = {"4gb": _setting(length=U32_MAX, missing=Missing.REFUSED)}
-_RECOVERABLE = {_named(status): corrupt.refusal(status) for status in FrameStatus if status and status not in FATAL}
+_RECOVERABLE = {fault_name(status): corrupt.refusal(status) for status in FrameStatus if status and status not in FATAL}
 _ENTRY_ERRORS = EntryStatus.STALE_GENERATION, EntryStatus.BAD_ENTRY, EntryStatus.INTERNAL
 
 HARMLESS = _add(STEP, {"in-pieces": _in_pieces, "extremes": corrupt.every_entry(corrupt.to_extremes)}, harmless=True)
@@ -307,22 +333,25 @@ STALLS = _add(STEP, _STALLS | _STEP_STALLS, stalls=True)
 for _trigger in HANDSHAKE, HELLO, STEP:
     _add(_trigger, {"sluggish": _paced(0.7)}, stalls=True)
 _add(STEP, {"sluggish-refusal": _both(corrupt.refusal(FrameStatus.INTERNAL), _paced(0.7))}, stalls=True)
-_add(HELLO, {"then-deaf": _setting(after_reply=AfterReply.DEAF)}, stalls=True)
+SLOW_READERS = _add(HELLO, {name: _setting(slow_reading=how) for name, how in _SLOW_READS.items()}, stalls=True)
 
 LOSSES = _add(STEP, _CUTS | _LOST_STATE)
 
 REFUSALS = _add(STEP, _RECOVERABLE | {"internal-with-drafts": corrupt.frame(status=FrameStatus.INTERNAL)})
 REFUSALS |= _add(STEP, _OFL_ERROR, needs="ofl")
-REFUSALS |= _add(STEP, {f"entry-{_named(status)}": corrupt.entry_error(status) for status in _ENTRY_ERRORS})
+REFUSALS |= _add(STEP, {f"entry-{fault_name(status)}": corrupt.entry_error(status) for status in _ENTRY_ERRORS})
 REFUSALS |= _add(STEP, {"entries-internal": corrupt.every_entry(lambda s: s.refuse(EntryStatus.INTERNAL))})
 REFUSALS |= _add(
     STEP, {"drafts-internal": corrupt.every_entry(lambda s: s.consumed and s.refuse(EntryStatus.INTERNAL))}
 )
 
+# A client may use or refuse the replies of `ofl-op` and `margin-section`. They are here to keep their case ids.
 INVALID = _add(STEP, _BAD_OFL_HEADERS | _BAD_OFL_RESPONSES, needs="ofl")
 INVALID |= _add(STEP, {"ofl-req-id-high": corrupt.envelope(req_id=flip(32))}, needs="ofl")
 INVALID |= _add(STEP, {"ofl-generation-high": corrupt.envelope(generation=flip(32))}, needs="ofl")
 INVALID |= _add(STEP, _BAD_FRAME_HEADERS | _BAD_STEP_REPLIES) | _add(STEP, _BAD_TRAILERS, needs="sampled")
+
+WRONG_WINDOW_STATUS = _add(STEP, _WRONG_WINDOW_STATUS)
 
 NOISE = _add(STEP, _HUGE | {"2gb": _setting(length=1 << 31, missing=Missing.REFUSED), "garbage": _garbage}, stalls=True)
 NOISE |= _add(STEP, {"stray-bytes": _followed_by(lambda wire: b"\xff" * 3)}, stalls=True)
@@ -342,7 +371,7 @@ FAILED_OPENINGS |= _add(HELLO, _BAD_OFL_RESPONSES | _OFL_ERROR, needs="ofl")
 STALLED_OPENINGS = _add(HANDSHAKE, _STALLS | _HUGE, stalls=True) | _add(HELLO, _STALLS | _HUGE, stalls=True)
 
 MISMATCHED_WORKERS = _add(HELLO, _OTHER_CONFIGURATIONS, final=True)
-_FATAL = {_named(status): corrupt.refusal(status) for status in FATAL}
+_FATAL = {fault_name(status): corrupt.refusal(status) for status in FATAL}
 FATAL_REFUSALS = _add(HELLO, _FATAL, final=True) | _add(STEP, _FATAL, final=True)
 
 

@@ -54,10 +54,17 @@ class AfterReply(Enum):
     NONE = auto()
     CLOSE = auto()
     RESET = auto()
-    DEAF = auto()
-    """It stays open, but the worker never reads from it again."""
     DOWN = auto()
     """Every connection is closed, and new ones are refused for a moment."""
+
+
+class SlowReading(NamedTuple):
+    """How a worker reads once it has fallen behind. It discards what it reads, and never answers again."""
+
+    pause: float
+    """The wait before each burst of reading, as a share of the client's deadline."""
+    burst: float
+    """The bytes that it reads in each burst."""
 
 
 class DoesNotApply(Exception):
@@ -66,6 +73,8 @@ class DoesNotApply(Exception):
 
 class InjectedFault(NamedTuple):
     name: str
+    description: str
+    """What the worker does, as the rest of a sentence that starts with "The worker"."""
     trigger: Trigger
     inject: Callable[["Response"], object]
     needs: str = ""
@@ -112,6 +121,7 @@ class Response:
     """Set if those pieces hold no usable reply: LOST if the client is left waiting, REFUSED if it sees an error."""
     has_extra_bytes: bool = False
     after_reply: AfterReply = AfterReply.NONE
+    slow_reading: SlowReading | None = None
 
     @cached_property
     def reply(self) -> bytes:

@@ -16,6 +16,7 @@ from servecheck.conformance.client.faulty_worker.injection import (
     ForgetfulWorker,
     PlannedFault,
     Response,
+    SlowReading,
     Trigger,
 )
 from servecheck.conformance.dspk.judge.ofl import OflJudge, carries_frame
@@ -31,6 +32,8 @@ from servecheck.reference.wire import CodecError
 from servecheck.spec.dspk.layouts import OFL_REFUSED, OflKind, Op
 
 DOWN_SECONDS = 0.01
+OPENING_SECONDS = 10.0
+"""How long the spec lets a client wait for a connect, a handshake or a HELLO that gets no answer."""
 MAX_CONNECTIONS = 64
 """Above this the oldest connection is closed, so that a client which leaks them cannot use up our file descriptors."""
 _TICK_SECONDS, _CHUNK = 0.05, 1 << 18
@@ -48,7 +51,10 @@ class ClientConnection:
     open: bool = True
     evicted: bool = False
     """True once a newer connection has taken over. This one is then read only to see whether the client closes it."""
-    deaf: bool = False
+    slow_reading: SlowReading | None = None
+    burst_left: float = 0
+    resume_at: float | None = None
+    """While a slow reader pauses: the time at which it reads again."""
     has_extra_bytes: bool = False
     """True after stray bytes were sent. They may spoil the next reply too, so no fault is injected into that one."""
     awaited: Trigger | None = None
@@ -86,15 +92,25 @@ class ChaosServer:
         self.connections = 0
         self.last_fault_at = time.monotonic()
         """The monotonic time at which the worker last misbehaved."""
+        self.slowed: set[int] = set()
+        """The numbers of the connections on which the client has written to a slow reader."""
         self.exercised: set[str] = set()
         """The ids of the ofl transport's rules for which the traffic has given evidence."""
         self.planned: PlannedFault | None = None
         self._plan: Iterator[PlannedFault] = iter(())
         self._on_exchange, self._deadline, self._random = on_exchange, deadline, random.Random(seed)
         self._down_until: float | None = None
+        self._stalled: ClientConnection | None = None
+        self._stall_ends_at = 0.0
+        """Until this time the client may be waiting for the answer to a stalled connect, handshake or HELLO."""
         self._stopping = False
         self._selector = selectors.DefaultSelector()
         self._listen()
+
+    @property
+    def healthy_since(self) -> float:
+        """The time from which the client has had a chance to recover: after the last fault and any wait for it."""
+        return max(self.last_fault_at, min(self._stall_ends_at, time.monotonic()))
 
     def plan(self, plan: Iterable[PlannedFault]) -> None:
         """Replace the faults to inject, in order. A fault that does not apply to its request is skipped."""
@@ -139,9 +155,9 @@ class ChaosServer:
         """Like `go_down`, but a new connection gets no answer at all, as from a host that is switched off."""
         self.go_down(seconds)
         self._listener.listen(0)
-        with socket.socket(
-            self._listener.family
-        ) as filler:  # fills the accept queue, so the kernel ignores further SYNs
+        self._stalled, self._stall_ends_at = None, time.monotonic() + seconds + OPENING_SECONDS
+        # This connection fills the accept queue, so the kernel ignores further SYNs.
+        with socket.socket(self._listener.family) as filler:
             filler.connect(self._listener.getsockname())
 
     def end_round(self) -> list[ClientConnection]:
@@ -167,8 +183,12 @@ class ChaosServer:
             while self._listener in ready and self._down_until is None and (admitted := self._admit()):
                 self._read(admitted)
         for client in self.clients[:]:
+            if client.slow_reading and client.resume_at and client.resume_at <= time.monotonic():
+                client.resume_at, client.burst_left = None, client.slow_reading.burst
+                self._selector.register(client.stream.socket, selectors.EVENT_READ)
             self._flush(client)
         due = [client.outbox[0][0] for client in self.clients if client.outbox] + [self._down_until or math.inf]
+        due += [client.resume_at for client in self.clients if client.resume_at]
         return max(0.0, min(_TICK_SECONDS, min(due) - time.monotonic()))
 
     def _listen(self) -> None:
@@ -205,7 +225,9 @@ class ChaosServer:
         return client
 
     def _read(self, client: ClientConnection) -> None:
-        while client.open and not client.deaf:
+        if client.slow_reading and not client.outbox:
+            self._read_slowly(client, client.slow_reading)
+        while client.open and not client.slow_reading:
             try:
                 data = memoryview(client.stream.socket.recv(_CHUNK))
             except BlockingIOError:
@@ -221,6 +243,25 @@ class ChaosServer:
                 if piece:
                     self._answer(client, piece)
 
+    def _read_slowly(self, client: ClientConnection, how: SlowReading) -> None:
+        """Discard one chunk. If the burst is used up, only peek at it, and start a pause."""
+        if client.resume_at or not client.open:
+            return
+        must_pause = client.burst_left <= 0
+        try:
+            size = len(client.stream.socket.recv(_CHUNK, socket.MSG_PEEK if must_pause else 0))
+        except BlockingIOError:
+            return
+        except OSError:
+            size = 0
+        if not size:
+            self._close(client)
+        elif must_pause:
+            self.slowed.add(client.number)
+            client.resume_at = time.monotonic() + how.pause * self._deadline
+            self._selector.unregister(client.stream.socket)
+        client.burst_left -= size
+
     def _answer(self, client: ClientConnection, piece: Piece) -> None:
         if piece.problem:
             self._on_exchange(Exchange(client.number, None, faults=(Finding(WELL_FORMED, *piece.problem),)), "")
@@ -228,11 +269,14 @@ class ChaosServer:
             return
         envelope, request = piece.envelope, bytes(piece.payload or b"")
         faults = tuple(client.ofl.request_faults(envelope, request)) if envelope else ()
-        response, trigger = self._turn(envelope, request)
+        response, trigger = self._normal_response(envelope, request)
         is_frame, pipelined = not envelope or carries_frame(envelope), client.awaited in _TRIGGERS.values()
         for other in self.clients if trigger else [client]:  # a new request means that earlier replies came too late
             self._report(other, delivered=False)
+        self._end_stall()
         client.fault = self._inject(response, trigger) if trigger and not client.has_extra_bytes else ""
+        if client.fault and trigger is not Trigger.STEP and response.planned and response.planned.fault.stalls:
+            self._stalled, self._stall_ends_at = client, time.monotonic() + OPENING_SECONDS
         if envelope and response.envelope and trigger is Trigger.HANDSHAKE:
             # The findings are about our own answer, and are dropped. The call tells the judge how the handshake ended.
             list(client.ofl.response_faults(envelope, request, response.envelope, response.reply))
@@ -244,8 +288,12 @@ class ChaosServer:
         client.exchange = Exchange(client.number, request if is_frame else None, reply, pipelined, missing, faults)
         client.awaited, client.never_completes = trigger, response.missing is Missing.LOST
         client.has_extra_bytes, client.after_reply = response.has_extra_bytes, response.after_reply
+        client.slow_reading = response.slow_reading
 
-    def _turn(self, envelope: OflHeader | None, request: bytes) -> tuple[Response, Trigger | None]:
+    def _end_stall(self) -> None:
+        self._stall_ends_at = min(self._stall_ends_at, time.monotonic())
+
+    def _normal_response(self, envelope: OflHeader | None, request: bytes) -> tuple[Response, Trigger | None]:
         """The response that the reference server would give, and the trigger that this request counts as."""
         response = Response(self.worker, request, None, self._deadline, self._random)
         if envelope and envelope.kind == OflKind.HELLO and len(request) == OFL_HELLO.size:
@@ -306,9 +354,6 @@ class ChaosServer:
             client.awaited = None
         if client.after_reply is AfterReply.DOWN:
             self.go_down(DOWN_SECONDS)
-        elif client.after_reply is AfterReply.DEAF:
-            client.deaf = True
-            self._selector.unregister(client.stream.socket)
         elif client.after_reply is not AfterReply.NONE:
             self._close(client, reset=client.after_reply is AfterReply.RESET)
 
@@ -326,6 +371,8 @@ class ChaosServer:
             client.open = False
             client.outbox.clear()
             self.clients.remove(client)
-            if not client.deaf:
+            if client is self._stalled:
+                self._end_stall()
+            if not client.resume_at:
                 self._selector.unregister(client.stream.socket)
             client.stream.close(reset=reset)

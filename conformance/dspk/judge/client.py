@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from servecheck.conformance.dspk.judge.reading import Reading, read_exchange
+from servecheck.conformance.dspk.judge.reading import Reading, read_exchange, rule_against_using
 from servecheck.conformance.dspk.judge.request import (
     HANDSHAKE,
     RESERVED_ZERO,
@@ -293,7 +293,7 @@ class ClientJudge:
 def _reason_from_step(reading: Reading, lost: bool) -> _RebuildReason | None:
     """Why all slots of this STEP have to be rebuilt, or None if the STEP succeeded."""
     if reading.flaw:
-        return _RebuildReason(f"a reply that breaks {reading.flaw.rule}", "dspk.client.invalid-reply")
+        return _RebuildReason(f"a reply that breaks {reading.flaw.rule}", rule_against_using(reading.flaw))
     return _RebuildReason(f"a {'lost' if lost else 'refused'} STEP") if lost or reading.status else None
 
 

@@ -17,6 +17,14 @@ def carries_frame(envelope: OflHeader) -> bool:
     return envelope.kind == OflKind.REQUEST and envelope.op != OFL_ECHO_OP
 
 
+def is_wrong_op(finding: Finding) -> bool:
+    """Whether the finding is about the op of an ofl response, which a client need not check.
+
+    It looks at `expected`, since that is all that stored captures say about the field.
+    """
+    return finding.rule == "dspk.ofl.response" and finding.expected.startswith("ofl op ")
+
+
 class OflJudge:
     def __init__(self, exercised: set[str]) -> None:
         self._exercised = exercised

@@ -9,6 +9,7 @@ from servecheck.reference.dspk.validation import header_faults, hello_reply_faul
 from servecheck.reference.wire import Buffer, CodecError
 from servecheck.spec.dspk.layouts import FrameStatus, Op
 
+INVALID_REPLY, WINDOW_STATUS = "dspk.client.invalid-reply", "dspk.client.window-status"
 _MUST_MATCH = "num_spec", "window", "drafter_identity", "markov_identity"
 """The fields of an OK to a HELLO that a client has to compare with its own."""
 
@@ -25,6 +26,11 @@ class Reading(NamedTuple):
     terms: Terms | None = None
     """The session's terms. For a HELLO, the terms that it agreed."""
     reply: StepReply | None = None
+
+
+def rule_against_using(flaw: CodecError) -> str:
+    """The client's rule that forbids using a reply with this flaw."""
+    return WINDOW_STATUS if flaw.rule == "dspk.window.partial" else INVALID_REPLY
 
 
 def read_exchange(

@@ -76,9 +76,15 @@ def hello_body_findings(hello: Hello, status: int, body: memoryview, known: Hell
 
 def step_body_findings(step: Step, reply: StepReply, terms: Terms) -> Iterator[Finding]:
     yield from (fault.finding() for fault in step_reply_faults(step, reply, terms))
+    flags = reply.header.reply_flags
+    margins = bool(step.header.step_flags & StepFlag.WANT_MARGIN and terms.capabilities & Capability.HAS_MARGIN)
+    # A sampled STEP with WANT_MARGIN should be refused. If it was accepted, allow either reply.
+    if bool(flags & ReplyFlag.HAS_MARGIN) != margins and not (terms.sampled and margins):
+        expected = "reply_flags with HAS_MARGIN" if margins else "reply_flags without HAS_MARGIN"
+        yield Finding("dspk.reply.sections", expected, str(flags), field="reply_flags")
     if reply.header.reserved:
         yield Finding("dspk.frame.reserved-zero", "reserved 0", str(reply.header.reserved), field="reserved")
-    if unknown := undefined_bits(reply.header.reply_flags, ReplyFlag):
+    if unknown := undefined_bits(flags, ReplyFlag):
         yield Finding("dspk.frame.reserved-zero", "no undefined flag", f"{unknown:#x}", field="reply_flags")
     for index, (entry, result) in enumerate(zip(step.entries, reply.entries, strict=False)):
         if result.status not in APPLIED and result.window_rows:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from enum import StrEnum
 
 from servecheck.conformance.dspk.judge.client import REMEMBERED_CONNECTIONS, ClientJudge
+from servecheck.conformance.dspk.judge.ofl import is_wrong_op
 from servecheck.conformance.dspk.judge.worker import WorkerJudge
 from servecheck.conformance.dspk.live.pairing import ONE_REPLY, header_of
 from servecheck.conformance.dspk.live.rows import FINITE_ROWS, NONZERO_ROWS, RowJudge
@@ -114,7 +115,7 @@ class TrafficAudit:
         self._only_pings &= header is not None and header.op == Op.PING
         self.exchanges += 1
         if self.side.covers(Side.CLIENT):
-            is_garbled = any(fault.rule in _TRANSPORT_RULES for fault in exchange.faults)
+            is_garbled = any(fault.rule in _TRANSPORT_RULES and not is_wrong_op(fault) for fault in exchange.faults)
             usable, missing = (None, Missing.REFUSED) if is_garbled else (reply, exchange.missing)
             yield from self._client.observe(connection, request, usable, pipelined=exchange.pipelined, missing=missing)
             if header and header.op == Op.STEP:

@@ -24,7 +24,7 @@ class Policy(NamedTuple):
     """An `EngineClient`'s settings. Times are in seconds, and the defaults are those of the deployed client.
 
     `deadline` limits a round. After a failed connect the client waits `backoff`, doubling up to `backoff_max`. After
-    `trip` failed STEPs in a row it sends none for `cooldown` rounds.
+    `trip` failed STEPs in a row it sends none for `cooldown` rounds. A `trip` of 0 turns that breaker off.
     """
 
     deadline: float = 0.05
@@ -46,8 +46,8 @@ class EngineClient(Client):
     def __init__(
         self, url: str | Address, profile: Profile, *, sampled: bool = False, policy: Policy = DEPLOYED
     ) -> None:
-        if not (0 < policy.deadline < math.inf and min(policy) >= 0 and policy.trip >= 1):
-            raise ValueError(f"{policy} needs a deadline above 0, a trip of at least 1 and nothing negative")
+        if not (0 < policy.deadline < math.inf and min(policy) >= 0):
+            raise ValueError(f"{policy} needs a deadline above 0 and nothing negative")
         super().__init__(url, profile, sampled=sampled, retries=0, connect=self._dial)
         self.error: Exception | None = None
         """The last failure, for the engine's log."""
@@ -69,7 +69,7 @@ class EngineClient(Client):
             if self._pause:
                 self._pause -= 1
             else:
-                probing = self._failures >= self._policy.trip
+                probing = 0 < self._policy.trip <= self._failures
                 self._ask([update for update in updates if update.draft or not probing], drafts)
         finally:
             self._ends_at = None
@@ -112,7 +112,7 @@ class EngineClient(Client):
 
     def _count_failure(self) -> None:
         self._failures += 1
-        if self._failures >= self._policy.trip:
+        if 0 < self._policy.trip <= self._failures:
             self._pause = self._policy.cooldown
 
     def _left(self) -> float:

@@ -27,6 +27,37 @@ STAYS_CONNECTED = client(
 )
 
 
+SENDS_ROWS_WHILE_PROBING = engine("if update.draft or not probing", "")
+LARGE_BUFFER = before(
+    transport, "sock.setsockopt(socket.IPPROTO_TCP", "sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 8 << 20)"
+)
+_CONNECT_IN_A_THREAD = """    def _is_ready(self):
+        if (dialler := vars(self).get("dialler")) and dialler.is_alive():
+            return False
+        if self._terms is None:
+            self.dialler = threading.Thread(target=self._open_in_time, daemon=True)
+            self.dialler.start()
+            return False
+        return True
+
+    def _open_in_time(self):
+        self.dial_ends_at = time.monotonic() + {seconds}
+        with contextlib.suppress(Exception):  # `start` may close it meanwhile
+            self._open_now()
+
+    def _open_now(self):
+"""
+
+
+def in_the_background(seconds):
+    """The edits for a client that connects and sends HELLO in a thread, with a time limit of its own."""
+    own_limit = "if threading.current_thread().daemon: return max(self.dial_ends_at - time.monotonic(), 1e-6)"
+    return (
+        engine("    def _is_ready(self) -> bool:\n", _CONNECT_IN_A_THREAD.format(seconds=seconds)),
+        before(engine, "if self._ends_at is None:", own_limit),
+    )
+
+
 def shifted_rows(condition):
     rotated = "views = [memoryview((data := b''.join(views))[-(n := self._profile.row_bytes):] + data[:-n])]"
     return variant("window", on_entry(f"if {condition}: {rotated}"))
@@ -34,6 +65,10 @@ def shifted_rows(condition):
 
 def uses_invalid(condition):
     return variant("invalid-reply", unchecked(condition))
+
+
+def uses_wrong_window_status(condition):
+    return variant("window-status", unchecked(f"fault.rule == 'dspk.window.partial' and {condition}"))
 
 
 def skipping_header_check(condition):
@@ -57,7 +92,8 @@ def withholding(condition):
 
 
 def stopping_after(condition):
-    return variant("recovers", engine(STOPS, f"{STOPS} or {condition}"))
+    log = "if self.stopped: print('giving up:', error, file=sys.stderr, flush=True)"
+    return variant("recovers", engine(STOPS, (f"{STOPS} or {condition}", log)))
 
 
 def changing(part, expression):
@@ -138,6 +174,11 @@ REPLIES = {
     "any-q-of-greedy-entry": uses_invalid("fault.rule == 'pp3q.q.unused-zero' and entry.req_flags & 2"),
     "any-order-of-ids-when-n-is-4": uses_invalid("fault.rule == 'pp3q.q.ascending' and terms.num_spec == 4"),
     "any-mask": uses_invalid("fault.rule == 'pp3q.trailer.mask'"),
+    "ok-with-a-short-window": uses_wrong_window_status("fault.actual == 'OK'"),
+    "partial-with-a-full-window": uses_wrong_window_status("fault.actual != 'OK'"),
+    "any-window-status-below-w": uses_wrong_window_status("entry.anchor_pos < terms.window"),
+    "any-window-status-in-later-entries": uses_wrong_window_status("index"),
+    "window-rows-of-0-taken-for-unknown": uses_wrong_window_status("not reply.entries[index].window_rows"),
     "any-session-over-ofl": variant(
         "invalid-reply", skipping_header_check(f"op == Op.STEP and fault.field == 'session' and {IS_OFL}")
     ),
@@ -214,6 +255,23 @@ TIME = {
     ),
     "no-deadline-to-connect": variant("deadline", engine("host=host), self._left()", "host=host), 5")),
     "no-deadline-to-write": variant("deadline", transport("settimeout(self.time_limit())", "settimeout(4)")),
+    "own-write-limit-with-a-large-buffer": variant(
+        "deadline", LARGE_BUFFER, transport("settimeout(self.time_limit())", "settimeout(1)")
+    ),
+    "deadline-for-each-send": variant(
+        "deadline",
+        LARGE_BUFFER,
+        transport("settimeout(self.time_limit())", "settimeout(self.timeout)"),
+        transport("self.socket.sendall(part)", "while part: part = memoryview(part)[self.socket.send(part) :]"),
+    ),
+    "new-deadline-after-a-large-write": variant(
+        "deadline",
+        before(
+            client,
+            "header, reply = codec.decode_frame(",
+            "if sum(map(len, body)) > 1 << 20: self._ends_at = time.monotonic() + 0.9 * self._policy.deadline",
+        ),
+    ),
     "sleeps-its-backoff": variant(
         "deadline", before(engine, "self._retry_at = time.monotonic() +", "time.sleep(self._wait)")
     ),
@@ -226,6 +284,15 @@ RECOVERY = {
     "stops-after-refused-connection": stopping_after("isinstance(error, ConnectionRefusedError)"),
     "stops-after-bad-crc-over-ofl": stopping_after(f"'crc' in getattr(error, 'rule', '') and {IS_OFL}"),
     "stops-after-many-failures": stopping_after("self._failures > 10"),
+    "accepts-a-smaller-grant-but-cannot-split": variant(
+        "recovers",
+        engine(
+            "while updates and not self._pause and self._is_ready():",
+            "while updates and not self._pause and self._is_ready() and "
+            "sum(self._windows[u.slot].owed for u in updates) <= self._terms.limits.max_rows:",
+        ),
+    ),
+    "waits-for-hello-without-a-limit": variant("recovers", *in_the_background(seconds=600)),
     "backoff-without-a-cap": variant(
         "recovers", engine("min(2 * self._wait, self._policy.backoff_max)", "2 * self._wait")
     ),
@@ -253,7 +320,14 @@ SHOULD_VIOLATIONS = {
     ),
     "no-breaker": variant("breaker", engine("self._pause = self._policy.cooldown", "pass")),
     "cooldown-one-short": variant("breaker", engine("= self._policy.cooldown", "= self._policy.cooldown - 1")),
-    "probes-without-a-draft": variant("breaker", engine("if update.draft or not probing", "")),
+    "undrafted-step-closes-the-breaker": variant(
+        "breaker",
+        SENDS_ROWS_WHILE_PROBING,
+        engine(
+            "if any(answer.tokens for",
+            "if self._failures >= self._policy.trip and not sent[0].draft or any(answer.tokens for",
+        ),
+    ),
     "entry-errors-do-not-count": variant(
         "breaker", engine("elif any(update.draft for update in sent):", "elif False:")
     ),

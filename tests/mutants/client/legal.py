@@ -1,6 +1,16 @@
 """Clients that use the spec's freedoms. Each has to pass under --strict."""
 
-from tests.mutants.client.faulty import BUDGET, LOSES_SYNC, METAS, ON_FAILURE, STOPS, skipping_hello_check
+from tests.mutants.client.faulty import (
+    BUDGET,
+    LOSES_SYNC,
+    METAS,
+    ON_FAILURE,
+    SENDS_ROWS_WHILE_PROBING,
+    STOPS,
+    in_the_background,
+    skipping_hello_check,
+    skipping_ofl_check,
+)
 from tests.mutants.client.variant import adapter, before, client, engine, on_answer, on_entry, on_round, variant, window
 
 
@@ -12,29 +22,13 @@ def before_each_step(statement):
     return before(client, "entries: list[Entry] = []", statement)
 
 
-IN_THE_BACKGROUND = engine(
-    "    def _is_ready(self) -> bool:\n",
-    """    def _is_ready(self):
-        if (dialler := vars(self).get("dialler")) and dialler.is_alive():
-            return False
-        if self._terms is None:
-            self.dialler = threading.Thread(target=self._open_in_time, daemon=True)
-            self.dialler.start()
-            return False
-        return True
+def refusing_grants_below(rows):
+    return client("if about.max_slots < len(self._windows):", f"if about.max_rows_per_step < {rows}:")
 
-    def _open_in_time(self):
-        self.dial_ends_at = time.monotonic() + 0.2
-        with contextlib.suppress(Exception):  # `start` may close it meanwhile
-            self._open_now()
 
-    def _open_now(self):
-""",
-)
-OWN_CLOCK = before(
-    engine,
-    "if self._ends_at is None:",
-    "if threading.current_thread().daemon: return max(self.dial_ends_at - time.monotonic(), 1e-6)",
+STOPS_AT_A_SMALLER_GRANT = (
+    refusing_grants_below("self._profile.max_rows_per_step"),
+    engine(STOPS, f"{STOPS} or getattr(error, 'status', None) == 0"),
 )
 RETRIES = engine(
     "self._count_failure()\n                return",
@@ -65,7 +59,28 @@ LEGAL = {
     "connects-at-start": legal(
         before(adapter, "self._names: dict", "self.client._timeout = 0.05", "self.client._is_ready()")
     ),
-    "connects-in-the-background": legal(IN_THE_BACKGROUND, OWN_CLOCK),
+    "connects-in-the-background": legal(*in_the_background(seconds=0.2)),
+    "like-the-deployed-client": legal(
+        *in_the_background(seconds=2),
+        SAME_GENERATION,
+        SENDS_ROWS_WHILE_PROBING,
+        STAYS_CONNECTED,
+        *STOPS_AT_A_SMALLER_GRANT,
+        skipping_ofl_check("name == 'op'"),
+        before(
+            engine, "self._count_failure()\n                return", "self._retry_at = time.monotonic() + self._wait"
+        ),
+    ),
+    "stops-at-a-smaller-grant": legal(*STOPS_AT_A_SMALLER_GRANT),
+    "keeps-asking-for-its-full-grant": legal(refusing_grants_below("self._profile.max_rows_per_step")),
+    "needs-a-grant-of-two-windows": legal(
+        refusing_grants_below("min(2 * about.window, self._profile.max_rows_per_step)")
+    ),
+    "ignores-the-ofl-op": legal(skipping_ofl_check("name == 'op'")),
+    "sends-rows-while-probing": legal(SENDS_ROWS_WHILE_PROBING),
+    "refuses-unasked-margins": legal(
+        before(client, "validate_step_reply(step", "if reply.margin is not None: raise ConnectionAbortedError")
+    ),
     "new-session-for-each-connection": legal(
         before(
             client, "self._connection = self._connect(", "self._session, self._seq = random.randint(1, 2**32 - 1), 0"
@@ -124,7 +139,7 @@ LEGAL = {
     "closes-after-any-fault": legal(client(LOSES_SYNC, (f"{LOSES_SYNC} self.close()", LOSES_SYNC))),
     "stays-connected-after-a-refusal": legal(STAYS_CONNECTED),
     "rebuilds-after-any-partial-window": legal(client(LOSES_SYNC, "if result.status:")),
-    "refuses-reserved-bits-and-lapses": legal(
+    "refuses-reserved-bits-and-undrafted-masks": legal(
         before(client, "if header.status != FrameStatus.OK", "if header.flags: raise ConnectionAbortedError"),
         before(
             client,

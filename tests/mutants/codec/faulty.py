@@ -45,9 +45,9 @@ def without_check(field):
 
 CHECKS = (
     "length|magic|version|body_len|JSON|JSON type|n_req|n_rows|row_bytes|rows_offset|body length|repeated slot|slot|"
-    "sum of rows|meta mask|reply length|trailer length|trailer header|CRC|step_id|number of entries|num_spec|margins|"
+    "sum of rows|meta mask|reply length|trailer length|trailer header|CRC|step_id|number of entries|num_spec|"
     "mode|generation|status|window_rows|draft_ids|confidence|margin|unconsumed draft_ids|unconsumed confidence|"
-    "unconsumed margin|mask|ids|unused q|order of ids|q|sum of q|token"
+    "unconsumed margin|mask|ids|unused q|order of ids|q|sum of q|token|partial or complete"
 )
 REFUSING = '"refused" in answer'
 
@@ -106,6 +106,7 @@ FAULTS = {
 }
 
 LEGAL = {
+    "any-margins": without_check("margins")._replace(rule=""),
     "pads-to-256": Variant("", "len(tables)) % 64)", "len(tables)) % 256)"),
     "wide-numbers-as-integers": Variant(
         "",
