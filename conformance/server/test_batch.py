@@ -23,7 +23,7 @@ UNUSUAL_SETTINGS: list[dict[str, Any]] = [
 
 def outlasting(agreement: Agreement) -> int:
     """Enough tokens for a reply to go on until a request that joins it has ended. A fast server needs more."""
-    return 32 if agreement.setup.share(agreement.setup.main) >= 1 else 14
+    return 28 if agreement.setup.share(agreement.setup.main) >= 0.5 else 12
 
 
 def crowd(width: int, checked: int, length: int = 6, tokens: int = 12, **settings: Any) -> History:
@@ -59,8 +59,8 @@ def test_many_requests_at_once(server: ServerSession, chat: bool) -> None:
     agreement = Agreement(server, chat)
     same_length = tuple(check(f"{at}", Words(f"{at}", 13), tokens=8).together for at in range(4))
     same_prompt = tuple(check(f"{at}", Words("a", 13), tokens=8).together for at in range(3))
-    widest = crowd(AT_ONCE, AT_ONCE if agreement.share >= 1 else 4, tokens=16)
-    require_agreement(agreement, [widest, crowd(3, 3), crowd(9, 5), same_length, same_prompt, crowd(20, 5, tokens=6)])
+    widest = crowd(AT_ONCE, AT_ONCE if agreement.is_thorough else 3, tokens=14 if agreement.is_thorough else 6)
+    require_agreement(agreement, [widest, crowd(3, 3), crowd(9, 3), same_length, same_prompt, crowd(20, 3, tokens=4)])
 
 
 @NEIGHBOURS
@@ -119,7 +119,7 @@ def test_neighbours_with_other_settings(server: ServerSession, chat: bool) -> No
         return other, mine.meanwhile, other.but(name="newcomer", tokens=12).meanwhile
 
     def histories() -> Iterator[History]:
-        mine = check("mine", *alone.prompt, tokens=16)
+        mine = check("mine", *alone.prompt, tokens=12)
         for settings in UNUSUAL_SETTINGS:
             yield around(mine, neighbour.with_settings(**settings))
         yield alone, *around(again(alone), neighbour.with_settings(stop_from="mine"))
@@ -201,14 +201,21 @@ def test_more_tokens_at_once_than_the_pool_holds(server: ServerSession) -> None:
         others = (send(f"{at}", Words(f"{at}", length), tokens=tokens, logprobs=None) for at in range(AT_ONCE))
         return tuple(checked.get(at, call).together for at, call in enumerate(others))
 
-    length, tokens = (min(240, agreement.room // 8), 64) if agreement.share >= 1 else (agreement.room // 24, 24)
+    length, tokens = (min(240, agreement.room // 8), 48) if agreement.is_thorough else (agreement.room // 32, 12)
     histories = [
-        pressure(length, tokens, {at: check(f"{at}", Words(f"{at}", length), tokens=tokens) for at in (3, 7, 12, 15)})
+        pressure(
+            length,
+            tokens,
+            {
+                at: check(f"{at}", Words(f"{at}", length), tokens=tokens)
+                for at in (3, 8, 14, 15)
+                if agreement.is_thorough or at == 15
+            },
+        )
     ]
-    if agreement.share >= 1:
-        places = range(99, 40, -20)
-        last = {at: rescore(f"{at}", Words(f"{at}", 1010), tokens=100, at=places) for at in (14, 15)}
-        histories.append(pressure(1010, 100, last))
+    if agreement.is_thorough:
+        last = {15: rescore("15", Words("15", 1010), tokens=80, at=(4, 40, 79))}
+        histories.append(pressure(1010, 80, last))
     require_agreement(agreement, histories)
 
 

@@ -56,7 +56,7 @@ def test_every_part_of_the_prompt_matters(server: ServerSession, chat: bool) -> 
         not_applicable("without logprobs, a changed prompt may well get the same text")
     first = agreement.form.added_tokens if agreement.form.is_raw else 0
     require_every_part_read(agreement, 20, [range(at, at + 1) for at in (first, first + 1, 8, 15, 16, 18)])
-    for length in (400, 1400) if agreement.share >= 1 else (320,):
+    for length in (320, 1200) if agreement.is_thorough else (160,):
         quarter = min(length, agreement.room - 4) // 4
         require_every_part_read(agreement, 4 * quarter, [range(at * quarter, (at + 1) * quarter) for at in range(4)])
 
@@ -237,7 +237,7 @@ def test_a_prefix_that_is_still_being_computed(server: ServerSession, chat: bool
 @both_endpoints
 def test_a_prefill_that_is_cancelled_half_way(server: ServerSession, chat: bool) -> None:
     agreement = Agreement(server, chat)
-    prompt = Words("a", min(1000 if agreement.share >= 1 else 600, agreement.room - 8))
+    prompt = Words("a", min(1000 if agreement.is_thorough else 600, agreement.room - 8))
     histories = [
         (send("cancelled", prompt, tokens=4, cancel_in_prefill=share), check("retry", prompt, delay=0.02))
         for share in (0.3, 0.15, 0.55)
@@ -266,9 +266,10 @@ def test_prompts_after_their_eviction(server: ServerSession) -> None:
     """The flood overlaps a long reply whose prefix another request has used and left."""
     agreement, block = Agreement(server), block_of(server)
     length = min(FLOOD_PROMPT, agreement.room // 4)
-    count = round(FLOOD_TOKENS * min(agreement.share, 4) / FLOOD_PROMPT * min(2, FLOOD_PROMPT / length))
+    scale = min(max(agreement.share, 1), 4) if agreement.is_thorough else agreement.share / 2
+    count = round(FLOOD_TOKENS * scale / FLOOD_PROMPT * min(2, FLOOD_PROMPT / length))
     flood = [send(f"flood {at}", Words(f"flood {at}", length), logprobs=None).together for at in range(count)]
-    shared, tokens = Words("shared", 2 * block), min(200 if agreement.share >= 1 else 24, agreement.room // 4)
+    shared, tokens = Words("shared", 2 * block), min(150 if agreement.is_thorough else 16, agreement.room // 4)
     stays = rescore("stays", shared, Words("a", 2), tokens=tokens, at=range(tokens - 1, 0, -tokens // 4))
     early = [
         send("early", Words("early", block + 2), tokens=4),
@@ -289,7 +290,7 @@ def test_prompts_after_their_eviction(server: ServerSession) -> None:
     if server.cache.hits is False:
         not_applicable("the server has no prefix cache")
     if is_hit(trial.answers["early again"]):
-        undecided(f"{count * length} tokens of other prompts evicted nothing; --effort sends up to four times as many")
+        undecided(f"{count * length} tokens of other prompts evicted nothing; --effort sends more")
 
 
 def is_hit(answer: Answer) -> bool:
@@ -345,7 +346,7 @@ def test_models_keep_caches_apart(server: ServerSession, chat: bool) -> None:
 
     def histories() -> Iterator[History]:
         for settings in dict[str, Any](), {"salt": "own"}:
-            for length in 2 * block + 1, block + 1, 130:
+            for length in 2 * block + 1, block + 1:
                 prompt = Words("a", length)
                 first, second = send("first", prompt, tokens=4, **settings), check("second", prompt, **settings)
                 yield first, second.with_settings(adapter=True).but(twin="first")

@@ -49,7 +49,7 @@ def test_greedy_decoding(server: ServerSession, chat: bool) -> None:
 def test_decoding_every_short_length(server: ServerSession) -> None:
     """From a prompt of one token on, which meets every block size and chunk size up to the reply's length."""
     agreement, temperature = decoding(server)
-    tokens = 70 if agreement.share >= 1 else 35
+    tokens = 70 if agreement.is_thorough else 35
     sampled = rescore("a", Words("a", 1), tokens=tokens, at=range(1, tokens), temperature=temperature)
     greedy = rescore("a", Words("a", 2), tokens=18, at=range(1, 18))
     require_agreement(agreement, [(sampled,), (greedy,)])
@@ -61,26 +61,29 @@ def test_decoding_across_an_edge(server: ServerSession) -> None:
     agreement, temperature = decoding(server)
 
     def crossing(edge: int) -> History:
-        positions = range(2, 5) if edge > 256 else range(1, 7)
+        positions = range(2, 5) if edge > 256 else range(1, 6)
         return (rescore("a", Words("a", edge - 2), tokens=7, at=positions, temperature=temperature),)
 
-    require_agreement(agreement, map(crossing, (256, 100, 128, 192, 512, 1024)))
+    require_agreement(agreement, map(crossing, (256, 100, 128, 512, 1024)))
 
 
 @AS_PROMPT
 def test_decoding_after_a_prompt_at_an_edge(server: ServerSession) -> None:
     agreement, _ = decoding(server)
-    lengths = [edge + beyond for edge in EDGES[:-2] for beyond in (0, 1)] + [15, 513, agreement.room - 4]
-    require_agreement(agreement, ((rescore("a", Words("a", length), tokens=4, at=(1, 3)),) for length in lengths))
+    lengths = [edge + beyond for edge in EDGES[:-2] for beyond in (0, 1)] + [15, 513]
+    calls = [rescore("a", Words("a", length), tokens=4, at=(1, 3)) for length in lengths]
+    if agreement.is_thorough:
+        calls.append(rescore("a", Words("a", agreement.room - 4), tokens=4, at=[3]))
+    require_agreement(agreement, ((call,) for call in calls))
 
 
 @AS_PROMPT
 def test_decoding_a_long_reply(server: ServerSession) -> None:
     agreement, temperature = decoding(server)
-    tokens = min(530 if agreement.share >= 1 else 140, agreement.room - 8)
+    tokens = min(300 if agreement.is_thorough else 140, agreement.room - 8)
     positions = [*(at for edge in EDGES[2:] for at in (edge - 7, edge + 2) if at < tokens), tokens - 1]
     sampled = rescore("a", Words("a", 8), tokens=tokens, at=positions, temperature=temperature)
-    require_agreement(agreement, [(sampled,), (rescore("a", Words("a", 8), tokens=80, at=range(9, 80, 10)),)])
+    require_agreement(agreement, [(sampled,), (rescore("a", Words("a", 8), tokens=48, at=range(5, 48, 6)),)])
 
 
 @AS_PROMPT

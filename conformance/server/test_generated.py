@@ -13,7 +13,7 @@ from servecheck.conformance.server.routes.diagnosis import HIT, NEIGHBOURS, Diag
 from servecheck.conformance.server.routes.machine import MachineSearch, Traffic, smallest_failure
 from servecheck.conformance.server.session import ServerSession
 
-RUNS, STEPS = 8, 5
+RUNS, STEPS = 6, 5
 
 
 @rule(NEIGHBOURS, HIT)

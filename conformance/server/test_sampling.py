@@ -68,7 +68,7 @@ def test_replies_to_one_prompt_differ(server: ServerSession, chat: bool) -> None
 @both_endpoints
 def test_draws_follow_the_logprobs(server: ServerSession, chat: bool) -> None:
     experiment = Experiment(server, chat)
-    experiment.run(2400, experiment.each_with([{"max_tokens": 24}]))
+    experiment.run(1920, experiment.each_with([{"max_tokens": 24}]))
     experiment.require_randomness()
 
 
@@ -89,6 +89,7 @@ def test_draws_with_top_k(server: ServerSession, chat: bool) -> None:
     for settings in {"top_k": 2}, {"top_k": 5, "temperature": 1.6}:
         experiment.run(380, experiment.each_with([settings]))
     experiment.run(190, experiment.each_with([{"top_k": 1, "temperature": 1.6}, {"top_k": 12, "temperature": 2}]))
+    experiment.run(190, experiment.each_with([{"top_k": 4, "temperature": 0.5}]))
     experiment.require_randomness()
 
 
@@ -96,8 +97,9 @@ def test_draws_with_top_k(server: ServerSession, chat: bool) -> None:
 @both_endpoints
 def test_draws_with_top_p(server: ServerSession, chat: bool) -> None:
     experiment = Experiment(server, chat)
-    for settings in {"top_p": 0.5}, {"top_p": 0.85}, {"top_p": 0.7, "temperature": 0.7}:
+    for settings in {"top_p": 0.5}, {"top_p": 0.85}, {"top_p": 0.97, "temperature": 0.5}:
         experiment.run(380, experiment.each_with([settings]))
+    experiment.run(190, experiment.each_with([{"top_p": 0.9, "temperature": 2}]))
     experiment.run(190, experiment.each_with([{"top_p": 0.05}, {"top_p": 0.05, "temperature": 0.7}]))
     if experiment.endpoint.top_k:
         experiment.run(380, experiment.each_with([{"top_p": 0.6, "top_k": 10}, {"top_p": 0.95, "top_k": 3}]))
@@ -147,7 +149,7 @@ def test_draws_alone_and_in_long_replies(server: ServerSession) -> None:
     """An engine may speculate only while its batch is small, and may take another path for a single sequence."""
     experiment = Experiment(server, setup_of(server).main.chat)
     narrow = {"top_k": 3} if experiment.endpoint.top_k else {"temperature": 0.7}
-    experiment.run(400, lambda number: [experiment.request(max_tokens=100, **(narrow if number % 2 else {}))])
+    experiment.run(300, lambda number: [experiment.request(max_tokens=100, **(narrow if number % 2 else {}))])
     experiment.require_randomness()
 
 

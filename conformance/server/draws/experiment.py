@@ -51,7 +51,7 @@ class Experiment:
         """Rounds in which the requests take turns at these settings. Every other one is seeded, and some stream."""
 
         def requests(number: int) -> list[Request]:
-            width = max(len(settings), MAX_AT_ONCE if self.share >= 0.25 else MAX_AT_ONCE // 4)
+            width = max(len(settings), min(MAX_AT_ONCE, math.ceil(MAX_AT_ONCE * 1.5 * self.share)))
             seeds = number % 2 and self.endpoint.accepts(seed=1)
             turns = enumerate(settings[(at + number) % len(settings)] for at in range(width))
             return [self.request(seed=self.seed() if seeds else None, stream=at % 5 == 4, **each) for at, each in turns]

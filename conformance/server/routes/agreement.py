@@ -24,8 +24,10 @@ _TWIN_CHANCE = 0.5
 """An answer that does not depend on the twin is no likelier to lie near the twin's baseline than near its own."""
 _MOST_UNREACHED = 12
 """Trials in which the reply ends or diverges before the suspected place. They count neither way."""
-_REFINE_AT_ODDS = 100
+_REFINE_AT_ODDS, _BEYOND_OUTLIERS = 100, 1.5
+"""Once the evidence reaches these odds the noise is measured again, unless the gap is more than this many nats."""
 _RECURRENCES_OF_A_KNOWN_FAULT = 2
+_THOROUGH_SHARE = 0.5
 _LEAST_SIGNAL = 1e-4
 _PLOT_TITLE = "Each route's gaps from the cold answer"
 
@@ -52,6 +54,8 @@ class Agreement:
         self.room, self.share = self.setup.room(self.form), self.setup.share(self.form)
         self.noise = self.setup.noise(server, self.form)
         self.sections = [rule.split(".")[1] for rule in server.case.rules]
+        self.is_thorough = self.share >= _THOROUGH_SHARE
+        """Whether the server is fast enough for the longest experiments."""
         self.compared = 0
         self._report()
 
@@ -147,7 +151,8 @@ class Agreement:
             if max(bet.wins for bet in bets) > _RECURRENCES_OF_A_KNOWN_FAULT:
                 self.server.case.rests_on(*self.broken_in_section())
             # The first measurement is small, and may have missed rare outliers, as of a mixture of experts.
-            if max(bet.ratio for bet in bets) > _REFINE_AT_ODDS and noise.refine(self.server):
+            is_doubtful = suspect.size < _BEYOND_OUTLIERS or not noise.has_logprobs
+            if is_doubtful and max(bet.ratio for bet in bets) > _REFINE_AT_ODDS and noise.refine(self.server):
                 self._report()
                 return self.confirm(history, suspect)
         return None

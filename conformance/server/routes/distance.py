@@ -88,8 +88,13 @@ def mean_gap(found: Sequence[float]) -> float:
 
 
 def _candidates(token: Token) -> dict[str, float]:
-    """Several tokens may share an empty label or the replacement character, so those are left out."""
-    listed = token.top.items()
+    """Leaves out an empty label and the replacement character, which several tokens may share.
+
+    It also leaves out the token itself if it comes last: servers append it there however unlikely it is.
+    """
+    listed = list(token.top.items())
+    if len(listed) > 2 and listed[-1][0] == token.label:
+        listed.pop()
     return {label: value for label, value in listed if value > LOWEST_LOGPROB and label and "\ufffd" not in label}
 
 

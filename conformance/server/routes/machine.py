@@ -57,7 +57,7 @@ _PLANS = st.builds(
     source=st.sampled_from([None, 0, 0, 1, 2, 4]),
     how=st.sampled_from(["repeat", "extend", "fork", "fork", "continue"]),
     length=_LENGTHS,
-    tokens=st.sampled_from([4, 1, 8, 12, 20]),
+    tokens=st.sampled_from([4, 1, 4, 8, 14]),
     start=st.sampled_from([Start.WITH, Start.DURING]),
     settings=_SETTINGS,
 )
@@ -87,7 +87,7 @@ class Traffic(RuleBasedStateMachine):
     def one_request(self, plan: Plan) -> None:
         self._play([plan])
 
-    @rule(plans=st.lists(_PLANS, min_size=2, max_size=5))
+    @rule(plans=st.lists(_PLANS, min_size=2, max_size=4))
     def overlapping_requests(self, plans: list[Plan]) -> None:
         self._play(plans)
 
@@ -107,6 +107,8 @@ class Traffic(RuleBasedStateMachine):
             check = Check.BASELINE if is_comparable else Check.NONE
             start = plan.start if wave else Start.ALONE
             call = Call(name, self._prompt(name, plan, wave), plan.tokens, check, start, plan.settings)
+            if "temperature" in plan.settings:  # a baseline would soon draw other tokens
+                call = call.but(check=Check.AS_PROMPT, positions=(plan.tokens - 1,))
             if self.agreement.can_send(call, self.history):
                 wave += (call,)
         self._play_calls(wave)

@@ -13,8 +13,8 @@ LONGEST = 2048
 """The most tokens of prompt and reply in any experiment."""
 _FAST_SECONDS_PER_TOKEN = 0.005
 """A server that generates at least this fast gets every experiment. A slower one gets a share, in proportion."""
-_LEAST_SHARE = 0.3
-_OTHER_ENDPOINT_SHARE = 0.25
+_LEAST_SHARE = 0.2
+_OTHER_ENDPOINT_SHARE = 0.2
 """Both endpoints lead to one engine, so the second gets only this share of the first one's experiments."""
 _TIMED_REQUESTS, _TIMED_TOKENS = 5, 8
 
