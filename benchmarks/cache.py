@@ -13,12 +13,12 @@ from random import Random
 from statistics import geometric_mean
 
 import numpy as np
+import psutil
 
 from benchmarks.cost import SERVECHECK, cost_of
 from servecheck.reference.cache import Options, Policy, miss_curve, model, read_trace, replay, write_trace
 from servecheck.reference.cache.q4rt.arrays import ids_of
-from servecheck.reference.cache.q4rt.trace import HEADER
-from servecheck.spec.cache.constants import DEFAULT_TOP_K, FORMAT_VERSION, MAGIC
+from servecheck.spec.cache.layouts import DEFAULT_TOP_K, HEADER
 from servecheck.vectors.cache.traces import keep_text, random_tokens, trace_bytes
 
 COMMAND = (*SERVECHECK, "cache", "replay")
@@ -81,7 +81,7 @@ def speed(path, args):
 
 
 def curve(path, _):
-    """Library against library: every capacity in one pass, beside a replay of one."""
+    """Compares the time of one pass over all capacities with that of a single replay, both as library calls."""
     for policy in Policy:
         whole, results = timed_call(miss_curve, path, Options(DEFAULT_TOP_K, policy))
         single, result = timed_call(replay, path, Options(128, policy))
@@ -90,7 +90,7 @@ def curve(path, _):
 
 
 def libcachesim(path, args):
-    """Library against library. Its input is converted beforehand, so its loop runs wholly in C."""
+    """Compares LRU with libCacheSim, both as library calls. Its input is converted beforehand and not timed."""
     try:
         from libcachesim import LRU, TraceReader, TraceType
     except ImportError:
@@ -118,35 +118,37 @@ def libcachesim(path, args):
 
 
 def peak_mebibytes(*command):
-    """Peak resident memory, mapped pages aside. Linux only."""
+    """The command's peak resident memory, without the pages of mapped files. Linux only."""
     peak = 0
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+    with psutil.Popen(command, stdout=subprocess.DEVNULL) as process:
         while process.poll() is None:
-            status = Path(f"/proc/{process.pid}/status").read_text().splitlines()
-            peak = max([peak, *(int(line.split()[1]) for line in status if line.startswith("RssAnon"))])
+            usage = process.memory_info()
+            peak = max(peak, usage.rss - usage.shared)
             time.sleep(0.01)
     if process.returncode:
         sys.exit(f"{command} failed")
-    return peak / 1024
+    return peak / 2**20
 
 
 def with_ten_copies(path):
     trace, longer = read_trace(path), path.with_name("longer.q4rt")
     with longer.open("wb") as stream:
-        stream.write(HEADER.pack(MAGIC, FORMAT_VERSION, trace.layers, trace.experts, trace.top_m, 0))
+        stream.write(
+            HEADER.build({"layers": trace.layers, "experts": trace.experts, "top_m": trace.top_m, "tokens": 0})
+        )
         stream.writelines([trace.records] * 10)
     return ("1x", path), ("10x", longer)
 
 
 def memory(path, _):
-    """On the trace, and on ten copies of it end to end."""
+    """Peak memory on the trace, and on a trace ten times as long."""
     for policy, (name, file) in product((Policy.INV_ROUTER, Policy.BELADY), with_ten_copies(path)):
         peak = peak_mebibytes(*COMMAND, file, "NONE", "128", policy.label, "0", "0", "--threads", "2")
         print(f"memory {policy.label:11} {name:4}{peak:7.1f} MiB", flush=True)
 
 
 def agreement(path, args):
-    """The native core, its portable path, the Python model and any baseline, on small traces, two full of ties."""
+    """Checks that the C core with and without SIMD, the Python model and any baseline agree on small traces."""
     random, small, keep_path = Random(0), path.with_name("small.q4rt"), path.with_name("keep.txt")
     settings = list(product(("smooth", "ties", "zeros"), Policy, BONUSES, (False, True)))
     for logits, policy, bonus, prunes in settings:

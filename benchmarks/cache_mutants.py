@@ -1,9 +1,9 @@
-"""The cache suite's power: how many one-token changes to a C++ simulator its basic cases catch.
+"""Mutation testing: how many one-token changes to a C++ simulator's source the cache suite's basic cases catch.
 
 python -m benchmarks.cache_mutants --source cache_replay.cpp
 
-Only the cases that the unchanged source passes count. Survivors are printed, to be judged one by one: many change
-nothing that can be seen.
+Only the cases that the unchanged source passes count. The changes that no case catches are printed. Review each one,
+since many of them do not change the simulator's behaviour.
 """
 
 import argparse
@@ -14,8 +14,8 @@ from pathlib import Path
 from random import Random
 
 from servecheck.conformance.cache import judge
-from servecheck.conformance.cache.generated import RECIPES, TRIALS
-from servecheck.conformance.cache.target import Run, Trial
+from servecheck.conformance.cache.generated import INPUTS_PER_CASE, RANDOM_CASES
+from servecheck.conformance.cache.target import CacheInput, CacheRun
 from servecheck.conformance.cases import Violation
 from servecheck.conformance.process.command import Completed
 from servecheck.vectors.store import load
@@ -80,7 +80,7 @@ def passes(program, trial, arguments):
     if trial.expect["outcome"] == "refusal" or (trial.expect.get("may_refuse") and judge.refused(done)):
         return judge.refused(done)
     try:
-        judge.check_result(Run(trial.input, trial.expect, done), done)
+        judge.check_result(CacheRun(trial.input, trial.expect, done), done)
     except Violation:
         return False
     return True
@@ -94,11 +94,11 @@ def main():
     lines = arguments.source.read_text().splitlines()
     chosen = list(mutants(lines))
     Random(0).shuffle(chosen)
-    trials = [Trial.of(vector) for vector in load("cache", "valid")]
-    trials += [Trial.of(vector) for vector in load("cache", "refusal") if vector.id.startswith("capacity")]
-    for recipe in RECIPES:
+    trials = [CacheInput.of(vector) for vector in load("cache", "valid")]
+    trials += [CacheInput.of(vector) for vector in load("cache", "refusal") if vector.id.startswith("capacity")]
+    for recipe in RANDOM_CASES:
         random = Random(f"0:{recipe.id}")
-        trials += [recipe.trial(random) for _ in range(TRIALS)]
+        trials += [recipe.trial(random) for _ in range(INPUTS_PER_CASE)]
 
     with tempfile.TemporaryDirectory() as scratch:
         header, program = Path(scratch, "all.h"), Path(scratch, "simulator")

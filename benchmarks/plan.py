@@ -16,7 +16,7 @@ from servecheck.reference.cache import write_trace
 from servecheck.reference.cache.importing import Source
 from servecheck.reference.cache.planner import replay_pool
 from servecheck.reference.cache.pools import POOL_POLICIES, Setting
-from servecheck.spec.cache.constants import DEFAULT_TOP_K
+from servecheck.spec.cache.layouts import DEFAULT_TOP_K
 
 SHARES = 0.03, 0.25, 0.6
 """The budgets, as shares of all experts."""
@@ -44,7 +44,7 @@ def write_requests(picks, path):
 
 
 def speed(path, args):
-    """Library against library. Ours opens and checks the trace; theirs gets its input converted beforehand."""
+    """Both as library calls. Our time includes opening and checking the trace; their input is converted beforehand."""
     try:
         import libcachesim
     except ImportError:
@@ -70,7 +70,7 @@ def speed(path, args):
 
 
 def memory(path, _):
-    """The whole command, on the trace and on ten copies of it end to end."""
+    """The command's peak memory on the trace, and on a trace ten times as long."""
     for policy, (name, file) in product(POOL_POLICIES, with_ten_copies(path)):
         options = "--budgets", "16GiB", "--expert-bytes", "3MB", "--policies", policy.label, "--threads", "1"
         options += "--top-k", str(DEFAULT_TOP_K)
@@ -78,7 +78,7 @@ def memory(path, _):
 
 
 def published(routes, curve):
-    """Against the curve that BigMoeOnEdge publishes beside a route trace."""
+    """Compares our hit rates with the curve that BigMoeOnEdge publishes beside a route trace."""
     picks, gaps = Source(routes).read(), []
     for row in csv.DictReader(curve.read_text().splitlines()):
         if row["policy"] != "random":

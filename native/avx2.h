@@ -1,25 +1,26 @@
-/* What the engines for AVX2 and AVX-512 share. Each defines KERNEL first. */
+/* Code shared by the AVX2 and AVX-512 engines. The including file must define KERNEL first. */
 
 KERNEL __m256i load(const void *address) { return _mm256_loadu_si256((const __m256i *)address); }
 
-/* Compares `turned`, a turn of one vector within its halves, with both halves of the later vectors. */
+/* `turned` is vector `own`, rotated by `turn` lanes within each 128-bit half. Compares it with that vector itself and
+   with all later ones, in both orders of their halves, and adds any equal lanes to `equal`. */
 KERNEL __m256i meet(__m256i equal, __m256i turned, int turn, int own, int vectors, const __m256i *ids, const __m256i *swapped) {
     if (turn >= 1 && turn <= 4) equal |= _mm256_cmpeq_epi16(turned, ids[own]);
     if (turn <= 4) equal |= _mm256_cmpeq_epi16(turned, swapped[own]);
 #pragma GCC unroll 4
     for (int other = own + 1; other < vectors; other++)
         equal |= _mm256_cmpeq_epi16(turned, ids[other]) | _mm256_cmpeq_epi16(turned, swapped[other]);
-    __asm__("" : "+x"(equal)); /* or the compiler gathers all the comparisons first, and runs out of registers */
+    __asm__("" : "+x"(equal)); /* stops the compiler from doing all comparisons first, which spills registers */
     return equal;
 }
 
-/* Every id against every other, in registers: half the time of marking them in a table. */
+/* Whether the ids are in range and distinct. Comparing all pairs in registers takes half the time of a lookup table. */
 KERNEL bool vectors_valid(const uint16_t *record, uint32_t count, uint32_t experts, int vectors) {
     const __m256i lanes = _mm256_setr_epi16(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
     __m256i ids[4], swapped[4], highest = ids[vectors - 1] = load(record + count - 16);
 #pragma GCC unroll 4
     for (int each = 0; each < vectors - 1; each++) highest = _mm256_max_epu16(highest, ids[each] = load(record + 16 * each));
-    if (count % 16) { /* the last vector overlaps the one before: put ids that no expert has in those lanes */
+    if (count % 16) { /* the last vector overlaps the previous one, so fill the repeated lanes with unused ids */
         __m256i overlap = _mm256_cmpgt_epi16(_mm256_set1_epi16((short)(16 - count % 16)), lanes);
         ids[vectors - 1] = _mm256_blendv_epi8(ids[vectors - 1], ~lanes, overlap);
     }
@@ -47,8 +48,9 @@ KERNEL void order(__m256i *low, __m256i *high) {
     *low = lower;
 }
 
-/* A bitonic network in which place p is lane p / 4 of row p % 4, so that most steps need no shuffle.
-   `turned` brings each lane's partner to it, and `upper` has the lanes that take the higher key. */
+/* Steps of a bitonic sorting network. Element p is held in lane p / 4 of row p % 4, so most steps compare whole rows
+   and need no shuffle. `turned` moves each lane's partner into that lane, and `upper` is the mask of the lanes that
+   receive the larger key. */
 #define MIRROR(a, b, turned, upper) do { \
         __m256i low = a, high = turned(b); \
         order(&low, &high); \

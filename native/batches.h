@@ -1,4 +1,5 @@
-/* The batches that one pool sees, in order. A pass is a prompt or a single token, and has a batch for each layer. */
+/* Iterates over the batches that one pool sees. A forward pass covers a whole prompt or one decoded token, and has one
+ * batch per layer: the distinct experts that its tokens pick in that layer. */
 #ifndef SERVECHECK_BATCHES_H
 #define SERVECHECK_BATCHES_H
 
@@ -8,17 +9,17 @@
 
 typedef struct {
     const PoolJob *job;
-    uint32_t first_layer, layers; /* the pool's */
-    uint64_t *seen, stamp;        /* by expert: the stamp of the last batch that had it */
-    uint16_t *room;               /* for 1 + experts ids */
-    size_t ahead;                 /* from a record to one that is read soon, in bytes */
+    uint32_t first_layer, layers; /* the layers that this pool serves */
+    uint64_t *seen, stamp;        /* by expert: the number (`stamp`) of the last batch that contained it */
+    uint16_t *room;               /* a buffer for 1 + experts ids */
+    size_t ahead;                 /* the prefetch distance in bytes */
     uint32_t token, end_token, next_prompt;
 
     /* The current batch. */
     uint32_t layer;      /* counted from `first_layer` */
     const uint16_t *ids; /* distinct, in the order of their last picks */
     uint32_t count;
-    uint64_t size;  /* of an expert */
+    uint64_t size;  /* the bytes of one expert */
     bool in_prompt;
 } Batches;
 
@@ -70,7 +71,7 @@ static inline void update_peak(const Batches *batches, uint64_t held_bytes) {
     if (held_bytes > *peak) *peak = held_bytes;
 }
 
-/* Each takes a pool through all its batches, and returns false if memory is short. */
+/* Each replays all batches of one pool, and returns false if it runs out of memory. */
 bool pool_lru(Batches batches), pool_lfu(Batches batches), pool_belady(Batches batches);
 
 #endif

@@ -8,7 +8,7 @@ static bool fits(const Py_buffer *buffer, uint64_t count, size_t size) {
     return (uint64_t)buffer->len / size >= count && (uintptr_t)buffer->buf % size == 0;
 }
 
-static bool shape_is_sound(const Job *job) {
+static bool shape_is_valid(const Job *job) {
     return job->tokens && job->layers <= UINT16_MAX && job->experts <= UINT16_MAX && job->top_k &&
            job->top_k <= job->top_m && job->top_m <= job->experts && job->first_layer < job->end_layer &&
            job->end_layer <= job->layers && (unsigned)job->policy <= POLICY_BELADY &&
@@ -16,14 +16,14 @@ static bool shape_is_sound(const Job *job) {
            (job->uses_logits || (job->lambda <= 0 && job->policy != POLICY_INV_ROUTER));
 }
 
-static bool keep_is_sound(const Job *job, const Py_buffer *keep) {
+static bool keep_is_valid(const Job *job, const Py_buffer *keep) {
     if (!fits(keep, (uint64_t)job->layers * job->experts, sizeof *job->keep)) return false;
     for (size_t at = (size_t)job->first_layer * job->experts; at < (size_t)job->end_layer * job->experts; at++)
         if (job->keep[at] != ABSENT && job->keep[at] >= job->experts) return false;
     return true;
 }
 
-static PyObject *result_of(const Job *job) {
+static PyObject *run_without_gil(const Job *job) {
     Outcome outcome;
     Py_BEGIN_ALLOW_THREADS
     outcome = cache_run(job);
@@ -55,10 +55,10 @@ static PyObject *run(PyObject *Py_UNUSED(module), PyObject *arguments, PyObject 
     job.stop = stop.buf;
 
     PyObject *result = NULL;
-    if (shape_is_sound(&job) && (!job.keep || keep_is_sound(&job, &keep)) && stop.len &&
+    if (shape_is_valid(&job) && (!job.keep || keep_is_valid(&job, &keep)) && stop.len &&
         (uintptr_t)records.buf % 2 == 0 && (uint64_t)records.len / 4 / job.layers / job.top_m >= job.tokens &&
         fits(&counts, (uint64_t)job.layers * row_length(&job), sizeof *job.counts))
-        result = result_of(&job);
+        result = run_without_gil(&job);
     else
         PyErr_SetString(PyExc_ValueError, "the job's shape and buffers do not agree");
     PyBuffer_Release(&records);
@@ -68,7 +68,7 @@ static PyObject *run(PyObject *Py_UNUSED(module), PyObject *arguments, PyObject 
     return result;
 }
 
-static bool pool_is_sound(const PoolJob *job) {
+static bool pool_is_valid(const PoolJob *job) {
     uint32_t end = 0;
     for (const uint32_t *prompt = job->prompts; prompt < job->prompts + 2 * (size_t)job->prompt_count; prompt += 2) {
         if (prompt[0] < end || prompt[1] <= prompt[0]) return false;
@@ -104,7 +104,7 @@ static PyObject *run_pool(PyObject *Py_UNUSED(module), PyObject *arguments, PyOb
 
     PyObject *result = NULL;
     if (job.layers && job.stride && stop.len && (!prompts.len || fits(&prompts, 0, sizeof *job.prompts)) &&
-        fits(&sizes, job.layers, sizeof *job.sizes) && pool_is_sound(&job) && (uintptr_t)ids.buf % 2 == 0 &&
+        fits(&sizes, job.layers, sizeof *job.sizes) && pool_is_valid(&job) && (uintptr_t)ids.buf % 2 == 0 &&
         (uint64_t)ids.len / 2 / job.layers / job.stride >= job.tokens &&
         fits(&counts, (uint64_t)job.layers * POOL_FIELDS, sizeof *job.counts)) {
         Status status;

@@ -1,4 +1,5 @@
-/* The expert-cache simulator's core. It knows no Python, no files and none of the spec's constants. */
+/* The interface of the per-layer cache simulator. It uses neither Python nor files, and the caller passes in the
+ * spec's constants. */
 #ifndef SERVECHECK_CACHE_H
 #define SERVECHECK_CACHE_H
 
@@ -8,10 +9,11 @@
 
 typedef enum { POLICY_LRU, POLICY_LFU, POLICY_EMA, POLICY_NEAR_PICK, POLICY_INV_ROUTER, POLICY_BELADY } Policy;
 
-/* In a keep table, an expert that the layer does not keep. */
+/* Marks an expert that the keep map removes from a layer. */
 #define ABSENT UINT16_MAX
 
-/* A layer's row of counts. A curve's row goes on with the hits at each depth of the stack. */
+/* The fields of one layer's row in `counts`. When all capacities are computed at once (capacity 0), one more field
+   per expert follows: field d counts the picks that hit only in a cache of more than d experts. */
 enum { COUNT_LOADS, COUNT_UNFILLED, COUNT_REROUTED, COUNT_FIELDS };
 
 typedef struct {
@@ -21,7 +23,7 @@ typedef struct {
     const uint16_t *keep;            /* [layers][experts]: each expert's place in the keep order; NULL keeps all */
 
     Policy policy;
-    uint32_t capacity; /* 0 asks for the curve over all capacities, which needs lambda = 0 */
+    uint32_t capacity; /* 0 computes all capacities in one pass, which needs lambda = 0 */
     uint32_t top_k, top_j, warmup, window;
     float lambda, min_spread;
     double decay, near_credit, rescale_above;
@@ -41,7 +43,7 @@ typedef struct {
 
 static inline size_t row_length(const Job *job) { return COUNT_FIELDS + (job->capacity ? 0 : (size_t)job->experts); }
 
-/* Jobs on different layers may run at the same time. */
+/* Replays the job's layers. Jobs for different layers may run in parallel threads. */
 Outcome cache_run(const Job *job);
 
 /* The widest vectors that an engine can use on this processor: 512, 256 or 0. */

@@ -1,12 +1,13 @@
-/* One layer's replay, with the checks of each record fused in. It is compiled once for each instruction set,
- * after these primitives:
+/* Replays one layer, and validates each record on the way. This file is compiled once per instruction set, and the
+ * including file must first define these primitives:
  *
  *   ids_valid       whether the ids are in range and distinct
- *   read_logits     widens the logits, and says whether they are finite and never ascend
- *   keys_of_scores  the key of each slot's score
- *   lowest_keys     the n lowest keys, in order. Equal keys may count as one, and if there are too few, any follow
- *   slots_up_to     lists the slots whose key is at most a limit, and may write a few entries more
- *   sorted_slots    if SORTS_SLOTS: the lower half of SLOT_STEP keys in order, with their slots in the lowest bits if asked
+ *   read_logits     converts fp16 logits to float, and returns whether they are finite and in descending order
+ *   keys_of_scores  computes each slot's key from its score
+ *   lowest_keys     the n lowest keys, in order. Equal keys may be listed once; if fewer than n remain, the rest is junk
+ *   slots_up_to     lists the slots whose key is at most a limit; it may write a few entries past the end of the list
+ *   sorted_slots    only if SORTS_SLOTS: the lower half of SLOT_STEP keys in order, optionally with each key's slot in
+ *                   its lowest bits
  */
 
 #define PREFETCH_TOKENS 8u
@@ -20,10 +21,10 @@ typedef struct {
 
 KERNEL bool scored(Policy policy) { return policy >= POLICY_EMA && policy <= POLICY_INV_ROUTER; }
 
-/* What the compiler makes a copy of the engine for. */
+/* These are compile-time constants in each call, so the compiler generates specialised code for each combination. */
 typedef struct {
     Policy policy;
-    bool keyed; /* a cache of one capacity; otherwise the layer is a stack that stands for all */
+    bool keyed; /* true for a cache of one capacity; false to compute all capacities with stack.c */
 } Mode;
 
 KERNEL bool by_slot(Mode mode) { return mode.keyed && scores_by_slot(mode.policy); }
@@ -36,7 +37,7 @@ KERNEL Ranked ranked_at(const Layer *layer, Mode mode, uint32_t slot) {
     return (Ranked){priority_of(layer, mode, layer->resident[slot])->bits, layer->resident[slot]};
 }
 
-/* The first `wanted` candidates that the layer keeps, under their new names. */
+/* The first `wanted` candidates that the keep map keeps, with each id replaced by its position in the keep map. */
 KERNEL Candidates keep_only(Work *work, const uint16_t *keep, Candidates all, uint32_t wanted, bool with_logits) {
     uint32_t count = 0;
     for (size_t rank = 0; rank < all.count && count < wanted; rank++) {
@@ -52,9 +53,10 @@ KERNEL float spread(const Job *job, float high, float low) {
     return high - low > job->min_spread ? high - low : job->min_spread;
 }
 
-/* No sort is needed. A favoured natural pick always stays, and an uncached spare never gets in, so the worst
- * uncached picks give way to the best cached spares for as long as the bonus carries them past.
- * The spares are pinned, and put in `work->picks`. Returns their number; they replace the last of `missed`. */
+/* Applies the bonus without sorting. A pick that gets the bonus always stays, and an uncached runner-up (a "spare")
+ * never replaces a pick. So only one kind of swap is possible: the worst uncached pick is replaced by the best cached
+ * spare, as long as the bonus lifts that spare above it. The chosen spares are protected from eviction and stored in
+ * `work->picks`. Returns the number of swaps; the replaced picks are the last ones in `work->missed`. */
 KERNEL uint32_t reroute(Work *work, const Layer *layer, Candidates candidates, uint32_t misses) {
     const Job *job = work->job;
     const float *logits = candidates.logits;
@@ -85,7 +87,8 @@ scanned:
     return swaps;
 }
 
-/* Leaves the slots of the `wanted` first experts to evict at the start of `work->victims`, which holds the lowest keys. */
+/* On entry `work->victims` holds the lowest keys. On return it starts with the slots of the `wanted` experts to evict.
+   If several slots share a key, their full priorities decide. */
 KERNEL void find_victims(Work *work, const Layer *layer, Mode mode, uint32_t wanted) {
     uint32_t *victims = work->victims, slots = work->padded_slots;
     uint32_t found = slots_up_to(layer->key, slots, smaller(victims[wanted - 1], PINNED - 1), victims);
@@ -102,8 +105,9 @@ KERNEL void find_victims(Work *work, const Layer *layer, Mode mode, uint32_t wan
     }
 }
 
-/* The shortcut for a cache that one sorting network takes whole. Unless the keys are `named`, each victim has its slot
-   in its lowest bits; and it gives up if the rest of the key does not tell the last victim from the first to stay. */
+/* A fast path for a cache of at most SLOT_STEP slots, which one sorting network can sort. If `named`, a key already
+   contains its expert's id. Otherwise the slot number replaces the key's lowest bits, and this returns false if the
+   remaining bits cannot tell the last expert to evict from the first one to keep. */
 KERNEL bool sorted_victims(Work *work, const Layer *layer, uint32_t wanted, bool named) {
 #ifdef SORTS_SLOTS
     if (work->padded_slots == SLOT_STEP && wanted < SLOT_STEP / 2) {
@@ -120,6 +124,7 @@ KERNEL void move_to(const Layer *layer, Mode mode, size_t expert, size_t from, s
     if (by_slot(mode)) layer->priority[to] = layer->priority[from];
 }
 
+/* Loads the missed experts, first into free slots and then in place of evicted ones. */
 KERNEL void admit(Work *work, Layer *layer, Mode mode, const uint16_t *ids, uint32_t misses) {
     size_t outside = work->padded_slots;
     while (layer->filled < work->job->capacity && misses) {
@@ -128,7 +133,7 @@ KERNEL void admit(Work *work, Layer *layer, Mode mode, const uint16_t *ids, uint
         move_to(layer, mode, expert, outside + expert, layer->filled++);
     }
     if (!misses) return;
-    /* Such keys are whole priorities, which end in the expert's name. */
+    /* For these policies a key that was not shifted is the full priority, whose lowest bits are the expert's id. */
     bool named = (mode.policy == POLICY_LRU || mode.policy == POLICY_BELADY) && !work->key_shift;
     uint32_t slot_mask = UINT32_MAX;
     if (sorted_victims(work, layer, misses, named)) {
@@ -184,7 +189,8 @@ KERNEL void credit_by_logits(Work *work, const Layer *layer, Mode mode, Candidat
     for (size_t rank = 0; rank < candidates.count; rank++) priority_of(layer, mode, candidates.ids[rank])->score += credits[rank];
 }
 
-/* Gives a pick its new priority and key. A spare that was re-routed in keeps its next natural use. */
+/* Updates the priority and key of a picked expert. For Belady, an expert that was picked only because of re-routing
+   (not `natural`) keeps its old priority, since the look-ahead covers the recorded picks alone. */
 KERNEL void touch(const Work *work, const Layer *layer, Mode mode, uint32_t token, size_t expert, size_t rank, bool natural) {
     Policy policy = mode.policy;
     if (scored(policy)) {
@@ -198,7 +204,7 @@ KERNEL void touch(const Work *work, const Layer *layer, Mode mode, uint32_t toke
     if (policy == POLICY_LRU) {
         priority = (uint64_t)(token + 1) << work->id_bits | expert;
     } else if (policy == POLICY_LFU) {
-        priority = (priority | ((1ull << work->time_bits) - 1)) + 1 + (token + 1); /* one more pick, and its time */
+        priority = (priority | ((1ull << work->time_bits) - 1)) + 1 + (token + 1); /* count + 1, and the new time */
     } else if (natural) {
         uint32_t tokens = work->job->tokens, next = layer->next_use[(size_t)token * work->job->top_k + rank];
         priority = (uint64_t)(tokens - smaller(next, tokens)) << work->id_bits | expert;
@@ -207,7 +213,7 @@ KERNEL void touch(const Work *work, const Layer *layer, Mode mode, uint32_t toke
     if (mode.keyed) layer->key[layer->slot[expert]] = (uint32_t)(priority >> work->key_shift);
 }
 
-/* Takes a token through a cache of one capacity. Leaves its picks in `work->picks` if it re-routes. */
+/* Processes one token in a cache of one capacity. With re-routing, the final picks are left in `work->picks`. */
 KERNEL void cache_update(Work *work, Layer *layer, Mode mode, Candidates candidates, uint32_t picks, bool reroutes, bool counted) {
     const uint16_t *ids = candidates.ids;
     size_t misses = 0, swaps = 0;
@@ -220,7 +226,7 @@ KERNEL void cache_update(Work *work, Layer *layer, Mode mode, Candidates candida
     }
     if (reroutes) {
         if (picks <= 16 && candidates.count >= 16)
-            memcpy(work->picks, ids, 16 * sizeof *ids); /* one move, where the general case is a call */
+            memcpy(work->picks, ids, 16 * sizeof *ids); /* a constant size compiles to one instruction */
         else
             memcpy(work->picks, ids, picks * sizeof *ids);
         if (misses && candidates.count > picks) swaps = reroute(work, layer, candidates, (uint32_t)misses);
@@ -234,7 +240,7 @@ KERNEL void cache_update(Work *work, Layer *layer, Mode mode, Candidates candida
 }
 
 KERNEL uint32_t replay(Work *shared_work, Layer *shared_layer, uint32_t first, uint32_t end, Mode mode, uint32_t top_k) {
-    /* Copies, so that the compiler need not reload them after each store through a pointer. */
+    /* Work on local copies, so that the compiler need not reload their fields after each store through a pointer. */
     Job job = *shared_work->job;
     Work work = *shared_work;
     Layer layer = *shared_layer;

@@ -45,7 +45,8 @@ KERNEL __m256i lowest_of_32(const uint32_t *keys, __m256i less) {
         _mm256_min_epu32(_mm256_add_epi32(load(keys + 16), less), _mm256_add_epi32(load(keys + 24), less)));
 }
 
-/* Keys below the floor wrap round to the top, so each round finds the next one without changing any. */
+/* Each round finds the lowest key above the one found last. It subtracts that floor from every key, so that smaller
+   keys wrap around to huge unsigned values, and takes the minimum. */
 KERNEL void lowest_keys(const uint32_t *restrict keys, uint32_t slots, uint32_t n, uint32_t *restrict found) {
     __m256i less = _mm256_setzero_si256(); /* minus the floor */
     do {
@@ -75,7 +76,7 @@ KERNEL uint32_t slots_up_to(const uint32_t *keys, uint32_t slots, uint32_t limit
         if (first + 32 < slots) mask |= mask_up_to(keys + first + 32, limits) << 32;
         uint32_t *next = found + count;
         count += (uint32_t)_mm_popcnt_u64(mask);
-        /* Writing too many costs less than a mispredicted branch. */
+        /* Always write four entries at a time: the surplus is cheaper than a mispredicted branch. */
         do {
             for (int each = 0; each < 4; each++, mask = _blsr_u64(mask)) *next++ = first + (uint32_t)_tzcnt_u64(mask);
         } while (mask);

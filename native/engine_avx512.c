@@ -18,11 +18,11 @@
 
 static const uint64_t even_bytes[8] = BY_WORD(EVEN_BYTES), own_number[8] = BY_WORD(OWN_NUMBER), own_bit[8] = BY_WORD(OWN_BIT);
 
-/* For up to 64 ids of 512 experts, in a sixth of the instructions that comparing all pairs takes.
+/* Checks that up to 64 ids below 512 are distinct, in a sixth of the instructions that comparing all pairs takes.
  *
- * Each id flips its own bit in a set of 512, so a repeat leaves fewer bits set than there are ids. An id's three octal
- * digits name a word, a byte and a bit. With each digit written as a single bit, the flips of eight ids in one word
- * are a product of two 8 x 8 matrices over GF(2), which is one instruction.
+ * Each id toggles its own bit in a 512-bit set, so a repeated id leaves fewer bits set than there are ids. An id's three
+ * octal digits select a word, a byte and a bit. With each digit one-hot encoded, the toggles of eight ids within one
+ * word are the product of two 8 x 8 matrices over GF(2), which GFNI computes in one instruction.
  */
 KERNEL bool bits_differ(const uint16_t *ids, uint32_t count, uint32_t experts) {
     const __m512i identity = _mm512_set1_epi64((long long)0x8040201008040201ull), even = _mm512_loadu_si512(even_bytes);
@@ -91,8 +91,9 @@ KERNEL __m512i lowest_lane(__m512i keys) {
     return _mm512_min_epu32(keys, _mm512_shuffle_epi32(keys, 0xB1));
 }
 
-/* Sorts the DEPTH lowest keys of each lane, and takes the lowest from their fronts. If a lane runs dry, it starts again
-   from the last key found: those up to that one wrap round to the top. */
+/* Keeps the DEPTH lowest keys of each lane in sorted order, and repeatedly takes the lowest over all lanes. When a
+   lane has none left, it scans again with the last key found as a floor: subtracting the floor makes the keys already
+   found wrap around to huge unsigned values. */
 #define DEPTH 3
 KERNEL void lowest_keys(const uint32_t *restrict keys, uint32_t slots, uint32_t n, uint32_t *restrict found) {
     const __m512i top = _mm512_set1_epi32(-1);

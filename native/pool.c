@@ -1,4 +1,4 @@
-/* The driver of pools: one for all layers, or one after another for each. */
+/* Runs one shared pool, or the pools of the layers one after another. */
 #include <stdlib.h>
 
 #include "batches.h"

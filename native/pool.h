@@ -1,4 +1,4 @@
-/* Pools of experts with a budget in bytes. Like cache.h, it knows no Python and no files. */
+/* The interface of the simulator for pools with a budget in bytes. It uses neither Python nor files. */
 #ifndef SERVECHECK_POOL_H
 #define SERVECHECK_POOL_H
 
@@ -12,14 +12,14 @@ enum {
 };
 
 typedef struct {
-    const uint16_t *ids; /* [tokens][layers][stride]. The first top_k count; one that no expert has is no pick */
+    const uint16_t *ids; /* [tokens][layers][stride]; only the first top_k count, and ids >= experts are skipped */
     uint32_t tokens, layers, experts, top_k, stride;
-    const uint32_t *prompts; /* [prompt_count][first, end]: runs of tokens, in order and apart */
+    const uint32_t *prompts; /* [prompt_count][first, end]: token ranges, sorted and not overlapping */
     uint32_t prompt_count;
     const uint64_t *sizes; /* by layer: an expert's bytes, above 0 */
 
     Policy policy;   /* LRU, LFU or Belady */
-    uint64_t budget; /* of each pool */
+    uint64_t budget; /* in bytes, for each pool */
     bool shared;     /* one pool for all layers, or one for each */
 
     const volatile uint8_t *stop;

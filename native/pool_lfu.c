@@ -1,5 +1,6 @@
-/* LFU on a heap. A hit only raises an expert's rank, so its entry is left stale until it comes up for eviction.
- * Most newcomers rank below the whole heap and leave again at once: they wait in a short sorted list instead. */
+/* LFU for a pool, on a min-heap. A hit only makes an expert less evictable, so its heap entry is not updated until it
+ * reaches the top. Most newly loaded experts rank below everything in the heap and are evicted again at once, so they
+ * go into a short sorted list instead, which is cheaper. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -21,7 +22,7 @@ typedef struct {
 
 /* Each cached expert has one entry, in the heap or in the list. */
 typedef struct {
-    Entry *heap, list[SHORT_LIST]; /* the list's lowest comes last */
+    Entry *heap, list[SHORT_LIST]; /* the list is sorted with its lowest entry last */
     size_t heaped, listed;
 } Queue;
 
@@ -64,7 +65,7 @@ bool pool_lfu(Batches batches) {
     const uint64_t *sizes = job->sizes + batches.first_layer;
     Expert *experts = calloc(pool_experts(&batches), sizeof *experts);
     Queue queue = {.heap = calloc(pool_experts(&batches), sizeof *queue.heap)};
-    uint32_t *spared = calloc(job->experts + 1, sizeof *spared); /* the batch's experts that have no entry */
+    uint32_t *spared = calloc(job->experts + 1, sizeof *spared); /* this batch's experts that are not in the queue */
     bool enough = experts && queue.heap && spared;
     uint64_t used = 0, time = 0;
     while (enough && next_batch(&batches)) {

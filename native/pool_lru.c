@@ -1,5 +1,6 @@
-/* LRU as a log of lookups. An expert is cached if its last entry lies past the log's head, and eviction only moves
- * the head. An entry that a later one has replaced weighs nothing, so no step branches on a hit. */
+/* LRU for a pool, as an append-only log of lookups. An expert is cached if its latest entry is at or after the log's
+ * head, and eviction only advances the head. When an expert is looked up again, its old entry's size is set to 0. So hits
+ * and misses run the same code, without a branch. */
 #include <stdlib.h>
 
 #include "batches.h"
@@ -16,7 +17,7 @@ static Log compacted(Log log, size_t keys) {
     for (size_t key = 0; key < keys; key++) log.entry[key] = 0;
     for (uint32_t at = log.head; at < log.tail; at++) {
         uint64_t bytes = log.bytes[tail] = log.bytes[at];
-        log.entry[log.keys[tail] = log.keys[at]] = tail; /* a replaced entry's key comes again */
+        log.entry[log.keys[tail] = log.keys[at]] = tail; /* overwritten later if this entry is outdated */
         tail += bytes != 0;
     }
     log.head = 1;

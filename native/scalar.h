@@ -1,4 +1,4 @@
-/* The primitives in plain C. The SIMD engine uses them too, for shapes too small for a vector. */
+/* The primitives of engine.h in plain C. The SIMD engines use them too, for records shorter than one vector. */
 #ifndef SERVECHECK_SCALAR_H
 #define SERVECHECK_SCALAR_H
 
@@ -14,7 +14,7 @@ static inline bool scalar_ids_valid(Work *work, const uint16_t *ids, uint32_t co
     return true;
 }
 
-/* Infinity and NaN come out as numbers of 65536 and more. */
+/* Converts fp16 to float. Infinity and NaN become finite numbers of 65536 or more, so check `finite_half` too. */
 static inline float widen(uint16_t half) {
     uint32_t magnitude = half & 0x7FFFu, bits = (magnitude << 13) + (112u << 23);
     float value;

@@ -1,12 +1,13 @@
-/* Every capacity at once (Mattson's stack): the cache of capacity c holds the stack's first c experts.
+/* Computes all capacities in one pass with Mattson's stack algorithm: the experts are kept in an order such that the
+ * cache of capacity c holds exactly the first c of them.
  *
- * The picks go on top. The experts that they push out are carried down. Each place keeps the best of its own
- * expert and the carried ones, and each place that a pick has left takes one of them for good. So what is
- * carried past depth c is what the cache of capacity c evicts.
+ * A token's picks move to the top of the stack. The experts that they displace are carried downwards. At each depth, the
+ * expert there is swapped with the best carried one if it would be evicted earlier, and each position that a pick
+ * vacated is filled with a carried expert. The experts still carried past depth c are those that capacity c evicts.
  */
 #include "state.h"
 
-/* The carried experts stand best first. A newcomer mostly belongs at the end. */
+/* Inserts an expert into the carried list, which is sorted best first. It searches from the end, the likeliest place. */
 static inline void carry(const Layer *layer, Ranked *best, Ranked *end, Ranked newcomer) {
     for (; end > best && evicted_before(layer, end[-1], newcomer); end--) *end = end[-1];
     *end = newcomer;
@@ -30,7 +31,7 @@ void stack_update(Work *work, Layer *layer, const uint16_t *picks, uint32_t coun
             carry(layer, best, end++, (Ranked){priority[expert].bits, expert});
         }
     }
-    /* With the lowest priority for now, a pick stops the search below without a test of its own. */
+    /* Temporarily give each pick priority 0, so that the quick priority test in the loop below never skips a pick. */
     for (uint32_t each = 0; each < count; each++) {
         work->saved[each] = priority[picks[each]];
         priority[picks[each]].bits = 0;

@@ -1,4 +1,7 @@
-/* What the driver and the engines share: a layer's state, and a job's scratch space. */
+/* The data that cache.c and the engines share: each layer's state, and a job's scratch space.
+ *
+ * A cached expert occupies a slot. Its priority decides when it is evicted, and each slot has a 32-bit key, taken from
+ * the priority's leading bits, so that vector instructions can search many slots at once. */
 #ifndef SERVECHECK_STATE_H
 #define SERVECHECK_STATE_H
 
@@ -18,10 +21,11 @@
 #endif
 
 #define SLOT_STEP 32u      /* arrays that SIMD reads are padded to a multiple of this */
-#define PINNED 0x7FFFFFFFu /* above every key: a slot that may not be evicted, or padding */
+#define PINNED 0x7FFFFFFFu /* a key above all real ones, for padding and for slots that must not be evicted */
 #define NEVER UINT32_MAX
 
-/* The lowest priority is evicted first. A score is never negative, so its bits sort as it does. */
+/* The expert with the lowest priority is evicted first. A score is never negative, so comparing its bits as an
+   integer gives the same order as comparing the doubles. */
 typedef union {
     uint64_t bits;
     double score;
@@ -29,17 +33,17 @@ typedef union {
 
 typedef struct {
     uint32_t index, kept;
-    const uint16_t *keep; /* NULL if the layer keeps all in their own order */
+    const uint16_t *keep; /* NULL if the layer keeps every expert, in id order */
     uint64_t *counts;
     double weight;
     Priority *priority;  /* by expert, or by slot: see `scores_by_slot` */
     uint32_t *last_used; /* by expert */
-    uint32_t *next_use;  /* Belady: [tokens][top_k], when each natural pick is next one */
+    uint32_t *next_use;  /* Belady: [tokens][top_k], the next token that picks the same expert */
 
     uint32_t filled;
-    uint16_t *resident; /* by slot; for a curve, the stack */
-    uint32_t *slot;     /* by expert; one that is not cached has a slot of its own, at `padded_slots` + expert */
-    uint32_t *key;      /* by slot: the priority's leading 31 bits. Order among equal keys needs the whole priority */
+    uint16_t *resident; /* the expert in each slot; for all capacities at once, the stack of stack.c */
+    uint32_t *slot;     /* by expert; an uncached expert gets the dummy slot `padded_slots` + expert */
+    uint32_t *key;      /* by slot: the priority's leading bits. Equal keys are ordered by the full priority */
 } Layer;
 
 typedef struct {
@@ -52,7 +56,7 @@ typedef struct {
     uint32_t padded_slots, id_bits, time_bits, key_shift;
     double growth;
 
-    uint64_t *seen; /* by expert: the stamp of the last record that named it */
+    uint64_t *seen; /* by expert: the number (`stamp`) of the last record that contained it */
     uint64_t stamp;
     float *logits;
     uint16_t *kept_ids, *picks, *missed, *spare;
@@ -73,8 +77,8 @@ static inline const uint16_t *record_at(const Job *job, uint32_t token, uint32_t
     return job->records + token * token_stride(job) + (size_t)layer * job->top_m * 2;
 }
 
-/* These policies change many scores a token. Their scores move with the experts, from slot to slot, so that the
-   keys can be read off in one sweep. */
+/* These policies update many scores per token. They store scores by slot instead of by expert, so that all keys can
+   be recomputed in one pass over contiguous memory. */
 static inline bool scores_by_slot(Policy policy) { return policy == POLICY_NEAR_PICK || policy == POLICY_INV_ROUTER; }
 
 static inline uint32_t key_of_score(Priority priority) { return (uint32_t)(priority.bits >> 32); }

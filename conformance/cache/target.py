@@ -1,4 +1,4 @@
-"""Runs a simulator, or its planner, on an input."""
+"""Runs the simulator under test, or its planner, on one input."""
 
 import tempfile
 from collections.abc import Iterable
@@ -11,11 +11,11 @@ from servecheck.vectors.cache.traces import expanded
 from servecheck.vectors.store import Vector, golden_folder
 
 BYTES_PER_TIMEOUT = 1 << 20
-"""A trace gets the timeout once more for each such part, so that a slow simulator is not taken for a hung one."""
+"""A run gets one extra timeout per this many bytes of trace, so that a slow simulator does not count as hung."""
 
 
 @dataclass(frozen=True)
-class Trial:
+class CacheInput:
     """A vector's `input` and `expect`, with the bytes of its trace."""
 
     trace: bytes | None
@@ -23,13 +23,13 @@ class Trial:
     expect: dict[str, Any]
 
     @classmethod
-    def of(cls, vector: Vector) -> "Trial":
+    def of(cls, vector: Vector) -> "CacheInput":
         name = vector.input["trace"]
         asset = (golden_folder("cache") / "assets" / name).read_bytes() if name else None
         return cls(asset and expanded(asset, vector.input.get("repeat")), vector.input, vector.expect)
 
     def write(self, parent: Path) -> list[str]:
-        """Put its files in a new folder, and return the simulator's arguments."""
+        """Write the input's files into a new folder, and return the simulator's arguments."""
         folder = Path(tempfile.mkdtemp(prefix="case", dir=parent))
         trace, keep = folder / "trace.q4rt", folder / "keep.txt"
         if self.trace is not None:
@@ -41,12 +41,12 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Run:
+class CacheRun:
     input: dict[str, Any]
     expect: dict[str, Any]
     done: Completed
     written: bytes | None = None
-    """A planner's JSON file."""
+    """The content of the JSON file that a planner wrote, if it wrote one."""
 
 
 @dataclass
@@ -54,12 +54,12 @@ class Simulator:
     command: Command
     folder: Path
 
-    def run(self, trial: Trial) -> Run:
+    def run(self, trial: CacheInput) -> CacheRun:
         timeout = self.command.timeout * (1 + len(trial.trace or b"") // BYTES_PER_TIMEOUT)
-        return Run(trial.input, trial.expect, self.command.run(*trial.write(self.folder), timeout=timeout))
+        return CacheRun(trial.input, trial.expect, self.command.run(*trial.write(self.folder), timeout=timeout))
 
-    def run_each(self, trials: Iterable[Trial]) -> list[Run]:
-        """Up to the first hang, which is that case's finding."""
+    def run_each(self, trials: Iterable[CacheInput]) -> list[CacheRun]:
+        """Run the inputs in turn. Stop at the first that hangs, since the case has then failed."""
         runs = []
         for trial in trials:
             runs.append(self.run(trial))
@@ -75,12 +75,12 @@ class Planner:
 
     @classmethod
     def beside(cls, simulator: Simulator) -> "Planner":
-        """With a command of its own, so that a simulator which hangs on the word `plan` loses no other case."""
+        """The simulator's planner. It has its own `Command`, so hangs on the word `plan` do not stop other cases."""
         argv = simulator.command.argv
         stem = argv[:-1] if argv[1:][-1:] == ("replay",) else argv
         return cls(Command((*stem, "plan"), simulator.command.timeout), simulator.folder)
 
-    def run(self, trial: Trial) -> Run:
+    def run(self, trial: CacheInput) -> CacheRun:
         folder = Path(tempfile.mkdtemp(prefix="plan", dir=self.folder))
         trace, output, written = folder / trial.input["trace"], folder / "plan.json", None
         trace.write_bytes(trial.trace or b"")
@@ -88,4 +88,4 @@ class Planner:
         if output.is_file():
             with output.open("rb") as stream:
                 written = stream.read(MAX_OUTPUT)
-        return Run(trial.input, trial.expect, done, written)
+        return CacheRun(trial.input, trial.expect, done, written)

@@ -1,10 +1,10 @@
-"""Budgets in bytes, for a simulator that offers `plan`."""
+"""Caches with a budget in bytes. These cases apply only if the simulator offers `plan`."""
 
 import pytest
 
 from servecheck.conformance.cache import judge
 from servecheck.conformance.cache.generated import plan_trial
-from servecheck.conformance.cache.target import Planner, Trial
+from servecheck.conformance.cache.target import CacheInput, Planner
 from servecheck.conformance.cases import Case, each_vector, require, rule
 from servecheck.conformance.settings import Settings
 from servecheck.reference.cache import Policy
@@ -14,10 +14,10 @@ from servecheck.vectors.store import Vector, load
 
 @each_vector(load("cache", "plan"))
 def test_plan(vector: Vector, cache_planner: Planner, servecheck_case: Case) -> None:
-    run = cache_planner.run(Trial.of(vector))
-    done = judge.ended(servecheck_case, run)
+    run = cache_planner.run(CacheInput.of(vector))
+    done = judge.require_exit(servecheck_case, run)
     if vector.expect["outcome"] == "refusal":
-        require(done.exit_code and not run.written, "a refusal", "a plan" if run.written else judge.shown(done))
+        require(done.exit_code and not run.written, "a refusal", "a plan" if run.written else judge.summary(done))
     elif vector.expect["outcome"] == "warning":
         require(done.stderr.strip(), "a warning on stderr", "none", field="stderr")
     else:
@@ -33,4 +33,4 @@ def test_plan_generated(
     random = servecheck_case.random()
     for _ in range(servecheck_settings.effort):
         run = cache_planner.run(plan_trial(random, policy))
-        judge.check_plan(run, judge.ended(servecheck_case, run))
+        judge.check_plan(run, judge.require_exit(servecheck_case, run))

@@ -1,4 +1,4 @@
-"""Jobs on a Dask cluster, whose workers open the trace themselves."""
+"""Running jobs on a Dask cluster. The trace is not sent to the workers; each reads it from a shared file system."""
 
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +14,7 @@ Job = TypeVar("Job")
 
 
 def run(address: str, work: Callable[[Job], T], jobs: Sequence[Job]) -> Iterator[tuple[int, T]]:
-    """Each job's index and result, as they finish."""
+    """Call `work` on each job in the cluster. Yields each job's index and result, in the order in which they finish."""
     try:
         from distributed import Client, KilledWorker, as_completed
     except ImportError:
@@ -35,19 +35,20 @@ def run(address: str, work: Callable[[Job], T], jobs: Sequence[Job]) -> Iterator
             try:
                 yield futures[future], future.result()
             except (KilledWorker, ImportError, CancelledError) as error:
-                raise UsageError(f"the Dask cluster lost a job (has each worker this servecheck?): {error}") from None
+                raise UsageError(f"the Dask cluster lost a job; check each worker's servecheck: {error}") from None
 
 
 def fingerprint(shape: object, data: memoryview) -> bytes:
+    """A quick digest of a trace: its shape, and the start and end of its data."""
     return hashlib.sha256(repr(shape).encode() + data[:_SAMPLE_BYTES] + data[-_SAMPLE_BYTES:]).digest()
 
 
-def reread(read: Callable[[], T], fingerprint_of: Callable[[T], bytes], expected: bytes, path: str) -> T:
-    """On a worker: what the file holds, if that is what the client saw."""
+def read_on_worker(read: Callable[[], T], fingerprint_of: Callable[[T], bytes], expected: bytes, path: str) -> T:
+    """Call `read`, and raise UsageError unless this worker sees the same file content as the submitting machine."""
     try:
         content = read()
     except OSError as error:
         raise UsageError(f"a Dask worker cannot read {path}: {error.strerror}; use a shared file system") from None
     if fingerprint_of(content) != expected:
-        raise UsageError(f"a Dask worker sees another trace at {path} than this machine does")
+        raise UsageError(f"a Dask worker sees a different trace at {path} than this machine does")
     return content

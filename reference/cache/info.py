@@ -1,4 +1,4 @@
-"""What a trace holds: its shape, whether it is valid, and how unevenly its experts are picked."""
+"""The facts that `cache info` shows: a trace's shape, whether it is valid, and how unevenly experts are picked."""
 
 from collections import Counter
 from typing import Any
@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from servecheck.reference.cache.options import Options
 from servecheck.reference.cache.q4rt.arrays import ids_of, in_chunks
-from servecheck.reference.cache.q4rt.trace import Trace
+from servecheck.reference.cache.q4rt.records import Trace
 from servecheck.reference.cache.simulator import replay
 from servecheck.reference.errors import InputError
 
@@ -16,7 +16,7 @@ INFO_FORMAT = 1
 
 
 def describe(trace: Trace, top_k: int | None = None) -> dict[str, Any]:
-    """`skew` has an entry a layer, unless the ids are invalid or neither the file nor `top_k` gives the picks."""
+    """The JSON document. `skew` has one entry per layer, and is empty if the ids are invalid or top-k is unknown."""
     top_k = trace.top_k if top_k is None else top_k
     if top_k is not None:
         Options(max(top_k, 1), top_k=top_k).for_trace(trace)
@@ -35,7 +35,10 @@ def describe(trace: Trace, top_k: int | None = None) -> dict[str, Any]:
 
 
 def _first_fault(trace: Trace, bonus: float) -> str | None:
-    """A cache that holds every expert simulates nothing, but checks every record."""
+    """Why the trace's first invalid record is invalid, or None. A `bonus` above 0 has the logits checked too.
+
+    The C core checks the records while it replays them, and has nothing else to do if the cache holds every expert.
+    """
     try:
         replay(trace, Options(trace.experts, bonus=bonus, top_k=1, warmup=0))
     except InputError as error:
@@ -44,13 +47,14 @@ def _first_fault(trace: Trace, bonus: float) -> str | None:
 
 
 def _skew(picks: NDArray[np.uint16], experts: int) -> dict[str, float]:
-    """Of one layer. The work grows with its picks, however many experts there are."""
-    if picks.size < experts:
+    """How unevenly one layer's picks are spread over its experts."""
+    if picks.size < experts:  # Count only the experts that occur, so that a short trace is quick however many exist.
         uses = np.array(list(Counter(picks.ravel().tolist()).values()))
     else:
         uses = np.zeros(experts, np.int64)
         for chunk in in_chunks(picks):
             uses += np.bincount(chunk.ravel(), minlength=experts)
+    # lorenz[n] is the share of all picks that go to the n busiest experts.
     lorenz = np.concatenate([[0], (np.sort(uses)[::-1] / picks.size).cumsum()])
     area = lorenz.sum() + (experts - len(uses))  # the curve stays at 1 over the experts that `uses` leaves out
     return {

@@ -7,21 +7,25 @@ from itertools import islice
 from pathlib import Path
 from typing import TypeAlias
 
-from servecheck.reference.cache.q4rt.trace import Trace
+from servecheck.reference.cache.q4rt.records import Trace
 from servecheck.reference.errors import InputError
 from servecheck.reference.files import read_text
 from servecheck.reference.text import counted, printable
 
 KeepMap: TypeAlias = Sequence[Sequence[int]]
-"""For each layer the ids that it keeps, in the order that breaks ties. A layer with none keeps all."""
+"""For each layer, the ids of the experts that it keeps. Their order breaks eviction ties. An empty list keeps all."""
 
 
 def read_keep_map(path: str | os.PathLike[str], trace: Trace) -> KeepMap:
+    """Read the keep map file at `path`, and return the ids that each of the trace's layers keeps.
+
+    Raises OSError if the file cannot be read, and InputError if it is malformed or does not fit the trace.
+    """
     return parse_keep_map(read_text(Path(path)), trace, str(path))
 
 
 def parse_keep_map(text: str, trace: Trace, name: str = "keep map") -> KeepMap:
-    """The groups of the trace's layers. What follows them is not read."""
+    """Parse one group (a count, then that many ids) for each of the trace's layers, and ignore any text after that."""
     words = re.finditer(r"\S+", text)
 
     def number(word: re.Match[str], layer: int) -> int:
@@ -36,7 +40,7 @@ def parse_keep_map(text: str, trace: Trace, name: str = "keep map") -> KeepMap:
     groups = []
     for layer in range(trace.layers):
         if (word := next(words, None)) is None:
-            raise InputError(f"{name}: has groups for {counted(layer, 'layer')}, but the trace has {trace.layers}")
+            break
         count = number(word, layer)
         if count > trace.experts:
             raise InputError(f"{name}: layer {layer}: count {count} is above the trace's {trace.experts} experts")
@@ -58,7 +62,7 @@ def check_keep_map(keep: KeepMap, trace: Trace, name: str = "keep map") -> None:
                     f"{name}: layer {layer}: expert id {expert} is out of range: there are {trace.experts} experts"
                 )
             if expert in seen:
-                raise InputError(f"{name}: layer {layer}: expert id {expert} stands twice")
+                raise InputError(f"{name}: layer {layer}: expert id {expert} appears twice")
             seen.add(expert)
 
 

@@ -1,4 +1,4 @@
-"""Replay as the spec words it, step by step. Slow and plain: the yardstick for the native core."""
+"""The simulator in plain Python, following the spec step by step. It is slow, and the C core is tested against it."""
 
 from bisect import bisect_right
 from collections import defaultdict
@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 
 from servecheck.reference.cache.keep import KeepMap, kept_experts
 from servecheck.reference.cache.options import Options, f32
-from servecheck.reference.cache.q4rt.trace import Record, Trace
+from servecheck.reference.cache.q4rt.records import Record, Trace
 from servecheck.reference.cache.result import LayerCounts, Result
-from servecheck.spec.cache.constants import MIN_SPREAD, NEAR_CREDIT, RESCALE_ABOVE, Policy
+from servecheck.spec.cache.layouts import MIN_SPREAD, NEAR_CREDIT, RESCALE_ABOVE, Policy
 
 
 def spread(high: float, low: float) -> float:
@@ -16,7 +16,7 @@ def spread(high: float, low: float) -> float:
 
 
 class LayerCache:
-    """One layer's cache. Experts go by their place in the keep order."""
+    """One layer's cache. An expert is identified by its position in the keep map, which the spec calls its name."""
 
     def __init__(self, options: Options, future: Iterable[Record] = ()) -> None:
         self.options = options
@@ -32,7 +32,7 @@ class LayerCache:
                 self.natural_uses[expert].append(token)
 
     def step(self, candidates: Record) -> tuple[Sequence[int], int]:
-        """Take one token. Returns its picks, and how many of them were loaded."""
+        """Process one token. Returns its picks, and how many of them had to be loaded."""
         picks = self.route(candidates)
         loads = len(set(picks) - self.cached)
         self.cached.update(picks)
@@ -60,7 +60,7 @@ class LayerCache:
         return self.cached.difference(picks)
 
     def eviction_order(self, expert: int) -> tuple[float, ...]:
-        """The lowest goes first."""
+        """The sort key for eviction: the expert with the lowest key is evicted first."""
         match self.options.policy:
             case Policy.LRU:
                 return self.last_used[expert], expert
@@ -74,6 +74,7 @@ class LayerCache:
                 return self.score[expert], self.last_used[expert], expert
 
     def grow_weight(self) -> None:
+        """Make new credits weigh more, which has the same effect as decaying every old score."""
         self.weight *= 1.0 / self.options.decay
         if self.weight > RESCALE_ABOVE:
             scale = 1.0 / self.weight
@@ -82,6 +83,7 @@ class LayerCache:
             self.weight = 1.0
 
     def credits(self, candidates: Record, picks: Sequence[int]) -> Iterable[tuple[int, float]]:
+        """The experts whose score this token raises, each with the amount."""
         (ids, logits), top_k = candidates, self.options.k
         if self.options.policy is Policy.EMA:
             yield from ((expert, 1.0) for expert in picks)
@@ -96,7 +98,7 @@ class LayerCache:
 
 
 def pruned(record: Record, names: dict[int, int]) -> Record:
-    """The candidates that a layer keeps, under their names."""
+    """The record without the experts that the layer does not keep, and with each id replaced by `names[id]`."""
     ranks = [rank for rank, expert in enumerate(record.ids) if expert in names]
     return Record([names[record.ids[rank]] for rank in ranks], [record.logits[rank] for rank in ranks])
 
@@ -117,7 +119,7 @@ def replay_layer(records: Iterable[Record], kept: Sequence[int], options: Option
 
 
 def replay(trace: Trace, options: Options, keep: KeepMap | None = None) -> Result:
-    """The same result as `servecheck.reference.cache.replay`, and the same refusals."""
+    """Takes the same trace, options and keep map as `servecheck.reference.cache.replay`; same result and errors."""
     warning, options = options.top_k_warning(trace), options.for_trace(trace, keep)
     layers = range(trace.layers)
     for token in range(trace.tokens):

@@ -1,14 +1,14 @@
-"""What one replay is asked to do."""
+"""The options of one replay, and their checks."""
 
 import re
 from dataclasses import KW_ONLY, dataclass, replace
 from struct import Struct
 
 from servecheck.reference.cache.keep import KeepMap, check_keep_map
-from servecheck.reference.cache.q4rt.trace import Trace
+from servecheck.reference.cache.q4rt.records import Trace
 from servecheck.reference.errors import InputError, UsageError
 from servecheck.reference.text import counted, printable
-from servecheck.spec.cache.constants import (
+from servecheck.spec.cache.layouts import (
     DEFAULT_DECAY,
     DEFAULT_TOP_K,
     DEFAULT_WARMUP,
@@ -22,7 +22,7 @@ _FLOAT32_MAX = float.fromhex("0x1.fffffep127")
 
 
 def f32(value: float) -> float:
-    """The nearest float32. One double operation on float32s, rounded by this, equals the float32 operation."""
+    """Round to the nearest float32. For float32 values a and b, f32(a + b) is exactly what float32 addition gives."""
     try:
         return float(_FLOAT32.unpack(_FLOAT32.pack(value))[0])
     except OverflowError:
@@ -31,16 +31,24 @@ def f32(value: float) -> float:
 
 @dataclass(frozen=True)
 class Options:
+    """The options of one replay. Raises UsageError for a value that is out of range.
+
+    capacity: the number of experts that each layer's cache holds.
+    policy: the eviction policy, as a `Policy`, its number or its name.
+    bonus: λ, how strongly the router is steered towards cached experts. With 0 or less, routing is unchanged.
+    top_j: this many of the best candidates get the bonus even when they are not cached.
+    top_k: the picks per token. None means the number that the trace states, or 10 if it states none.
+    warmup: the number of tokens at the start that are replayed but not counted.
+    decay: the share of an expert's score that is left after each token.
+    window: the number of best candidates that the near-pick policy gives a credit.
+    """
+
     capacity: int
-    """Experts that each layer's cache holds."""
     policy: Policy = Policy.LRU
     bonus: float = 0.0
-    """λ: how hard the router is steered towards cached experts. 0 or less leaves routing alone."""
     top_j: int = 0
-    """The best candidates that get the bonus even when they are not cached."""
     _: KW_ONLY
     top_k: int | None = None
-    """The picks per token. None stands for the number that the trace gives, or 10 if it gives none."""
     warmup: int = DEFAULT_WARMUP
     decay: float = DEFAULT_DECAY
     window: int = DEFAULT_WINDOW
@@ -51,9 +59,7 @@ class Options:
             if value < least:
                 raise UsageError(f"--{name} must be at least {least}, not {value}")
         if self.top_k is not None and self.capacity < self.top_k:
-            raise UsageError(
-                f"capacity {self.capacity} is below the {counted(self.top_k, 'pick')} of a token (--top-k)"
-            )
+            raise UsageError(f"capacity {self.capacity} is below a token's {counted(self.top_k, 'pick')} (--top-k)")
         if not abs(self.bonus) <= _FLOAT32_MAX:
             raise UsageError(f"lambda must be a finite float32, not {self.bonus}")
         if not MIN_DECAY <= self.decay <= 1:
@@ -77,8 +83,8 @@ class Options:
         top_k = self.top_k or trace.top_k or DEFAULT_TOP_K
         if trace.top_m < top_k:
             raise InputError(
-                f"{trace.name}: has {counted(trace.top_m, 'candidate')} a record, fewer than the {top_k} picks of "
-                f"a token; give the model's own number, such as --top-k {trace.top_m}"
+                f"{trace.name}: has {counted(trace.top_m, 'candidate')} per record, fewer than a token's {top_k} "
+                f"picks; give the model's own number, such as --top-k {trace.top_m}"
             )
         if trace.ids_only and (reason := self.needs_more_than_ids):
             raise InputError(
@@ -101,7 +107,7 @@ class Options:
         return f"{trace.name}: using the first {self.top_k} candidates in place of the {trace.top_k} picks{unranked}"
 
     def counted_tokens(self, trace: Trace) -> int:
-        """Asked after the records are checked: that a trace is broken matters more than that it is short."""
+        """The tokens after the warm-up. Call this last, so that an invalid record is reported before a short trace."""
         if trace.tokens <= self.warmup:
             raise InputError(
                 f"{trace.name}: has {counted(trace.tokens, 'token')}, so none is left after a warm-up of "
@@ -111,6 +117,7 @@ class Options:
 
     @property
     def needs_more_than_ids(self) -> str | None:
+        """Why an ids-only trace cannot be replayed with these options, or None if it can."""
         if self.policy is Policy.NEAR_PICK:
             return "near-pick needs the candidates that were not picked, in rank order"
         if self.policy is Policy.INV_ROUTER:
@@ -119,7 +126,7 @@ class Options:
 
 
 def parse_policy(text: str) -> Policy:
-    """A policy by number or name."""
+    """The policy with this number or name. Raises UsageError if there is none."""
     word = text.strip().lower().replace("_", "-")
     for policy in Policy:
         if word in (str(policy.value), policy.label):

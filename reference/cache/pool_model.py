@@ -1,4 +1,4 @@
-"""A plan as the spec words it, step by step. Slow and plain: the yardstick for the native core."""
+"""The planner in plain Python, following the spec step by step. It is slow, and the C core is tested against it."""
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
@@ -6,8 +6,8 @@ from math import inf
 from typing import NamedTuple
 
 from servecheck.reference.cache.picks import NO_PICK, Picks
-from servecheck.reference.cache.pools import Outcome, Pool, Setting, Tally
-from servecheck.spec.cache.constants import Policy
+from servecheck.reference.cache.pools import PhaseCounts, PlanResult, Pool, Setting
+from servecheck.spec.cache.layouts import Policy
 
 
 class Expert(NamedTuple):
@@ -16,6 +16,8 @@ class Expert(NamedTuple):
 
 
 class Batch(NamedTuple):
+    """The picks of one layer in one forward pass."""
+
     layer: int
     picks: Sequence[Expert]
     in_prompt: bool
@@ -23,7 +25,7 @@ class Batch(NamedTuple):
 
 def batches_of(picks: Picks) -> Iterator[Batch]:
     ids = picks.ids[..., : picks.top_k].tolist()
-    for tokens, in_prompt in picks.passes():
+    for tokens, in_prompt in picks.forward_passes():
         for layer in range(len(picks.layers)):
             experts = [Expert(layer, each) for token in tokens for each in ids[token][layer] if each != NO_PICK]
             yield Batch(layer, experts, in_prompt)
@@ -42,7 +44,7 @@ class ExpertPool:
                 self.coming[expert].append(number)
 
     def step(self, batch: Batch) -> tuple[int, int]:
-        """Take one batch. Returns its lookups and its hits."""
+        """Process one batch. Returns its number of lookups and of hits."""
         wanted = set(batch.picks)
         hits = len(wanted & self.cached)
         self.cached |= wanted
@@ -64,14 +66,14 @@ class ExpertPool:
             used -= self.sizes[expert.layer]
 
     def held_bytes(self, batch: Batch) -> int:
-        """The pool's size after this batch. Belady knows which other experts never come again, and holds none."""
+        """The pool's size after this batch. For Belady, experts that will never be used again do not count."""
         held = self.cached
         if self.policy is Policy.BELADY:
             held = {expert for expert in held if self.coming[expert]}.union(batch.picks)
         return sum(self.sizes[expert.layer] for expert in held)
 
     def eviction_order(self, expert: Expert) -> tuple[float, ...]:
-        """The lowest goes first."""
+        """The sort key for eviction: the expert with the lowest key is evicted first."""
         match self.policy:
             case Policy.LRU:
                 return (self.last_picked[expert],)
@@ -81,8 +83,8 @@ class ExpertPool:
                 return (-self.coming[expert][0] if self.coming[expert] else -inf,)
 
 
-def replay_pool(picks: Picks, setting: Setting) -> Outcome:
-    """The same outcome as `servecheck.reference.cache.planner.replay_pool`."""
+def replay_pool(picks: Picks, setting: Setting) -> PlanResult:
+    """Replay `picks` with one `setting`. The result and the errors are those of `planner.plan` for that setting."""
     sizes, by_pool = picks.expert_bytes(), defaultdict(list)
     for batch in batches_of(picks):
         by_pool[batch.layer if setting.pool is Pool.PER_LAYER else 0].append(batch)
@@ -100,5 +102,5 @@ def replay_pool(picks: Picks, setting: Setting) -> Outcome:
             (held_in_prompts if batch.in_prompt else held_in_decode).append(pool.held_bytes(batch))
         peak += max(held_in_prompts + held_in_decode)
         decode_peak += max(held_in_decode)
-    tallies = Tally(picks.prompt_tokens, *prompt), Tally(picks.tokens - picks.prompt_tokens, *decode)
-    return Outcome(setting, *tallies, peak, decode_peak)
+    tallies = PhaseCounts(picks.prompt_tokens, *prompt), PhaseCounts(picks.tokens - picks.prompt_tokens, *decode)
+    return PlanResult(setting, *tallies, peak, decode_peak)

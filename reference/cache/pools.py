@@ -1,4 +1,4 @@
-"""What a plan asks of a pool of experts, and what it finds."""
+"""The settings of a plan (a budget in bytes, the kind of pool and a policy), and the result of each."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from servecheck.reference.cache.options import parse_policy
 from servecheck.reference.cache.picks import Picks
-from servecheck.reference.cache.units import shown_bytes
+from servecheck.reference.cache.units import format_bytes
 from servecheck.reference.errors import UsageError
 from servecheck.reference.text import counted
-from servecheck.spec.cache.constants import Policy
+from servecheck.spec.cache.layouts import Policy
 
 PLAN_FORMAT = 1
 POOL_POLICIES = Policy.LRU, Policy.LFU, Policy.BELADY
@@ -24,8 +24,16 @@ class Pool(StrEnum):
 
 @dataclass(frozen=True)
 class Setting:
+    """One cache to simulate.
+
+    budget: the bytes available for the experts of all layers.
+    pool: "shared" for one pool for all layers, or "per-layer" for an equal share of the budget in each.
+    policy: "lru", "lfu" or "belady".
+
+    Raises UsageError for another policy or a budget that is out of range, and ValueError for another kind of pool.
+    """
+
     budget: int
-    """Bytes for the experts of all layers."""
     pool: Pool = Pool.SHARED
     policy: Policy = Policy.LRU
 
@@ -34,17 +42,17 @@ class Setting:
         object.__setattr__(self, "policy", parse_policy(str(self.policy)))
         if self.policy not in POOL_POLICIES:
             known = ", ".join(policy.label for policy in POOL_POLICIES)
-            raise UsageError(f"a plan has the policies {known}, but not {self.policy.label}")
+            raise UsageError(f"a plan supports the policies {known}, but not {self.policy.label}")
         if not 0 <= self.budget <= MAX_BUDGET:
-            raise UsageError(f"a budget is from 0 to {MAX_BUDGET} bytes, not {self.budget}")
+            raise UsageError(f"a budget must be from 0 to {MAX_BUDGET} bytes, not {self.budget}")
 
     def pool_bytes(self, layers: int) -> int:
-        """The budget of one pool."""
+        """The budget of one pool: all of it if the pool is shared, and otherwise one layer's share."""
         return self.budget if self.pool is Pool.SHARED else self.budget // layers
 
 
-class Tally(NamedTuple):
-    """The counts of the prompts, or of the tokens that were decoded one by one."""
+class PhaseCounts(NamedTuple):
+    """The counts of one phase: either the prompts, or the tokens that were decoded one at a time."""
 
     tokens: int
     lookups: int
@@ -54,28 +62,28 @@ class Tally(NamedTuple):
 
 @dataclass(frozen=True)
 class Device:
-    """One that first reads a token's missing experts, and then computes."""
+    """A simple speed model: for each token, the device first reads the missing experts and then computes."""
 
     bandwidth: float
-    """Bytes a second."""
+    """The read speed in bytes per second."""
     compute_ms: float = 0.0
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """A rate is None where there is nothing to divide by."""
+class PlanResult:
+    """The result of one setting. A rate is None if its denominator is 0, as when every token is in a prompt."""
 
     setting: Setting
-    prompt: Tally
-    decode: Tally
+    prompt: PhaseCounts
+    decode: PhaseCounts
     peak_bytes: int
     """The most bytes that the pool really held, or the sum of that over per-layer caches. It can exceed the budget."""
     decode_peak_bytes: int
     """The same, counting only the moments after a decoded token."""
 
     @property
-    def total(self) -> Tally:
-        return Tally(*map(sum, zip(self.prompt, self.decode, strict=True)))
+    def total(self) -> PhaseCounts:
+        return PhaseCounts(*map(sum, zip(self.prompt, self.decode, strict=True)))
 
     @property
     def hit_rate(self) -> float | None:
@@ -87,7 +95,7 @@ class Outcome:
 
     @property
     def read_bytes_per_token(self) -> float | None:
-        """Of the decoded tokens."""
+        """The mean number of bytes that a decoded token's misses read."""
         return _ratio(self.decode.read_bytes, self.decode.tokens)
 
     def tokens_per_second(self, device: Device) -> float | None:
@@ -96,7 +104,7 @@ class Outcome:
         return _ratio(1, self.read_bytes_per_token / device.bandwidth + device.compute_ms / 1000)
 
     def row(self, device: Device | None = None) -> dict[str, Any]:
-        """One of the `rows` of `schemas/plan.schema.json`."""
+        """This result as a row of the JSON and CSV outputs (see `schemas/plan.schema.json`)."""
         return {
             "budget_bytes": self.setting.budget,
             "pool": self.setting.pool.value,
@@ -119,14 +127,14 @@ def _ratio(part: float, whole: float) -> float | None:
     return part / whole if whole else None
 
 
-def cautions(picks: Picks, outcomes: Sequence[Outcome]) -> list[str]:
-    """What a reader of these settings' figures must know."""
+def plan_warnings(picks: Picks, outcomes: Sequence[PlanResult]) -> list[str]:
+    """Warnings about settings whose figures are easy to misread."""
     settings = [each.setting for each in outcomes]
     token, sizes, found = picks.token_bytes(), picks.expert_bytes(), []
     if any(each.pool is Pool.SHARED and each.policy is Policy.LRU and each.budget < token for each in settings):
         found.append(
-            f"the LRU cliff: one token's experts take {shown_bytes(token)}. Below that, a shared LRU pool evicts "
-            "each expert before its layer comes round again, and gets next to no hits"
+            f"the LRU cliff: one token's experts take {format_bytes(token)}. With a smaller budget, a shared LRU pool "
+            "evicts each expert before the next token reaches its layer, and gets almost no hits"
         )
     if over_budget := sum(each.peak_bytes > each.setting.budget for each in outcomes):
         found.append(

@@ -1,4 +1,4 @@
-"""Replay on the native core."""
+"""Replay through per-layer caches, on the C core."""
 
 from array import array
 from collections.abc import Iterable
@@ -9,20 +9,26 @@ from itertools import accumulate
 from servecheck.native import cache as core
 from servecheck.reference.cache.keep import KeepMap, kept_experts
 from servecheck.reference.cache.options import Options
-from servecheck.reference.cache.q4rt.trace import Trace
+from servecheck.reference.cache.q4rt.records import Trace
 from servecheck.reference.cache.result import LayerCounts, Result
 from servecheck.reference.cores import cores
 from servecheck.reference.errors import InputError, UsageError
-from servecheck.spec.cache.constants import MIN_SPREAD, NEAR_CREDIT, RESCALE_ABOVE
+from servecheck.spec.cache.layouts import MIN_SPREAD, NEAR_CREDIT, RESCALE_ABOVE
 
 MAX_TABLE_EXPERTS = 1 << 27
 _EVERY_CAPACITY = 0
+"""The capacity that asks the C core for the counts of every capacity at once."""
 
 
 def replay(
     trace: Trace, options: Options, keep: KeepMap | None = None, *, threads: int | None = None, simd: bool = True
 ) -> Result:
-    """Replay a trace through one cache a layer. Neither `threads` (one a core) nor `simd` changes the result."""
+    """Replay `trace` through one cache per layer, using only the experts in `keep` if that is given.
+
+    `threads` (by default one per core) and `simd` change only the speed. The result has `misses`, `misses_per_token`,
+    `hit_rate`, `warnings`, and each layer's counts in `layers`. Raises InputError if a record is invalid or the trace
+    does not suit the options, and UsageError if the capacity is below the picks per token.
+    """
     warning, options = options.top_k_warning(trace), options.for_trace(trace, keep)
     rows = _run(trace, options, keep, min(options.capacity, trace.experts), threads, simd)
     layers = []
@@ -41,9 +47,10 @@ def miss_curve(
     threads: int | None = None,
     simd: bool = True,
 ) -> list[Result]:
-    """What `replay` gives at each capacity, from one pass. λ must be 0.
+    """The result that `replay` gives for each of `capacities`, computed in one pass over the trace.
 
-    By default the capacities run from `options.capacity` up to the trace's experts.
+    By default the capacities run from `options.capacity` up to the number of experts. The other arguments and the
+    errors are those of `replay`. It also raises UsageError if `options.bonus` is above 0.
     """
     if options.reroutes:
         raise UsageError("one pass gives every capacity only at lambda 0; replay each capacity instead")
@@ -51,35 +58,31 @@ def miss_curve(
     if capacities is None:
         capacities = range(options.capacity, max(options.capacity, trace.experts) + 1)
     points = [replace(options, capacity=capacity) for capacity in capacities]
-    columns = []
-    for layer, (first_loads, unfilled, _, *hits) in enumerate(
-        _run(trace, options, keep, _EVERY_CAPACITY, threads, simd)
-    ):
-        # A cache misses the picks that lay at its capacity or deeper in the stack.
+    rows, columns = _run(trace, options, keep, _EVERY_CAPACITY, threads, simd), []
+    for layer, (first_loads, unfilled, _, *hits) in enumerate(rows):
+        # hits[d] counts the picks that a cache must hold more than d experts to hit, so capacity c misses hits[c:].
         misses = list(accumulate(reversed(hits), initial=first_loads + unfilled))[::-1]
         kept, resident = len(kept_experts(keep, trace, layer)), LayerCounts(0, unfilled, 0, True)
         columns.append(
             [LayerCounts(misses[at.capacity], unfilled, 0, False) if at.capacity < kept else resident for at in points]
         )
-    return [
-        Result(point, options.counted_tokens(trace), tuple(rest), warning)
-        for point, *rest in zip(points, *columns, strict=True)
-    ]
+    tokens = options.counted_tokens(trace)
+    return [Result(point, tokens, tuple(layers), warning) for point, *layers in zip(points, *columns, strict=True)]
 
 
 def _run(
     trace: Trace, options: Options, keep: KeepMap | None, capacity: int, threads: int | None, simd: bool
 ) -> "list[array[int]]":
-    """Each layer's row of counts."""
+    """Run the C core, with the layers divided among threads. Returns one row of counts per layer (see cache.h)."""
     if threads is not None and threads < 1:
         raise UsageError(f"--threads must be at least 1, not {threads}")
     if (keep is not None or capacity == _EVERY_CAPACITY) and trace.layers * trace.experts > MAX_TABLE_EXPERTS:
         raise InputError(
-            f"{trace.name}: {trace.layers} layers of {trace.experts} experts; a keep map or a whole curve takes "
-            f"{MAX_TABLE_EXPERTS} in all"
+            f"{trace.name}: {trace.layers} layers of {trace.experts} experts; with a keep map or a curve over all "
+            f"capacities, the limit is {MAX_TABLE_EXPERTS} experts in total"
         )
     shares = min(threads or cores(), trace.layers)
-    width = core.COUNT_FIELDS + trace.experts * (capacity == _EVERY_CAPACITY)
+    width = core.COUNT_FIELDS + (trace.experts if capacity == _EVERY_CAPACITY else 0)
     counts, table, stop = array("Q", [0]) * (trace.layers * width), _keep_table(keep, trace), bytearray(1)
 
     def run_share(share: int) -> tuple[int, int] | None:
@@ -109,11 +112,11 @@ def _run(
             simd_bits=core.SIMD_BITS if simd else 0,
         )
 
-    with ThreadPoolExecutor(shares) as pool:  # this thread only waits, so it hears Ctrl-C
+    with ThreadPoolExecutor(shares) as pool:  # The main thread only waits, so that it can react to Ctrl-C.
         try:
             bad_records = [place for place in pool.map(run_share, range(shares)) if place]
         finally:
-            stop[0] = 1  # after Ctrl-C the threads are still at work
+            stop[0] = 1  # Tells threads that are still running after Ctrl-C to return.
     if bad_records:
         token, layer = min(bad_records)
         raise trace.error_at(token, layer, trace.record(token, layer).fault(trace.experts, options.uses_logits))
@@ -121,6 +124,7 @@ def _run(
 
 
 def _keep_table(keep: KeepMap | None, trace: Trace) -> "array[int]":
+    """For each layer and expert id, the expert's position in the keep map, or ABSENT. Empty without a keep map."""
     if keep is None:
         return array("H")
     table = array("H", [core.ABSENT]) * (trace.layers * trace.experts)

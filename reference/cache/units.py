@@ -1,4 +1,4 @@
-"""Sizes in bytes, as people write them."""
+"""Parsing and printing sizes such as 750MiB."""
 
 import re
 from collections.abc import Iterable
@@ -17,7 +17,7 @@ _UNITS = {"": 1, "b": 1} | {
 
 
 def parse_bytes(text: str, name: str) -> int:
-    """Rounded down. A bare `G` could be either unit, and `Gb` bits, so both are refused."""
+    """A size in bytes, rounded down. `G` (GB or GiB?) and `Gb` (bits?) are ambiguous, so both are refused."""
     match = re.fullmatch(
         r"([0-9]{1,19}(?:\.[0-9]{0,19})?|\.[0-9]{1,19})(e\+?[0-9]{1,2})?\s*([a-z]*)", text.strip().lower()
     )
@@ -28,7 +28,7 @@ def parse_bytes(text: str, name: str) -> int:
 
 
 def parse_budgets(words: Iterable[str]) -> list[int]:
-    """The sizes, and those of ranges such as 1GiB-8GiB:512MiB, in order and each once."""
+    """Sorted, distinct budgets. Each word is a size, or a range with a step such as 1GiB-8GiB:512MiB."""
     budgets: set[int] = set()
     for word in words:
         if match := re.fullmatch(r"([^-:]+)-([^-:]+):([^-:]+)", word):
@@ -43,7 +43,7 @@ def parse_budgets(words: Iterable[str]) -> list[int]:
     return sorted(budgets)
 
 
-def shown_bytes(size: float) -> str:
-    """In MiB, as engines take their budgets, unless it is smaller than one."""
+def format_bytes(size: float) -> str:
+    """A size in MiB, the unit in which engines take their budgets, or in KiB or B if it is below 1 MiB."""
     scale, unit = (1 << 20, "MiB") if size >= 1 << 20 else (1 << 10, "KiB") if size >= 1 << 10 else (1, "B")
     return f"{size / scale:.{0 if size >= 100 * scale else 1}f}".removesuffix(".0") + f" {unit}"

@@ -1,4 +1,4 @@
-"""Random and damaged traces through every native engine and the model. As a script, it is what the sanitizers run."""
+"""Random and damaged traces, run through every C engine and the Python model. The sanitizers run it as a script."""
 
 import importlib.util
 import sys

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from servecheck.reference.cache import Options, read_trace, replay
-from servecheck.reference.cache.importing import Source, import_capture, import_picks
+from servecheck.reference.cache.importing import Source, import_capture
 from servecheck.reference.cache.importing.recording import as_logits
 from servecheck.reference.cache.q4rt.arrays import ids_of
 from servecheck.reference.errors import InputError
@@ -78,10 +78,10 @@ def test_dense_layers_are_dropped_with_a_note(form, top_k):
         read(form(routed * 0))
 
 
-def test_a_fault_is_named_by_the_captures_own_layer():
+def test_an_error_gives_the_layers_number_in_the_capture():
     ids = np.insert(IDS, 0, 0, axis=1)
     ids[7, 2] = 0
-    with pytest.raises(InputError, match="token 7, layer 2: expert id 0 stands twice"):
+    with pytest.raises(InputError, match="token 7, layer 2: expert id 0 appears twice"):
         read(npy(ids))
 
 
@@ -114,9 +114,9 @@ def test_a_flat_capture_is_imported_with_its_shape():
     assert ids_of(read_trace("t.q4rt")).tolist() == IDS.tolist()
 
 
-def test_ids_alone_know_more_picks_than_the_default():
+def test_an_ids_only_trace_gives_its_top_k_even_above_10():
     Path("wide.npy").write_bytes(npy(np.array([[Random(token).sample(range(30), 12)] for token in range(80)])))
-    import_picks(Path("wide.npy"), Path("t.q4rt"))
+    import_capture(Source("wide.npy"), Path("t.q4rt"))
     done = servecheck("cache", "replay", "t.q4rt", "NONE", 14, "lru", 0, 0)
     assert (done.stdout, done.stderr) == (replay(read_trace("t.q4rt"), Options(14, top_k=12)).line() + "\n", "")
 
@@ -156,7 +156,7 @@ def test_import_leaves_out_the_tokens_that_a_trace_cannot_hold():
         (npy(IDS - 1), {}, "expert id -1"),
         (npy(IDS + 65535), {}, "out of range"),
         (npy(IDS), {"layers": 4}, "has 3 layers, but --layers is 4"),
-        (npy(IDS), {"top_k": 2}, "has 4 picks a token"),
+        (npy(IDS), {"top_k": 2}, "has 4 picks per token"),
         (gzip.compress(b'{"layers": [[1]]}'), {}, "unpack it first"),
         ('{"layers": [' + "[]," * 2**20 + "[]]}", {}, "line 1: more than the limit"),
         ('{"routed_experts": "a b!"}', {}, "not base64"),

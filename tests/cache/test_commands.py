@@ -40,7 +40,7 @@ def test_replay_json(cache):
     )
     assert document["unfilled"] > 0
     assert document["rerouted_share"] == document["rerouted"] / 1800 > 0
-    assert "open-loop" in done.stderr
+    assert "are estimates" in done.stderr
 
 
 def test_replay_imports_nothing_slow(cache):
@@ -85,7 +85,7 @@ def test_replay_reads_a_pipe(cache, tmp_path):
         ("record model picks.jsonl gone/out.q4rt", 2, "gone/out.q4rt: No such file"),
     ],
 )
-def test_mistakes(cache, tmp_path, line, code, message):
+def test_a_mistake_gets_a_clear_error_and_changes_no_file(cache, tmp_path, line, code, message):
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     done = cache(line)
     assert (done.returncode, done.stdout) == (code, "")
@@ -103,7 +103,7 @@ def test_sweep_outputs(cache, tmp_path):
     table = list(csv.DictReader((tmp_path / "out.csv").read_text().splitlines()))
     assert [int(line["misses"]) for line in table] == [row["misses"] for row in rows]
     assert table[-1]["keep"] == "./=keep.txt"
-    assert "belady (no bound)" in (tmp_path / "out.svg").read_text()
+    assert "belady (not optimal here)" in (tmp_path / "out.svg").read_text()
 
 
 def test_the_plot_has_the_bound_even_if_the_table_has_not(cache, tmp_path):
@@ -161,9 +161,9 @@ def test_ctrl_c_ends_a_sweep_and_leaves_no_output(cache, tmp_path):
     assert set(tmp_path.iterdir()) == before
 
 
-def test_import_and_what_ids_alone_support(cache, tmp_path):
+def test_an_imported_trace_supports_only_the_policies_that_need_no_logits(cache, tmp_path):
     np.save("picks.npy", np.asfortranarray(np.array(PICKS, ">i8")))
-    assert "taking 6 experts" in cache("import picks.jsonl a.q4rt").stderr
+    assert "assuming 6 experts" in cache("import picks.jsonl a.q4rt").stderr
     assert "--top-k 2" in cache("import picks.npy b.q4rt --experts 6").stdout
     assert (tmp_path / "a.q4rt").read_bytes() == (tmp_path / "b.q4rt").read_bytes()
     assert cache("replay a.q4rt NONE 2 lru 0 0 --warmup 1").stdout == "1.500000 0.625000\n"

@@ -3,22 +3,20 @@
 import numpy as np
 import pytest
 
-from servecheck.conformance.cache.target import Trial
+from servecheck.conformance.cache.target import CacheInput
 from servecheck.reference.cache import Options, model, parse_trace, read_trace, replay, write_trace
 from servecheck.reference.cache.keep import parse_keep_map
 from servecheck.reference.cache.q4rt import trace as reader
 from servecheck.reference.errors import InputError, UsageError
 from servecheck.spec.cache import layouts
-from servecheck.spec.layout import fields, struct_of
+from servecheck.spec.layout import fields
 from servecheck.vectors.cache.builder import expectation
-from servecheck.vectors.store import load
+from servecheck.vectors.store import golden_folder, load
 
 IDS, LOGITS = np.array([[[3, 1], [0, 2]]]), np.array([[[1.5, -2.0], [6e-8, 0.0]]])
 
 
-def test_the_fast_path_equals_the_layouts():
-    assert reader.HEADER.format == struct_of(layouts.HEADER).format
-    assert reader.record_struct(7).format == struct_of(layouts.record(7)).format
+def test_the_readers_limits_are_those_of_the_header_fields():
     highest = {field.name: 256**field.size - 1 for field in fields(layouts.HEADER)}
     assert list(highest) == ["magic", "version", "layers", "experts", "top_m", "tokens"]
     assert highest["layers"] == highest["experts"] == highest["top_m"] == reader.MAX_DIMENSION
@@ -35,12 +33,30 @@ def test_a_written_trace_follows_the_layouts_and_reads_back(tmp_path):
     assert not read_trace(path).ids_only
 
 
+def test_the_layout_of_a_whole_file_parses_and_builds_what_the_writer_writes(tmp_path):
+    write_trace(tmp_path / "t.q4rt", 4, [(IDS, LOGITS)] * 3, top_k=1)
+    parsed = layouts.TRACE.parse_file(tmp_path / "t.q4rt")
+    assert (parsed.tokens, parsed.footer.top_k) == (3, 1)
+    assert (parsed.records[2][0].ids, parsed.records[2][0].logits) == ([3, 1], [1.5, -2])
+    assert layouts.TRACE.build(parsed) == (tmp_path / "t.q4rt").read_bytes()
+    without_footer = layouts.TRACE.build({"header": parsed.header, "records": parsed.records})
+    assert (parse_trace(without_footer).tokens, parse_trace(without_footer).top_k) == (3, None)
+
+
+@pytest.mark.parametrize("name", ["count-0", "count-70", "count-81", "half-token", "junk", "magic", "footer-6"])
+def test_the_layout_and_the_reader_find_the_same_records(name):
+    path = golden_folder("cache") / "assets" / f"{name}.q4rt"
+    parsed, trace = layouts.TRACE.parse_file(path), read_trace(path)
+    assert [tuple(token[1].ids) for token in parsed.records] == [record.ids for record in trace.layer(1)]
+    assert (parsed.footer and parsed.footer.top_k) == trace.top_k
+
+
 @pytest.mark.parametrize(
     ("chunks", "message"),
     [
         ([(IDS, LOGITS), (IDS + 1, LOGITS)], "token 1, layer 0: expert id 4"),
         ([(IDS - 1, None)], "token 0, layer 1: expert id -1"),
-        ([(IDS // 4, None)], "stands twice"),
+        ([(IDS // 4, None)], "appears twice"),
         ([(IDS, -LOGITS)], "best comes first"),
         ([(IDS, LOGITS * 1e6)], "is inf"),
         ([(IDS, None), (IDS[:, :1], None)], "token 1: 1 layers"),
@@ -78,7 +94,7 @@ def _vectors():
 
 @pytest.mark.parametrize("vector", list(_vectors()))
 def test_the_model_gives_each_vectors_counts(vector):
-    assert expectation(Trial.of(vector).trace, vector.input, model.replay).items() <= vector.expect.items()
+    assert expectation(CacheInput.of(vector).trace, vector.input, model.replay).items() <= vector.expect.items()
 
 
 @pytest.mark.parametrize("simulate", [replay, model.replay])

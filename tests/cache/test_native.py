@@ -1,4 +1,4 @@
-"""The native core against the model, and its own limits."""
+"""The C core, compared with the simulator in plain Python, and its checks on its arguments."""
 
 import os
 import subprocess
@@ -48,14 +48,14 @@ def test_pools_agree_with_the_model():
     assert sum(0 < each.total.hits < each.total.lookups for each in outcomes) > 150
 
 
-def test_damage_gets_the_models_refusal():
+def test_damaged_traces_get_the_same_error_as_from_the_model():
     refusals = [each for seed in range(200) if isinstance(each := differential.check(seed, damaged=True), str)]
     for cause in "out of range", "twice", "logit", "header":
         assert any(cause in refusal for refusal in refusals)
 
 
 @pytest.mark.usefixtures("_engine")
-def test_no_two_ids_are_taken_for_each_other():
+def test_distinct_ids_are_never_reported_as_repeated():
     ids = [Random(token).sample(range(512), 64) for token in range(2000)]
     trace = parse_trace(trace_bytes([[Record(each, [0] * 64)] for each in ids], 512))
     assert replay(trace, Options(512)).tokens == 2000 - 64
@@ -67,7 +67,7 @@ def test_every_repeated_pair_is_found(top_m):
     names = Random(top_m).sample(range(512), top_m)
     for first, second in combinations(range(top_m), 2):
         ids = [*names[:second], names[first], *names[second + 1 :]]
-        with pytest.raises(InputError, match="stands twice"):
+        with pytest.raises(InputError, match="appears twice"):
             replay(parse_trace(trace_bytes([[Record(ids, [0] * top_m)]], 512)), Options(1, top_k=1, warmup=0))
 
 

@@ -3,6 +3,7 @@
 import csv
 import json
 from collections import Counter
+from functools import partial
 from itertools import product
 from pathlib import Path
 from random import Random
@@ -11,13 +12,12 @@ import jsonschema
 import pytest
 
 from benchmarks import plan as benchmark
-from servecheck import cli
 from servecheck.reference.cache import Options, Policy, read_trace, replay
 from servecheck.reference.cache.importing import Source, picks_of
 from servecheck.reference.cache.planner import plan, replay_pool
 from servecheck.reference.cache.pools import POOL_POLICIES, Pool, Setting
 from servecheck.reference.cache.units import parse_bytes
-from servecheck.vectors.cache.plans import written
+from servecheck.vectors.cache.plans import table_of
 from tests.support import ROOT, servecheck
 
 SMALL = ROOT / "examples/cache/small.q4rt"
@@ -77,7 +77,7 @@ def test_an_engines_route_table_gives_the_plain_accounting(tmp_path, seed):
         assert (total.hits, total.lookups, total.read_bytes) == by_hand(rows, sizes, outcome.setting)
 
 
-def test_per_layer_belady_is_replays_and_a_shared_pool_beats_it():
+def test_per_layer_belady_agrees_with_replay_and_a_shared_pool_beats_it():
     trace = read_trace(SMALL)
     picks, budget = picks_of(trace).with_sizes([1]), 12 * trace.layers
     misses = replay(trace, Options(12, Policy.BELADY, warmup=0)).misses
@@ -86,15 +86,9 @@ def test_per_layer_belady_is_replays_and_a_shared_pool_beats_it():
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    Path("t.csv").write_bytes(written("p12/12 p13/ 12/12 12/13", 1024, 2048).csv())
-
-    def run(*words):
-        code = cli.main(["cache", "plan", *map(str, words)])
-        return code, *capsys.readouterr()
-
-    return run
+def run(run_cache):
+    Path("t.csv").write_bytes(table_of("p12/12 p13/ 12/12 12/13", 1024, 2048).csv())
+    return partial(run_cache, "plan")
 
 
 def test_outputs(run):
@@ -126,12 +120,12 @@ def test_outputs(run):
     assert "per-layer belady" in Path("p.svg").read_text()
 
 
-def test_the_cliff_is_for_lru_below_one_token(run):
+def test_the_cliff_warning_needs_lru_and_a_budget_below_one_tokens_experts(run):
     assert "cliff" not in run("t.csv", "--budgets", 6144)[2] + run("t.csv", "--budgets", 6143, "--policies", "LFU")[2]
 
 
 def test_options_replace_what_the_file_says(run):
-    run("t.csv", "--budgets", "1 KB-3 KB:1 KB, 2000 7", "--prefill", 4, "--expert-bytes", "1,2", "--json", "p.json")
+    run("t.csv", "--budgets", ["1 KB-3 KB:1 KB, 2000 7"], "--prefill", 4, "--expert-bytes", "1,2", "--json", "p.json")
     rows = json.loads(Path("p.json").read_text())["rows"]
     assert [row["budget_bytes"] for row in rows[::6]] == [7, 1000, 2000, 3000]
     assert {(row["hit_rate"], row["decode_hit_rate"], row["read_bytes"]) for row in rows} == {(0, None, 9)}
@@ -147,7 +141,7 @@ def test_sizes(text, size):
     [
         ("t.csv --budgets 3G", "'3G' is not a size"),
         ("t.csv --budgets -1", "'-1' is not a size"),
-        ("t.csv --budgets 1e30", "a budget is from 0"),
+        ("t.csv --budgets 1e30", "a budget must be from 0"),
         ("t.csv --budgets 2-1:1", "is not a range"),
         ("t.csv --budgets 1-1TiB:1", "at most 10000 budgets"),
         ("t.csv --policies ema", "but not ema"),

@@ -13,7 +13,7 @@ import pytest
 from servecheck.reference.cache import Options, miss_curve, model, parse_trace, read_trace, replay, write_trace
 from servecheck.reference.cache.importing import Source
 from servecheck.reference.errors import UsageError
-from servecheck.vectors.cache.plans import written
+from servecheck.vectors.cache.plans import table_of
 from tests.support import ROOT
 
 STORED = Path(__file__).parent / "stored"
@@ -93,7 +93,7 @@ def test_a_top_k_that_contradicts_the_trace_gets_a_warning(run_cache, command):
 
 
 def test_every_output_of_a_plan_gives_the_bytes_that_the_cache_really_takes(run_cache):
-    Path("t.csv").write_bytes(written("p12/12 p13/13 12/12 12/12", 1024, 2048).csv())
+    Path("t.csv").write_bytes(table_of("p12/12 p13/13 12/12 12/12", 1024, 2048).csv())
     _, out, err = run_cache("plan t.csv --budgets 1,1MiB --policies lru --json p.json --csv p.csv --plot p.svg")
     # Shared and per-layer at each budget. A prompt uses 3 experts in each layer, and a decoded token 2.
     expected = [(6144, 4096), (9216, 6144), (9216, 9216), (9216, 9216)]

@@ -1,4 +1,4 @@
-"""What the definitions are written with."""
+"""Helpers for defining cache vectors. The expected counts come from the reference simulator."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -6,9 +6,10 @@ from dataclasses import asdict, dataclass, field
 from random import Random
 from typing import Any
 
-from servecheck.reference.cache import KeepMap, Options, Result, Trace, parse_trace, replay
+from servecheck.reference.cache import KeepMap, Options, Trace, parse_trace, replay
 from servecheck.reference.cache.keep import parse_keep_map
 from servecheck.reference.cache.options import parse_policy
+from servecheck.reference.cache.result import Result
 from servecheck.vectors.cache.traces import expanded, random_tokens, trace_bytes
 from servecheck.vectors.store import Vector
 
@@ -26,7 +27,7 @@ def options_of(arguments: Sequence[str], words: Sequence[str] = ()) -> Options:
 
 
 def expectation(data: bytes, given: dict[str, Any], simulate: Replay = replay) -> dict[str, Any]:
-    """The `expect` of a valid input, whose trace is `data`."""
+    """A vector's `expect`, computed from its `input` (`given`) and the bytes of its trace (`data`)."""
     trace = parse_trace(data)
     keep = parse_keep_map(given["keep"], trace) if "keep" in given else None
     result = simulate(trace, options_of(given["arguments"], given.get("options", ())), keep)
@@ -41,12 +42,12 @@ def expectation(data: bytes, given: dict[str, Any], simulate: Replay = replay) -
 
 
 @dataclass
-class Builder:
+class VectorBuilder:
     assets: dict[str, bytes] = field(default_factory=dict)
     groups: dict[str, list[Vector]] = field(default_factory=lambda: defaultdict(list))
 
     def asset(self, name: str, data: bytes, repeat: list[list[int]] | None = None) -> dict[str, Any]:
-        """The part of an input that names a trace."""
+        """Store a trace file, and return the fields by which a vector's `input` refers to it."""
         if self.assets.setdefault(f"{name}.q4rt", data) != data:
             raise ValueError(f"two assets are called {name}")
         return {"trace": f"{name}.q4rt"} | ({"repeat": repeat} if repeat else {})
@@ -54,7 +55,7 @@ class Builder:
     def random(
         self, name: str, layers: int, experts: int, top_m: int, tokens: int, times: int = 1, **style: Any
     ) -> dict[str, Any]:
-        """A random trace, played `times` times."""
+        """Store a random trace, whose tokens are repeated `times` times when the case runs."""
         records = random_tokens(Random(name), layers, experts, top_m, tokens, **style)
         data = trace_bytes(records, experts, tokens=tokens * times)
         return self.asset(name, data, [[0, tokens, times]] if times > 1 else None)
@@ -71,7 +72,7 @@ class Builder:
         misses: int | None = None,
         may_refuse: bool = False,
     ) -> None:
-        """A case that is replayed. `misses`, where the definition can tell them, must match the reference."""
+        """Add a vector with valid input. `misses`, if given, was worked out by hand, and the reference must agree."""
         words = command.split()
         given: dict[str, Any] = trace | {"arguments": words[:4]} | ({"keep": keep} if keep is not None else {})
         data = expanded(self.assets[trace["trace"]], trace.get("repeat"))

@@ -1,17 +1,17 @@
-"""The cache vectors. `valid` keeps to the basic shapes and the six arguments; the other groups go beyond."""
+"""Collects the cache vectors and their files from the modules that define them."""
 
 from collections.abc import Iterable
 from functools import cache
 
-from servecheck.vectors.cache import beyond, plans, refusals, valid
-from servecheck.vectors.cache.builder import Builder
+from servecheck.vectors.cache import extended, plans, refusals, valid
+from servecheck.vectors.cache.builder import VectorBuilder
 from servecheck.vectors.store import Vector
 
 
 @cache
-def _built() -> Builder:
-    builder = Builder()
-    for module in valid, beyond, refusals, plans:
+def _built() -> VectorBuilder:
+    builder = VectorBuilder()
+    for module in valid, extended, refusals, plans:
         module.define(builder)
     return builder
 

@@ -12,7 +12,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from servecheck.reference.cache.q4rt.trace import MAX_DIMENSION, mapped
+from servecheck.reference.cache.q4rt.trace import MAX_DIMENSION, memory_map
 from servecheck.reference.errors import InputError
 from servecheck.reference.lines import bounded_json_lines
 from servecheck.reference.text import counted, printable
@@ -27,7 +27,7 @@ _WRAPPERS = "choices", "meta_info", "sglext"
 
 
 def read_npy(stream: IO[bytes], name: str) -> NDArray[Any]:
-    return _parse_npy(mapped(stream) or stream.read(), name)
+    return _parse_npy(memory_map(stream) or stream.read(), name)
 
 
 def _parse_npy(data: bytes | mmap.mmap, place: str) -> NDArray[Any]:

@@ -75,7 +75,7 @@ class Recorder:
         output: Path,
         top_m: int,
         context: int,
-        permissions: int,
+        private: bool,
         advance: Advance = ignore_progress,
     ) -> tuple[int, ...]:
         """Write the trace, and return its tokens, layers, experts and candidates a record.
@@ -95,7 +95,7 @@ class Recorder:
                 advance(len(scores))
 
         try:
-            written = write_trace(output, experts, chunks(), top_k=self.top_k, permissions=permissions)
+            written = write_trace(output, experts, chunks(), top_k=self.top_k, private=private)
             return written, layers, experts, min(top_m, experts)
         except InputError as error:
             raise InputError(f"{self.name}: {error}") from None

@@ -1,1 +1,1 @@
-"""Reading and writing Q4RT files."""
+"""The Q4RT file format: records in memory, reading and writing, and numpy views."""

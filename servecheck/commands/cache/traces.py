@@ -1,4 +1,4 @@
-"""`servecheck cache record`, `import` and `info`."""
+"""The options of `servecheck cache record`, `import` and `info`."""
 
 import json
 import sys
@@ -8,29 +8,31 @@ from typing import Annotated
 import typer
 
 from servecheck.commands.cache.replay import TracePath, open_trace
-from servecheck.reference.cache.q4rt.trace import MAX_DIMENSION, permissions_like
+from servecheck.reference.cache.q4rt.trace import MAX_DIMENSION
 from servecheck.reference.errors import InputError
-from servecheck.reference.files import inherited_descriptor, read_text
+from servecheck.reference.files import is_private, read_text
 from servecheck.reference.outputs import Format, check_outputs
-from servecheck.reference.text import counted, printable
-from servecheck.spec.cache.constants import BASIC_TOP_M
+from servecheck.reports.sections.cache_trace import print_info, print_written
+from servecheck.spec.cache.layouts import BASIC_TOP_M
 from servecheck.terminal import progress, warn
 
 Output = Annotated[Path, typer.Argument(metavar="OUTPUT", help="The trace to write.")]
-Field = Annotated[str, typer.Option(metavar="NAME", help="The field of a JSON line that holds the picks.")]
-Layers = Annotated[int | None, typer.Option(min=1, metavar="N", help="The layers of a flat capture, with dense ones.")]
+Field = Annotated[str, typer.Option(metavar="NAME", help="The key under which a JSON line holds the picks.")]
+Layers = Annotated[int | None, typer.Option(min=1, metavar="N", help="All of the model's layers, for SGLang captures.")]
 
 
 def record(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub name or a folder.")],
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face model's name, or its folder.")],
     text: Annotated[Path, typer.Argument(metavar="TEXT", help="A UTF-8 text file.")],
     output: Output,
-    top_m: Annotated[int, typer.Option(min=1, help="Candidates to keep in a record.")] = BASIC_TOP_M,
-    context: Annotated[int, typer.Option(min=1, help="Tokens that the model reads at a time.")] = 1024,
+    top_m: Annotated[
+        int, typer.Option(min=1, help="How many of the best experts to store per token and layer.")
+    ] = BASIC_TOP_M,
+    context: Annotated[int, typer.Option(min=1, help="How many tokens the model reads at a time.")] = 1024,
     max_tokens: Annotated[int | None, typer.Option(min=1, help="Stop after this many tokens.")] = None,
     device: Annotated[str, typer.Option(help="A PyTorch device.")] = "cpu",
 ) -> None:
-    """Record a trace: a Hugging Face mixture-of-experts model reads a text."""
+    """Run a Hugging Face mixture-of-experts model on a text, and record its routers' choices as a trace."""
     check_outputs({Format.Q4RT: output}, [text])
     content = read_text(text).replace("\r\n", "\n")
     if not content.strip():
@@ -46,65 +48,40 @@ def record(
     if not tokens:
         raise InputError(f"{text}: the tokenizer of {model} makes no tokens of it")
     with progress("recording", len(tokens)) as advance:
-        shape = recorder.record(tokens, output, top_m, context, permissions_like(text), advance)
-    _announce(output, shape, f"; replay takes --top-k {recorder.top_k} from it" if recorder.top_k else "")
+        shape = recorder.record(tokens, output, top_m, context, is_private(text, output.parent), advance)
+    print_written(output, shape, recorder.top_k)
 
 
 def import_(
     source: Annotated[Path, typer.Argument(metavar="PICKS", help="A .npy array, JSON Lines or a CSV of picks.")],
     output: Output,
-    experts: Annotated[int | None, typer.Option(min=1, max=MAX_DIMENSION, help="The model's experts a layer.")] = None,
+    experts: Annotated[int | None, typer.Option(min=1, max=MAX_DIMENSION, help="The experts in each layer.")] = None,
     field: Field = "layers",
     layers: Layers = None,
-    top_k: Annotated[int | None, typer.Option(min=1, metavar="N", help="The picks a token of a flat capture.")] = None,
+    top_k: Annotated[int | None, typer.Option(min=1, metavar="N", help="Picks per token, for SGLang captures.")] = None,
 ) -> None:
-    """Make an ids-only trace from another tool's capture of picks."""
+    """Convert another tool's capture of picked experts to a trace without logits."""
     from servecheck.reference.cache.importing import Source, import_capture
 
     check_outputs({Format.Q4RT: output}, [source])
     shape, notes = import_capture(Source(source, top_k, layers, experts, field), output)
     for note in notes:
         warn(note)
-    _announce(output, shape, f"; replay takes --top-k {shape[3]} from it")
-
-
-def _announce(output: Path, shape: tuple[int, ...], advice: str) -> None:
-    # The trace itself may be going to stdout.
-    stream = sys.stdout if output.is_file() and inherited_descriptor(output) is None else sys.stderr
-    print(f"{printable(str(output))}: {_shape(*shape)}{advice}", file=stream)
-
-
-def _shape(*sizes: int) -> str:
-    return ", ".join(map(counted, sizes, ("token", "layer", "expert", "candidate"))) + " a record"
+    print_written(output, shape, top_k=shape[3])
 
 
 def info(
     path: TracePath,
     top_k: Annotated[int | None, typer.Option(help="The model's picks per token. Default: the trace's.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with each layer's skew.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with figures for each layer.")] = False,
 ) -> None:
-    """Show a trace's shape, validity and expert skew. Exit code 1 if it is invalid."""
-    from statistics import fmean
-
+    """Show a trace's shape and how unevenly its experts are picked. The exit code is 1 if a record is invalid."""
     from servecheck.reference.cache.info import describe
 
-    trace = open_trace(path)
-    facts = describe(trace, top_k)
+    facts = describe(open_trace(path), top_k)
     if as_json:
         print(json.dumps(facts))
     else:
-        print("shape  ", _shape(trace.tokens, trace.layers, trace.experts, trace.top_m))
-        print("logits ", "none (ids only)" if trace.ids_only else "fp16")
-        print("valid  ", "yes" if facts["valid"] else "no")
-        print("picks  ", facts["top_k"] or "not stated; give --top-k to see how unevenly experts are picked")
-        if facts["skew"]:
-            print(f"skew of the top {facts['top_k']}, over layers".ljust(40), "   least     mean     most")
-            for name, label, style in (
-                ("busiest_tenth_share", "picks of the busiest 10% of experts", "8.1%"),
-                ("gini", "Gini coefficient", "8.3f"),
-                ("unused_experts", "experts never picked", "8.1f"),
-            ):
-                values = [layer[name] for layer in facts["skew"]]
-                print(f"  {label:38}", *(format(measure(values), style) for measure in (min, fmean, max)))
+        print_info(facts)
     if facts["fault"]:
         raise InputError(facts["fault"])

@@ -1,16 +1,21 @@
-"""A sweep's miss curves: a panel for each keep map and λ."""
+"""The outputs of `cache sweep`: the table, the JSON and CSV files, and the plot."""
 
+import json
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from servecheck.reference.cache.sweep import Point
+from servecheck.reference.cache.result import RESULT_FORMAT
+from servecheck.reference.cache.sweep import SweepPoint
+from servecheck.reference.files import write_text
 from servecheck.reference.text import printable
 from servecheck.reports.plots import plot_file
-from servecheck.spec.cache.constants import Policy
+from servecheck.reports.tables import print_table, write_csv
+from servecheck.spec.cache.layouts import Policy
+from servecheck.terminal import warn
 
 COLUMNS = 3
-# Okabe and Ito's palette, which colour-blind readers can tell apart. Dashes show curves that coincide.
+# Okabe and Ito's palette, which colour-blind readers can tell apart. Dashes keep curves visible where they overlap.
 STYLES = {
     Policy.LRU: ("#0072B2", "-"),
     Policy.LFU: ("#E69F00", "-"),
@@ -21,7 +26,33 @@ STYLES = {
 }
 
 
-def plot(points: Sequence[Point], title: str, path: Path) -> None:
+def show(points: Sequence[SweepPoint], notes: Sequence[str], json_path: Path | None, csv_path: Path | None) -> None:
+    """Write the files, or print a table if there are none. `notes` are earlier warnings, which the JSON repeats."""
+    warnings = list(dict.fromkeys(warning for point in points for warning in point.result.warnings))
+    rows = [{"keep": point.keep, **point.result.summary()} for point in points]
+    if csv_path:
+        write_csv(csv_path, [row | {"keep": _spreadsheet_name(row["keep"])} for row in rows])
+    if json_path:
+        document = {"format": RESULT_FORMAT, "results": rows, "warnings": [*notes, *warnings]}
+        write_text(json_path, json.dumps(document, indent=1) + "\n")
+    if not (csv_path or json_path):
+        misses: dict[tuple[str, float, int], list[str]] = defaultdict(list)
+        for row in rows:
+            misses[row["keep"], row["lambda"], row["capacity"]].append(f"{row['misses_per_token']:.3f}")
+        headings = ["keep", "lambda", "capacity", *dict.fromkeys(row["policy"] for row in rows)]
+        print("Misses per token, over all layers")
+        print_table([headings, *([keep, f"{bonus:g}", size, *cells] for (keep, bonus, size), cells in misses.items())])
+    for warning in warnings:
+        warn(warning)
+
+
+def _spreadsheet_name(path: str) -> str:
+    """Put `./` before a file name that a spreadsheet would run as a formula. It still names the same file."""
+    return printable(f"./{path}" if path.lstrip().startswith(tuple("=+-@")) else path)
+
+
+def plot(points: Sequence[SweepPoint], title: str, path: Path) -> None:
+    """Draw misses against capacity, with one panel for each keep map and λ, and Belady's lower bound in each."""
     from matplotlib.ticker import MaxNLocator
 
     bounds: dict[str, dict[int, float]] = defaultdict(dict)
@@ -45,13 +76,13 @@ def plot(points: Sequence[Point], title: str, path: Path) -> None:
             marker = "o" if len(bound) < 10 else ""
             for policy, curve in curves.items():
                 colour, dashes = STYLES[policy]
-                label = "belady (no bound)" if policy is Policy.BELADY else policy.label
+                label = "belady (not optimal here)" if policy is Policy.BELADY else policy.label
                 axes.plot(list(curve), list(curve.values()), color=colour, linestyle=dashes, marker=marker, label=label)
             label = "belady: per-layer bound at λ = 0"
             axes.plot(list(bound), list(bound.values()), color="black", linestyle="--", marker=marker, label=label)
-            heading = f"λ = {bonus:g}" + " (open-loop)" * (bonus > 0) + f", keep map {printable(keep, 40)}"
-            axes.set_title(heading, fontsize="medium")
-            axes.set_xlabel("cached experts a layer")
+            estimate = " (an estimate)" if bonus > 0 else ""
+            axes.set_title(f"λ = {bonus:g}{estimate}, keep map {printable(keep, 40)}", fontsize="medium")
+            axes.set_xlabel("cached experts per layer")
             axes.xaxis.set_major_locator(MaxNLocator(integer=True))
             axes.grid(alpha=0.3)
             axes.legend(fontsize="small")

@@ -1,4 +1,4 @@
-"""Simulators with one change each: the Python model behind the real command line, with a piece of source replaced.
+"""Faulty and legal simulators. Each is the real command line over the Python model, with one piece of source replaced.
 
 python faulty.py NAME TRACE KEEP CAPACITY POLICY LAMBDA TOP_J
 python faulty.py NAME plan TRACE ...
@@ -47,17 +47,20 @@ def _logits(expression):
 
 FAULTS = {
     **_faults(
+        "spec/cache/layouts.py",
+        ("count-ignored", "file.token-count", "min(context.header.tokens or held, held)", "held"),
+        ("count-zero-is-empty", "file.count-zero", "context.header.tokens or held", "context.header.tokens"),
+        ("footer-ignored", "file.top-k", "this.header.tokens == this.tokens", "False"),
+    ),
+    **_faults(
         TRACE,
-        ("count-ignored", "file.token-count", "min(declared or held, held)", "held"),
-        ("count-zero-is-empty", "file.count-zero", "declared or held", "declared"),
-        ("cut-file-refused", "file.cut-short", "if not tokens:", "if not tokens or declared > held:"),
-        ("magic-refused", "file.any-magic", "if not tokens:", "if not tokens or stranger:"),
+        ("cut-file-refused", "file.cut-short", "if tokens > MAX_TOKENS", "if header.tokens > tokens"),
+        ("magic-refused", "file.any-magic", "if tokens > MAX_TOKENS", "if wrong_magic"),
         ("256-experts-at-most", "file.basic-shapes", "MAX_DIMENSION = 0xFFFF", "MAX_DIMENSION = 256"),
         ("512-experts-at-most", "file.large-shapes", "MAX_DIMENSION = 0xFFFF", "MAX_DIMENSION = 512"),
         ("no-layers-divides", "refuse.header", "if not 0 < count", "if not 0 <= count"),
-        ("footer-ignored", "file.top-k", "if declared == tokens else None", "if False else None"),
-        ("silent-cut", "warn.cut-short", "elif leftover and not declared", "elif False"),
-        ("silent-magic", "warn.magic", "if (magic, version) != (MAGIC, FORMAT_VERSION)", "if False"),
+        ("silent-cut", "warn.cut-short", "elif len(data) > end and not header.tokens", "elif False"),
+        ("silent-magic", "warn.magic", "if (header.magic, header.version) != (MAGIC, FORMAT_VERSION)", "if False"),
     ),
     **_faults(
         RECORDS,

@@ -1,10 +1,10 @@
-"""Inputs that are replayed, but ask for more than the basic shapes, the six arguments and a line on stdout."""
+"""Valid inputs that need more than the basics: large traces, policy names, options, footers and warnings."""
 
 from functools import partial
 from random import Random
 
 from servecheck.reference.cache import Policy
-from servecheck.spec.cache.constants import (
+from servecheck.spec.cache.layouts import (
     BASIC_EXPERTS,
     BASIC_LAYERS,
     BASIC_TOP_M,
@@ -12,46 +12,40 @@ from servecheck.spec.cache.constants import (
     LARGE_LAYERS,
     LARGE_TOP_M,
 )
-from servecheck.vectors.cache.builder import Builder
+from servecheck.vectors.cache.builder import VectorBuilder
 from servecheck.vectors.cache.traces import keep_text, random_tokens, shuffled, trace_bytes
 from servecheck.vectors.cache.valid import plain
 
 
-def define(build: Builder) -> None:
+def define(build: VectorBuilder) -> None:
     for section in _large, _options, _footers, _warnings:
         section(build)
 
 
-def _large(build: Builder) -> None:
+def _large(build: VectorBuilder) -> None:
     case, random, rule = partial(build.result, "large"), Random("large"), "file.large-shapes"
     for layers in BASIC_LAYERS + 1, LARGE_LAYERS:
         trace = build.random(f"{layers}-layers", layers, 20, 10, 3, times=23)
         keep = keep_text([shuffled(random, range(20))[:17] for _ in range(layers)])
-        case(f"{layers}-layers", rule, "a fixed array of layers", trace, "12 0 0 0", keep if layers % 2 == 0 else None)
+        case(f"{layers}-layers", rule, "a limit of 48 layers", trace, "12 0 0 0", keep if layers % 2 == 0 else None)
     for experts in BASIC_EXPERTS + 1, LARGE_EXPERTS:
         trace = build.random(f"{experts}-experts", 1, experts, 16, 200, skew=0.02)
         keep = keep_text([range(experts - 1, 100, -1)])
-        case(f"{experts}-experts", rule, "a fixed array of experts", trace, f"{experts // 3} 1 0.5 1")
-        case(f"{experts}-experts-kept", rule, "a fixed array of names", trace, f"{experts // 3} 5 0 0", keep)
+        case(f"{experts}-experts", rule, "a limit of 512 experts", trace, f"{experts // 3} 1 0.5 1")
+        case(f"{experts}-experts-kept", rule, "at most 512 kept", trace, f"{experts // 3} 5 0 0", keep)
     for top_m in BASIC_TOP_M + 1, LARGE_TOP_M:
         trace = build.random(f"{top_m}-candidates", 1, 2 * top_m, top_m, 30, times=4, skew=0)
-        case(f"{top_m}-candidates", rule, "candidates cut off", trace, "40 4 0 0")
-        case(f"{top_m}-candidates-rerouted", rule, "a search that ends early", trace, "16 0 100 0")
-    case(
-        "two-groups",
-        "keep.own-length",
-        "always reading 48",
-        plain(build),
-        "13 0 0 0",
-        keep_text([range(20), range(9, 30)], 0),
-    )
+        case(f"{top_m}-candidates", rule, "a limit of 64 candidates", trace, "40 4 0 0")
+        case(f"{top_m}-candidates-rerouted", rule, "low ranks never re-routed to", trace, "16 0 100 0")
+    unpadded = keep_text([range(20), range(9, 30)], at_least=0)
+    case("two-groups", "keep.own-length", "always reading 48 groups", plain(build), "13 0 0 0", unpadded)
 
 
-def _options(build: Builder) -> None:
+def _options(build: VectorBuilder) -> None:
     case, trace = partial(build.result, "option"), plain(build)
     for policy in Policy:
         optional = "-" in policy.label
-        rules = "command.policy-names" + " command.options-offered" * optional
+        rules = "command.policy-names command.options-offered" if optional else "command.policy-names"
         case(f"name-{policy.label}", rules, "a name read as 0", trace, f"15 {policy.label} 0 0", may_refuse=optional)
     rules = "command.options-applied command.options-offered"
     for name, command in (
@@ -69,21 +63,14 @@ def _options(build: Builder) -> None:
         ("window-13", "15 3 0 0 --window 13"),
         ("window-4", "15 3 0 0 --window 4"),
     ):
-        case(name, rules, "the default left in one place", trace, command, may_refuse=True)
+        case(name, rules, "a default still used where the option should apply", trace, command, may_refuse=True)
     rules, keep = "command.json-counts command.options-offered", keep_text([range(13), range(12, 32)])
     case("json", rules, "layers out of order", trace, "14 0 0 0 --json", may_refuse=True)
-    case(
-        "json-rerouted",
-        rules,
-        "unfilled or re-routed picks miscounted",
-        trace,
-        "13 2 0.5 1 --json",
-        keep,
-        may_refuse=True,
-    )
+    catches = "unfilled or re-routed picks miscounted"
+    case("json-rerouted", rules, catches, trace, "13 2 0.5 1 --json", keep, may_refuse=True)
 
 
-def _footers(build: Builder) -> None:
+def _footers(build: VectorBuilder) -> None:
     records = random_tokens(Random("footer"), 2, 24, 12, 90)
     top_6, top_10 = (build.asset(f"footer-{k}", trace_bytes(records, 24, top_k=k)) for k in (6, 10))
     build.result("valid", "footer-10", "file.token-count", "a footer read as part of a token", top_10, "12 0 0 0")
@@ -92,8 +79,8 @@ def _footers(build: Builder) -> None:
     build.result("option", "top-k-over-footer", rules, catches, top_10, "12 0 0 0 --top-k 4", may_refuse=True)
 
 
-def _warnings(build: Builder) -> None:
-    case, silent = partial(build.result, "warning"), "a result without a word"
+def _warnings(build: VectorBuilder) -> None:
+    case, silent = partial(build.result, "warning"), "printing figures without a warning"
     for name, rule, asset in (
         ("count-above-size", "cut-short", "count-81"),
         ("last-layer-missing", "cut-short", "half-token"),
