@@ -1,5 +1,6 @@
 """Reads one streamed choice for timing, and stops at the first thing that is wrong with it. It does no I/O."""
 
+import contextlib
 from typing import Any, NamedTuple
 
 from servecheck.reference.openai.chunks import FINISH_REASONS, cached_counts, is_error, is_visible, parse_object
@@ -26,7 +27,7 @@ class Reply(Response):
         super().__init__(max_tokens, prompt)
         self.model = self.finish_reason = ""
         self.usage: Usage | None = None
-        """Set only once the stream has ended without a flaw."""
+        """Set only if the response arrived whole."""
         self.raw_usage: Any = None
         self.pieces: list[str] = []
         self.stream = bytearray()
@@ -52,10 +53,18 @@ class Reply(Response):
             elif event.data == DONE:
                 ending = "one without the blank line that ends an event"
         if not self.done:
+            if self.finish_reason and (not cut or cut.aspect is Aspect.DONE):
+                with contextlib.suppress(Flaw):  # the missing [DONE] is the flaw to report
+                    self.usage = parse_usage(self.raw_usage)
             raise cut or Flaw(Aspect.DONE, f"a last event {DONE}", ending)
         if not self.finish_reason:
             raise Flaw(Aspect.FINISH, "a finish reason", "none")
         self.usage = parse_usage(self.raw_usage)
+
+    @property
+    def arrived_whole(self) -> bool:
+        """Whether all the text and the finish reason came, so that the times are true. [DONE] or usage may be wrong."""
+        return bool(self.finish_reason) and (not self.flaw or self.flaw.aspect in (Aspect.DONE, Aspect.USAGE))
 
     def _take(self, event: Event, now: float) -> None:
         if self._keep_stream:

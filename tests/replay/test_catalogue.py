@@ -21,7 +21,9 @@ def test_faulty_server_fails(name, replay, without_text):
     assert (done.code, rules_with(done.report, "failed")) == (1, {rule})
     failed = [row for row in done.report["tables"]["requests"] if rule.rpartition(".")[2] in row["broken_rules"]]
     assert done.report["figures"]["failed"] == len(failed) > 0
-    assert {row["latency_seconds"] for row in failed} == {None}
+    if name in ("busy-once", "stalls", "half-a-chunk", "error-chunk-then-whole", "early-done", "cut", "no-finish"):
+        assert {row["latency_seconds"] for row in failed} == {None}
+    assert 0 <= (done.report["figures"]["observed_hit_rate"] or 0) < 1
 
 
 @pytest.mark.parametrize("name", CACHE_FAULTS)
@@ -54,6 +56,8 @@ def test_vector(vector, replay, tmp_path):
     exchanges = vector.input["exchanges"]
 
     def scripted(answer):
+        if answer.serial > len(exchanges):  # a probe after the replay
+            return
         exchange = exchanges[answer.serial - 1]
         answer.status, answer.content_type = exchange["status"], exchange["content_type"]
         answer.parts, answer.ending = [exchange["body"].encode()], "tidy" if exchange["ends"] else "hang"

@@ -38,7 +38,8 @@ def test_a_trace_replays(kind, pace, real, url, replay_at, tmp_path):
     done = replay_at(bundle, url, *pace, "--strict")
     assert (done.code, done.report["figures"]["requests"]) == (0, traces.REQUESTS), done.out
     assert done.report["figures"]["observed_hit_rate"] > 0.1
-    assert rules_with(replay_at(bundle, url, *pace).report, "failed") == {"trace.replay.cached-tokens"}
+    again = replay_at(bundle, url, *pace)  # llama.cpp ignores cache_salt, so only token ids are cold again
+    assert (again.code, rules_with(again.report, "failed")) == (2 if kind == "prepared" else 0, set())
 
 
 def recorded(cli, real, bundle, *server):

@@ -42,12 +42,12 @@ def test_one_at_a_time_the_observed_hit_rate_is_the_predicted_one(kind, request,
     assert server.most_busy == 1
 
 
-def test_invented_prompts_share_exactly_the_traces_blocks(replay, without_text):
+def test_synthetic_prompts_share_exactly_the_traces_blocks(replay, without_text):
     first, again, other = StandIn(), StandIn(), StandIn()
     for server, seed in (first, 0), (again, 0), (other, 1):
         replay(without_text, server, "--concurrency", 1, "--seed", seed, "--vocab-size", 500)
-    assert first.requests == again.requests != other.requests
-    sent = zip(traces.chats(first), (each["prompt"] for each in first.requests), strict=True)
+    assert first.requests[: traces.REQUESTS] == again.requests[: traces.REQUESTS] != other.requests[: traces.REQUESTS]
+    sent = zip(traces.chats(first), (each["prompt"] for each in first.requests), strict=False)
     for (one, one_sent), (two, two_sent) in combinations(sent, 2):
         blocks = shared(one["hash_ids"], two["hash_ids"])
         assert shared(one_sent, two_sent) == min(16 * blocks, len(one_sent))
@@ -68,34 +68,39 @@ def test_requests_leave_at_the_traces_times_and_wait_for_no_connection(replay, t
 def test_an_empty_chunk_is_not_the_first_token(replay, without_text):
     server = StandIn(put(0, {"choices": [{"text": ""}]}), first_token_seconds=0.1)
     figures = replay(without_text, server, "--limit", 2).report["figures"]
-    assert figures["requests"] == server.served == 2
+    assert figures["requests"] == 2
     assert 0.1 <= figures["ttft_seconds"]["p50"] <= figures["latency_seconds"]["p50"]
 
 
 def test_a_failed_request_is_not_sent_again(replay, without_text):
     server = StandIn(once(lambda answer: vars(answer).update(status=0, parts=[], ending="reset")))
     assert replay(without_text, server, "--concurrency", 1).report["figures"]["failed"] == 1
-    assert server.served == traces.REQUESTS
+    assert sum("stream" in request for request in server.requests) == traces.REQUESTS
 
 
-def test_a_warm_server_voids_the_figures_and_another_seed_mends_that(replay, without_text):
-    server = StandIn()
-    assert replay(without_text, server).code == 0
-    warm = replay(without_text, server)
-    assert (warm.code, rules_with(warm.report, "failed")) == (1, {"trace.replay.cached-tokens"})
-    assert "may be warm" in warm.err and "--seed" in warm.err
-    assert replay(without_text, server, "--seed", 1).code == 0
-
-
-def test_a_client_that_falls_behind_blames_no_server(replay, without_text, monkeypatch):
-    monkeypatch.setattr("servecheck.reports.sections.replay.MAX_LAG_SECONDS", 1e-9)
+def test_a_client_that_falls_behind_blames_no_server_and_gives_no_times(replay, without_text, monkeypatch):
+    monkeypatch.setattr("servecheck.conformance.trace.replay.measuring.MAX_LAG_SECONDS", 1e-9)
     done = replay(without_text, StandIn(), "--speed", 1e6)
-    assert (done.code, done.report["figures"]["void"]) == (0, ["behind"])
-    assert "no fault of the server" in done.err
+    assert (done.code, done.report["figures"]["void"], rules_with(done.report, "failed")) == (2, ["behind"], set())
+    assert "no fault of the server" in done.err and done.report["figures"]["ttft_seconds"]["p50"] is None
+
+
+@pytest.mark.parametrize(
+    ("settings", "limit", "code", "broken"),
+    [
+        ({}, ("--min-hit-rate", 0.5, "--max-ttft", 60), 0, set()),
+        ({}, ("--min-hit-rate", 0.99), 1, {"trace.replay.min-hit-rate"}),
+        ({"first_token_seconds": 0.002}, ("--max-ttft", 0.001), 1, {"trace.replay.max-ttft"}),
+        ({"reports_hits_in": "nowhere"}, ("--min-hit-rate", 0.5), 2, set()),
+    ],
+)
+def test_limits_for_ci(settings, limit, code, broken, replay, without_text):
+    done = replay(without_text, StandIn(**settings), "--concurrency", 1, *limit)
+    assert (done.code, rules_with(done.report, "failed")) == (code, broken)
 
 
 def test_a_bos_fails_only_a_strict_run(replay, without_text):
-    assert replay(without_text, StandIn(bos=True), "--strict").code == 1
+    assert replay(without_text, StandIn(bos=True), "--concurrency", 4, "--strict").code == 1
 
 
 def test_reports_hold_neither_prompt_nor_key_even_if_the_server_echoes_them(
@@ -135,6 +140,8 @@ def test_nothing_listens(replay_at, without_text):
         ({"models": ("a", "b")}, (), "choose one with --model: a, b"),
         ({}, ("--speed", 2, "--concurrency", 2), "not both"),
         ({}, ("--speed", "nan"), "--speed must"),
+        ({}, ("--min-hit-rate", 60), "share from 0 to 1"),
+        ({"context": 20}, (), "every request is longer than the server's context of 20"),
         ({}, ("--limit", 0), "--limit must"),
         ({}, ("--timeout", 0), "--timeout must"),
     ],

@@ -1,7 +1,8 @@
-"""How many of a prompt's tokens a server can have had in its cache.
+"""Works out the most tokens of a prompt that a correct server could have cached from the other requests of a replay.
 
-The blocks' identities give the sharing to within a block. Inside that block and along an earlier reply there are only
-texts and lengths to go by, so each estimate errs towards allowing too much: no legal server may fail.
+The trace's block ids give the shared prefix only to the nearest block. A server may also have cached part of the next
+block, or its own reply to an earlier turn. Without a tokenizer those can only be estimated, so every estimate here is
+an upper bound: a correct server must never exceed it.
 """
 
 from bisect import bisect_right
@@ -11,81 +12,87 @@ from itertools import chain
 from os.path import commonprefix
 
 from servecheck.reference.trace.replay.prefixes import ROOT, Fork
-from servecheck.reference.trace.replay.sending import Outcome, Replay
-from servecheck.reference.trace.replay.workload import Workload
+from servecheck.reference.trace.replay.sending import Replay
 
-MAX_COMPARED = 1000
-"""If more prompts than this part in one place, some two of them are taken to share most of a block."""
-LUCKY_TOKENS = 3
-"""How many invented token ids a reply may hit by chance."""
+MAX_COMPARED_PROMPTS = 1000
+"""If more prompts than this branch at one point, they are not compared; two are assumed to share most of a block."""
+CHANCE_MATCH_TOKENS = 3
+"""How many of a synthetic prompt's random tokens may equal the start of an earlier reply by chance."""
 
 
-class Allowance:
-    def __init__(self, workload: Workload, replay: Replay) -> None:
-        self._workload, self._replay, self._size = workload, replay, workload.block_size
-        self._ending_in: defaultdict[int | None, list[int]] = defaultdict(list)
-        """The requests that were sent, by their last whole block."""
-        for index, request in enumerate(workload.requests[: len(replay.sent)]):
-            whole = request.input_length // self._size
-            self._ending_in[int(workload.blocks(index)[whole - 1]) if whole else None].append(index)
+class CachedTokenLimit:
+    def __init__(self, replay: Replay) -> None:
+        self._replay, self._workload, self._block_size = replay, replay.workload, replay.workload.block_size
+        self._by_last_block: defaultdict[int | None, list[int]] = defaultdict(list)
+        """The indices of the requests, by the id of their prompt's last whole block."""
+        for index, request in enumerate(self._workload.requests):
+            whole = request.input_length // self._block_size
+            self._by_last_block[int(self._workload.blocks(index)[whole - 1]) if whole else None].append(index)
 
-    def tokens(self, index: int, outcome: Outcome, claimed: int, bos: int) -> int:
-        """The most that a request can have found cached, or any smaller number that covers the claim."""
-        moment = outcome.ended if outcome.first_token is None else outcome.first_token
-        last = bisect_right(self._replay.sent, moment) - 1
+    def tokens(self, index: int, claimed: int = 0) -> int:
+        """The limit for one request. If `claimed` is given, the search stops at the first bound that covers it."""
+        outcome, added = self._replay.outcomes[index], self._replay.added_tokens(index)
+        # Any request that was sent before this one's first token may have been prefilled before it.
+        last = (
+            bisect_right(self._replay.sent, outcome.ended if outcome.first_token is None else outcome.first_token) - 1
+        )
         if last < 1:
-            return 0
+            return added
         fork = self._workload.tree.deepest(index, last)
-        most, wanted = fork.depth * self._size, claimed - bos
-        if most < wanted:
-            for estimate in chain(self._within_block(index, last, fork), self._along_replies(index, last, wanted)):
-                if (most := max(most, estimate)) >= wanted:
-                    break
-        return bos + min(most, self._workload.requests[index].input_length)
+        most, wanted = 0, claimed - added
+        shared_blocks = [fork.depth * self._block_size]
+        for bound in chain(
+            shared_blocks, self._into_next_block(index, last, fork), self._into_replies(index, last, wanted)
+        ):
+            most = max(most, bound)
+            if claimed and most >= wanted:
+                break
+        return added + min(most, self._workload.requests[index].input_length)
 
-    def _within_block(self, index: int, last: int, fork: Fork) -> Iterator[int]:
-        workload, leaving = self._workload, self._workload.tree.branching_at(fork)
-        count, almost_whole = bisect_right(leaving, last), (fork.depth + 1) * self._size - 1
-        if count >= (MAX_COMPARED if workload.has_text else self._replay.alphabet):
+    def _into_next_block(self, index: int, last: int, fork: Fork) -> Iterator[int]:
+        """Bounds on a hit that includes the start of the first block in which this prompt differs from another."""
+        workload, branching = self._workload, self._workload.tree.branching_at(fork)
+        count, almost_whole = bisect_right(branching, last), (fork.depth + 1) * self._block_size - 1
+        if count >= (MAX_COMPARED_PROMPTS if workload.has_text else self._replay.alphabet_size):
             yield almost_whole
         elif workload.has_text:
-            for other in (fork.owner, *leaving[:count]):
+            for other in (fork.owner, *branching[:count]):
                 if other not in (ROOT, index):
                     theirs, most = workload.requests[other], almost_whole
-                    if not fork.depth:  # a token has at least one byte, but for a space that is put first
-                        most = min(most, 1 + _common(theirs.opening, workload.requests[index].opening))
+                    if not fork.depth:  # each shared token has a shared byte, except a space that the tokenizer adds
+                        most = min(most, 1 + _common_length(theirs.opening, workload.requests[index].opening))
                     yield min(most, theirs.input_length)
 
-    def _along_replies(self, index: int, last: int, wanted: int) -> Iterator[int]:
-        """A reply counts only where this prompt goes on from the whole of the prompt that it answered."""
+    def _into_replies(self, index: int, last: int, wanted: int) -> Iterator[int]:
+        """Bounds on a hit that includes a reply. This prompt must then start with the whole prompt of that reply."""
         workload, prompt = self._workload, self._prompt(index)
         for block in (*reversed(workload.blocks(index).tolist()), None):
-            candidates = self._ending_in.get(block, [])
+            candidates = self._by_last_block.get(block, [])
             for other in reversed(candidates[: bisect_right(candidates, last)]):
                 theirs = workload.requests[other]
                 if other == index or theirs.input_length + theirs.output_length < wanted:
                     continue
                 if not workload.has_text:
-                    if theirs.input_length % self._size == 0:  # a shorter last block has tokens of its own
-                        yield theirs.input_length + min(theirs.output_length, LUCKY_TOKENS)
+                    if theirs.input_length % self._block_size == 0:  # no synthetic prompt continues a partial block
+                        yield theirs.input_length + min(theirs.output_length, CHANCE_MATCH_TOKENS)
                 elif prompt.startswith(start := self._prompt(other)):
-                    yield theirs.input_length + self._reply_tokens(other, prompt[len(start) :])
+                    yield theirs.input_length + self._matching_reply_tokens(other, prompt[len(start) :])
 
-    def _reply_tokens(self, index: int, sequel: bytes) -> int:
-        """How many tokens of a reply the text `sequel` can start with."""
+    def _matching_reply_tokens(self, index: int, continuation: bytes) -> int:
+        """The most tokens of a request's reply that the text `continuation` can start with."""
         generated, outcome = self._workload.requests[index].output_length, self._replay.outcomes.get(index)
         if outcome is None or outcome.flaw:
             return generated
-        # Decoding may drop a reply's first space.
-        goes_on, reply = sequel.removeprefix(b" "), self._workload.scratch.get(outcome.text).removeprefix(b" ")
-        unmatched = goes_on[_common(goes_on, reply) :]
-        # A special token or half a character leaves no trace in the reply's text.
-        unseen = outcome.visible_events < generated and (unmatched[:1] in b"<[" or not unmatched[:1].isascii())
-        return generated if unseen else min(generated, len(sequel) - len(unmatched))
+        # A tokenizer may drop the first space of a reply when it decodes it.
+        text, reply = continuation.removeprefix(b" "), self._workload.scratch.get(outcome.text).removeprefix(b" ")
+        unmatched = text[_common_length(text, reply) :]
+        # The reply's text shows neither special tokens nor half characters, so the match may go on through those.
+        may_be_hidden = outcome.visible_events < generated and (unmatched[:1] in b"<[" or not unmatched[:1].isascii())
+        return generated if may_be_hidden else min(generated, len(continuation) - len(unmatched))
 
     def _prompt(self, index: int) -> bytes:
-        return str(self._workload.body(index).get("prompt", "")).encode()
+        return str(self._workload.body(self._workload.requests[index]).get("prompt", "")).encode()
 
 
-def _common(one: bytes, other: bytes) -> int:
+def _common_length(one: bytes, other: bytes) -> int:
     return len(commonprefix([one, other]))  # noqa: RUF071

@@ -1,1 +1,1 @@
-"""Sending a bundle's requests to an OpenAI-style server, and measuring the responses."""
+"""Sends a trace bundle's requests to an OpenAI-style server. `conformance.trace.replay` judges the responses."""

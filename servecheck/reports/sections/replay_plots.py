@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from servecheck.conformance.trace.replay.measuring import TIMES, Row, column
+from servecheck.conformance.trace.replay.measuring import TIMES, RequestRow, column
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -14,7 +14,9 @@ MAX_POINTS = 1000
 _SENT = "sent (s)"
 
 
-def hit_rates(rows: Sequence[Row], axes: "Axes") -> None:
+def hit_rates(rows: Sequence[RequestRow], axes: "Axes") -> None:
+    if not (rows := [row for row in rows if row.has_true_counts]):
+        return
     shown, tokens = _sample_indices(len(rows)), np.cumsum(column(rows, "prompt_tokens"))
     series = {"predicted": column(rows, "predicted_hit")}
     if column(rows, "cached_tokens"):
@@ -26,30 +28,30 @@ def hit_rates(rows: Sequence[Row], axes: "Axes") -> None:
     axes.legend()
 
 
-def distributions(rows: Sequence[Row], axes: "Axes") -> None:
+def distributions(rows: Sequence[RequestRow], axes: "Axes") -> None:
     for name in ("ttft_seconds", "latency_seconds"):
         if times := sorted(column(rows, name)):
             shown = _sample_indices(len(times))
             axes.step(np.array(times)[shown], 100 * (shown + 1) / len(times), where="post", label=TIMES[name])
             axes.legend(loc="lower right")
-    axes.set(xlabel="seconds", ylabel="successful requests up to this time (%)", xlim=(0, None), ylim=(0, 101))
+    axes.set(xlabel="seconds", ylabel="responses within this time (%)", xlim=(0, None), ylim=(0, 101))
 
 
-def first_tokens(rows: Sequence[Row], axes: "Axes") -> None:
+def first_tokens(rows: Sequence[RequestRow], axes: "Axes") -> None:
     _plot_maxima(rows, "ttft_seconds", 1, axes)
-    if failed := [row.sent_seconds for row in rows if row.latency_seconds is None]:
-        times = np.array(failed)[_sample_indices(len(failed))]
-        axes.plot(times, np.zeros(len(times)), "x", color="C3", label="failed", clip_on=False)
+    if untimed := [row.sent_seconds for row in rows if row.latency_seconds is None]:
+        times = np.array(untimed)[_sample_indices(len(untimed))]
+        axes.plot(times, np.zeros(len(times)), "x", color="C3", label="not timed", clip_on=False)
         axes.legend()
     axes.set(xlabel=_SENT, ylabel="seconds", ylim=(0, None))
 
 
-def send_lags(rows: Sequence[Row], axes: "Axes") -> None:
+def send_lags(rows: Sequence[RequestRow], axes: "Axes") -> None:
     _plot_maxima(rows, "send_lag_seconds", 1000, axes)
     axes.set(xlabel=_SENT, ylabel="sent late by (ms)", ylim=(0, None))
 
 
-def _plot_maxima(rows: Sequence[Row], name: str, scale: float, axes: "Axes") -> None:
+def _plot_maxima(rows: Sequence[RequestRow], name: str, scale: float, axes: "Axes") -> None:
     """Plot one column against the time of sending. A long run is cut into groups, and each group's maximum is shown."""
     points = [(scale * value, row.sent_seconds) for row in rows if (value := getattr(row, name)) is not None]
     step = len(points) // MAX_POINTS + 1

@@ -14,7 +14,7 @@ class Fault(NamedTuple):
 
 
 def put(index, *parts):
-    """-1 is before `[DONE]`, -2 before the usage and -3 before the finish reason."""
+    """Inserts parts. Index -1 is before `[DONE]`, -2 before the usage and -3 before the finish reason."""
     return lambda answer: answer.parts.__setitem__(slice(index, index), parts)
 
 
@@ -35,7 +35,7 @@ def usage(**members):
 
 
 def miscount(name, change):
-    """The total stays the sum."""
+    """Changes one count in the usage. Unless it is the total, the total changes with it."""
 
     def quirk(answer):
         answer.usage[name] += (amount := change(answer) if callable(change) else change)
@@ -58,11 +58,6 @@ def under_overlap(quirk):
 
 def _silent(answer):
     answer.parts = answer.parts[-3:]
-
-
-def _unstreamed(answer):
-    whole = {"choices": [{"index": 0, "text": "all", "finish_reason": "length"}], "usage": answer.usage}
-    answer.content_type, answer.parts = "application/json", [json.dumps(whole).encode()]
 
 
 def _cut_without_chunking(answer):
@@ -115,7 +110,7 @@ _BY_RULE = {
         "cut-without-chunking": once(_cut_without_chunking),
         "reset-under-overlap": under_overlap(stop_after(4, 0.01, ending="reset")),
         "empty-body": once(stop_after(0)),
-        "unstreamed": _unstreamed,
+        "unstreamed": lambda answer: answer.unstream(),
     },
     "finish": {
         "no-finish": once(drop(-3)),

@@ -45,6 +45,9 @@ _QUIRKS = {
 LEGAL = {name: {"quirk": quirk} for name, quirk in _QUIRKS.items()} | {
     "plain": {},
     "no-list-of-models": {"models": ()},
+    "salts": {"honours_salt": True},
+    "counts-in-metrics": {"reports_hits_in": "metrics"},
+    "needs-max-completion-tokens": {"refuses": ("max_tokens",)},
     "big-blocks": {"block": 64},
     "exact-to-the-token": {"block": 1},
     "caches-replies": {"block": 1, "caches_replies": True},

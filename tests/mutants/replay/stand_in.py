@@ -34,7 +34,7 @@ class Answer:
     content_type: str = "text/event-stream"
     chunked: bool = True
     ending: str = "tidy"
-    """Or `cut`, `reset` or `hang`."""
+    """How the connection ends: `tidy`, `cut`, `reset` or `hang`."""
 
     @property
     def chunks(self):
@@ -51,8 +51,17 @@ class Answer:
         self.status, self.content_type = status, "application/json"
         self.parts = [json.dumps({"error": {"message": message}}).encode()]
 
+    def unstream(self):
+        text = {"message": {"content": "all"}} if "messages" in self.request else {"text": "all"}
+        whole = {"choices": [{"index": 0, **text, "finish_reason": "length"}], "usage": self.usage}
+        self.content_type, self.parts = "application/json", [json.dumps(whole).encode()]
+
     def wire(self):
         return b"".join(event(part) if isinstance(part, dict) else part for part in self.parts if not _is_pause(part))
+
+
+def _has(request, name):
+    return isinstance(request.get("prompt"), list) if name == "ids" else name in request
 
 
 def _is_pause(part):
@@ -70,7 +79,15 @@ class StandIn:
     bos: bool = False
     caches_replies: bool = False
     chained: bool = True
-    """Whether a block is known by all that precedes it, as it must be."""
+    """Whether a block's key depends on all the tokens before it, as it must."""
+    caches: bool = True
+    honours_salt: bool = False
+    reports_hits_in: str = "usage"
+    """Or `metrics`, or `nowhere`."""
+    refuses: tuple[str, ...] = ()
+    """Fields of a request, `ids` for a prompt of token ids, or `completions` for that endpoint."""
+    context: int | None = None
+    hits: int = 0
     first_token_seconds: float = 0.0
     seconds_a_prompt_token: float = 0.0
     seconds_a_token: float = 0.0
@@ -87,8 +104,8 @@ class StandIn:
     def decode(self, token):
         return self.tokenizer.decode([token]) if self.tokenizer else chr(token)
 
-    def keys(self, tokens):
-        key = 0
+    def keys(self, tokens, salt=None):
+        key = hash(salt) if self.honours_salt else 0
         for end in range(self.block, len(tokens) + 1, self.block):
             yield (key := hash((key * self.chained, *tokens[end - self.block : end])))
 
@@ -96,9 +113,16 @@ class StandIn:
         chat = "messages" in request
         prompt = request["prompt"] if not chat else "".join(f"<{m['role']}>{m['content']}" for m in request["messages"])
         prompt = [1] * self.bos + (self.encode(prompt + "<assistant>" * chat) if isinstance(prompt, str) else prompt)
-        reply = list(itertools.islice(itertools.cycle(self.encode(REPLY)), request["max_tokens"]))
-        cached = self.block * len(list(itertools.takewhile(self.cache.__contains__, self.keys(prompt[:-1]))))
-        self.cache.update(self.keys(prompt + reply * self.caches_replies))
+        reply = list(
+            itertools.islice(
+                itertools.cycle(self.encode(REPLY)), request.get("max_tokens") or request["max_completion_tokens"]
+            )
+        )
+        salt = request.get("cache_salt")
+        cached = self.block * len(list(itertools.takewhile(self.cache.__contains__, self.keys(prompt[:-1], salt))))
+        if self.caches:
+            self.cache.update(self.keys(prompt + reply * self.caches_replies, salt))
+        self.hits += cached
         head = {"id": f"cmpl-{uuid.uuid4().hex}", "model": request.get("model", "")}
         head["object"] = "chat.completion.chunk" if chat else "text_completion"
 
@@ -108,11 +132,13 @@ class StandIn:
 
         usage = {"prompt_tokens": len(prompt), "completion_tokens": len(reply)}
         usage |= {"total_tokens": len(prompt) + len(reply), "prompt_tokens_details": {"cached_tokens": cached}}
+        if self.reports_hits_in != "usage":
+            del usage["prompt_tokens_details"]
         parts = [self.first_token_seconds + self.seconds_a_prompt_token * (len(prompt) - cached)]
         for token in reply:
             parts += [chunk(self.decode(token)), self.seconds_a_token]
         parts += [chunk("", "length"), {**head, "choices": [], "usage": usage}, DONE]
-        if not request.get("stream_options", {}).get("include_usage"):
+        if request.get("stream") and not request.get("stream_options", {}).get("include_usage"):
             del parts[-2]
         self.served += 1
         return Answer(self.served, self.busy > 1, request, usage, parts)
@@ -122,15 +148,23 @@ class StandIn:
         if self.key and headers.get("authorization") != f"Bearer {self.key}":
             plain.refuse(401, f"bad key: {headers.get('authorization')}")
         elif path == "/v1/models" and self.models:
-            plain.parts = [json.dumps({"data": [{"id": name} for name in self.models]}).encode()]
-        elif path not in ("/v1/completions", "/v1/chat/completions"):
+            plain.parts = [
+                json.dumps({"data": [{"id": name, "max_model_len": self.context} for name in self.models]}).encode()
+            ]
+        elif path == "/metrics" and self.reports_hits_in == "metrics":
+            plain.parts = [f"vllm:prefix_cache_hits_total {self.hits}.0\n".encode()]
+        elif path not in ("/v1/completions", "/v1/chat/completions") or path.removeprefix("/v1/") in self.refuses:
             plain.refuse(404, "no such path")
         elif self.models and (name := json.loads(body).get("model")) not in self.models:
             plain.refuse(404, f"The model `{name}` does not exist.")
+        elif refused := self.refuses and [name for name in self.refuses if _has(json.loads(body), name)]:
+            plain.refuse(422, f"Unexpected fields in the request: {refused}")
         else:
             answer = self.answer(request := json.loads(body))
             self.requests += [request] * self.keeps_requests
             self.quirk(answer)
+            if not request.get("stream") and answer.status == 200:
+                answer.unstream()
             return answer
         return plain
 
