@@ -18,15 +18,9 @@ from servecheck.reference.dspk.profile import Profile
 from servecheck.reference.findings import Finding
 
 SHRINK_SECONDS = 10.0
+_PATTERNS, _MOSTLY_TRUE = st.sampled_from([RowPattern.GROW, *RowPattern]), st.sampled_from([True, True, True, False])
 ROUND_PLANS = st.dictionaries(
-    st.integers(0, 3),
-    st.builds(
-        RequestPlan,
-        st.sampled_from([RowPattern.GROW, *RowPattern]),
-        st.sampled_from([True, True, True, False]),
-        st.booleans(),
-    ),
-    min_size=1,
+    st.integers(0, 3), st.builds(RequestPlan, _PATTERNS, _MOSTLY_TRUE, st.booleans()), min_size=1
 )
 _INVALID = catalogue.INVALID | catalogue.WRONG_WINDOW_STATUS
 _GROUPS = catalogue.LOSSES, catalogue.REFUSALS, _INVALID, catalogue.FAILED_OPENINGS
@@ -94,9 +88,8 @@ class Search:
         for index in reversed(range(len(self.shortest) - 1)):
             if self.config and not self.is_over:
                 actions = self.shortest[:index] + self.shortest[index + 1 :]
-                self.confirm_failure(
-                    actions, self.config, *self.runner.attempt(partial(_perform, actions), self.config)
-                )
+                harness, findings = self.runner.attempt(partial(_perform, actions), self.config)
+                self.confirm_failure(actions, self.config, harness, findings)
 
 
 class Conversation(RuleBasedStateMachine):

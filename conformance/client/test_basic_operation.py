@@ -51,9 +51,8 @@ def test_draws_and_greedy_drafts_in_any_order(runner: ScenarioRunner) -> None:
         if can_split:
             harness.worker.grant(2 * harness.profile.window + 2)  # so that the first round takes two STEPs
         harness.warm_up(slots := harness.slots(3))
-        for moves in itertools.product(
-            (RequestPlan(), RequestPlan(draw=False), RequestPlan(draft=False)), repeat=len(slots)
-        ):
+        choices = RequestPlan(), RequestPlan(draw=False), RequestPlan(draft=False)
+        for moves in itertools.product(choices, repeat=len(slots)):
             harness.expect_drafts(dict(zip(harness.random.sample(slots, len(slots)), moves, strict=True)))
 
     runner.run(scenario, setups=setups)
@@ -117,9 +116,8 @@ def test_long_session(runner: ScenarioRunner) -> None:
     def scenario(harness: Harness) -> None:
         harness.warm_up(slots := harness.slots(3))
         for number in range(270):
-            harness.expect_drafts(
-                {slots[0]: RequestPlan(RowPattern.HEIR, False), slots[1]: RequestPlan(draw=number % 8 == 0)}
-            )
+            new_request, lasting = RequestPlan(RowPattern.HEIR, draft=False), RequestPlan(draw=number % 8 == 0)
+            harness.expect_drafts({slots[0]: new_request, slots[1]: lasting})
         harness.expect_drafts(same_for(slots))
 
     runner.run(scenario, setups=runner.any_setup())

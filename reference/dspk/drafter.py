@@ -22,6 +22,8 @@ class Context(NamedTuple):
 
 
 class Prediction(NamedTuple):
+    """A drafter's scores for one draft position, and its confidence, from 0 to 1, that the token will be accepted."""
+
     logits: NDArray[np.float32]
     """The scores of at least 32 candidate tokens."""
     confidence: float

@@ -27,6 +27,8 @@ Reset = records.Reset
 
 
 class Hello(records.Hello):
+    """The body of a HELLO request, with the fields of the layout HELLO_REQUEST. `Profile.hello` makes one."""
+
     __slots__ = ()
 
     @property
@@ -37,6 +39,8 @@ class Hello(records.Hello):
 
 
 class Entry(records.Entry):
+    """One slot's part of a STEP, with the fields of the layout STEP_ENTRY."""
+
     __slots__ = ()
 
     def consumed(self, status: int, num_spec: int) -> int:
@@ -47,6 +51,8 @@ class Entry(records.Entry):
 
 
 class Step(NamedTuple):
+    """The body of a STEP request. `make_step` builds one from its entries and rows."""
+
     header: StepHeader
     entries: Sequence[Entry]
     metas: Sequence[SampleMeta]
@@ -64,6 +70,8 @@ class Step(NamedTuple):
 
 
 class StepReply(NamedTuple):
+    """The body of a STEP reply. `margin` and `trailer` are None if the reply does not have them."""
+
     header: ReplyHeader
     entries: Sequence[EntryResult]
     draft_ids: NDArray[np.int32]

@@ -39,6 +39,7 @@ class Profile:
 
     @property
     def row_bytes(self) -> int:
+        """The size of one row: 2 bytes for each hidden value of each tapped layer."""
         return BF16_BYTES * len(self.tap_layer_ids) * self.hidden
 
     def hello(self, *, sampled: bool = False) -> Hello:

@@ -20,6 +20,8 @@ _checked_fields = attrgetter(*_CHECKED)
 
 
 class Trailer(NamedTuple):
+    """A reply's sampling data for n entries: whether each was sampled, and the ids and q of each draft position."""
+
     mask: NDArray[np.int32]
     """[n]"""
     ids: NDArray[np.int32]

@@ -13,7 +13,12 @@ from servecheck.spec.pp3q import layouts as pp3q
 
 def _record(name: str, layout: Layout, **defaults: object) -> Any:
     values = {field.name: field.blank for field in fields(layout)} | defaults
-    return namedtuple(name, values, defaults=values.values(), module=__name__)
+    record = namedtuple(name, values, defaults=values.values(), module=__name__)  # type: ignore[misc]
+    notes = "".join(f"\n{field.name}: {field.doc}" for field in fields(layout) if field.doc)
+    record.__doc__ = (
+        f"The fields of a {name}, in the order of the wire. One that is not given has its default.\n{notes}"
+    )
+    return record
 
 
 Header = _record("Header", dspk.HEADER)

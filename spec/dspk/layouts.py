@@ -50,6 +50,8 @@ OFL_PORT = 18620
 
 
 class Op(IntEnum):
+    """The operation that a frame requests or answers."""
+
     HELLO = 1
     STEP = 2
     RESET = 3
@@ -58,6 +60,8 @@ class Op(IntEnum):
 
 
 class FrameStatus(IntEnum):
+    """The result of a whole request."""
+
     OK = 0
     BAD_VERSION = 1
     IDENTITY_MISMATCH = 2
@@ -71,6 +75,8 @@ class FrameStatus(IntEnum):
 
 
 class EntryStatus(IntEnum):
+    """The result of one entry of a STEP."""
+
     OK = 0
     PARTIAL_WINDOW = 1
     STALE_GENERATION = 2
@@ -79,6 +85,8 @@ class EntryStatus(IntEnum):
 
 
 class EntryFlag(IntFlag):
+    """The bits of an entry's `req_flags`."""
+
     NEW_GEN = 1
     NEED_DRAFT = 2
     RESYNC = 4
@@ -95,6 +103,8 @@ class ReplyFlag(IntFlag):
 
 
 class Capability(IntFlag):
+    """The bits by which a worker's HELLO reply says what it supports."""
+
     TAPS_BF16 = 1
     MAINX_BF16 = 2
     HAS_MARGIN = 4

@@ -13,13 +13,16 @@ from types import SimpleNamespace
 import pytest
 
 from servecheck.conformance.client.faulty_worker.catalogue import FAULTS, schedule
+from servecheck.conformance.dspk.judge.ofl import OflJudge
 from servecheck.reference.dspk.client import Client, Update
 from servecheck.reference.dspk.client.engine import EngineClient, Policy
 from servecheck.reference.dspk.server import serving
-from servecheck.reference.dspk.transport import OflConnection
+from servecheck.reference.dspk.transport import OFL_HELLO, OflConnection, OflHeader, OflHello
 from servecheck.reference.dspk.worker import Worker
+from servecheck.spec.dspk.layouts import OflKind
+from servecheck.vectors.dspk.script import Script, rows
 from tests.live.engine import workload
-from tests.live.support import TINY, bare_listener
+from tests.live.support import TINY, bare_listener, broken
 from tests.mutants.live.faulty import NeverResyncs
 from tests.support import SERVECHECK, rules_with, servecheck
 
@@ -125,6 +128,19 @@ def test_a_trip_of_0_turns_the_breaker_off(trip, attempts):
         for _ in range(6):
             assert client.round([Update(0, bytes(TINY.row_bytes), 1, 1)]) == [None]
     assert len(tried) == attempts
+
+
+@pytest.mark.parametrize(("field", "client_breaks"), [("op", set()), ("req_id", {"dspk.client.resync"})])
+def test_an_audit_lets_a_client_use_a_reply_whose_only_fault_is_its_ofl_op(field, client_breaks):
+    judge, asked = OflJudge(set()), OflHeader(kind=OflKind.REQUEST, op=2, req_id=1)
+    assert not list(judge.request_faults(OflHeader(kind=OflKind.HELLO), OFL_HELLO.pack(OflHello())))
+    faults = judge.response_faults(asked, b"", asked._replace(kind=OflKind.RESPONSE, **{field: 3}), b"")
+    script = Script()
+    script.hello()
+    script.step(rows(0, 2, 2))
+    script.amend(faults=tuple(faults))
+    script.step(rows(2, 3, 3))
+    assert broken(script.exchanges) == {"dspk.ofl.response", *client_breaks}
 
 
 @pytest.mark.parametrize("fields", [{"deadline": 0}, {"trip": -1}, {"backoff": -1}, {"deadline": float("nan")}])

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 
 from servecheck.reference.dspk import codec
 from servecheck.spec.dspk.layouts import EntryFlag, FrameStatus, Op
+from servecheck.vectors.dspk.messages import U32, U64
 from servecheck.vectors.dspk.script import BAD, PARTIAL, PROFILE, RESTART, STALE, Catalogue, Script, rollback, rows
 from servecheck.vectors.store import Vector
 
 MALFORMED, NO_SESSION, STALE_SEQ = FrameStatus.MALFORMED, FrameStatus.NO_SESSION, FrameStatus.STALE_SEQ
-U32_MAX, U64_MAX = (1 << 32) - 1, (1 << 64) - 1
 
 CASES = Catalogue()
 case = CASES.case
@@ -73,7 +73,7 @@ def other_sessions_are_refused(s: Script) -> None:
 
 @case("dspk.session.stale-seq", "dspk.session.any-higher-seq", catches="A seq that is signed, cut or must be next.")
 def seq_is_a_plain_u64(s: Script) -> None:
-    for position, seq in enumerate((7, 1 << 32, 1 << 63, U64_MAX)):
+    for position, seq in enumerate((7, 1 << 32, 1 << 63, U64)):
         s.seq = seq - 1
         s.step(rows(position, position + 1, position + 1))
         s.send(Op.RESET, codec.encode_reset(1), STALE_SEQ, seq=seq)
@@ -83,7 +83,7 @@ def seq_is_a_plain_u64(s: Script) -> None:
 @case("dspk.ping.ok", "dspk.ping.changes-nothing", catches="A PING that needs a session, or uses up its seq.")
 def ping_stands_outside_the_session(s: Script) -> None:
     s.send(Op.PING, session=0, seq=0)
-    s.send(Op.PING, seq=U64_MAX)
+    s.send(Op.PING, seq=U64)
     s.step(rows(0, 2, 2))
 
 
@@ -146,9 +146,9 @@ def new_generations_start_empty(s: Script) -> None:
 
 @case("dspk.generation.serial", "dspk.generation.newer", catches="Generations that are compared as plain numbers.")
 def generations_wrap(s: Script) -> None:
-    s.step(rows(0, 2, 2, generation=U32_MAX))
+    s.step(rows(0, 2, 2, generation=U32))
     s.step(rows(0, 3, 3, generation=0))
-    s.step(rows(0, 1, STALE, generation=U32_MAX))
+    s.step(rows(0, 1, STALE, generation=U32))
     s.step(rows(0, 1, STALE, generation=(1 << 31) + 1))
     s.step(rows(0, 4, 4, generation=(1 << 31) - 1))
 

@@ -53,11 +53,7 @@ def _sending(part: Callable[[bytes], bytes], after_reply: AfterReply = AfterRepl
 
 def _paced(share: float, pieces: Callable[[bytes], list[bytes]] = lambda wire: [wire]) -> Injection:
     """Send the response in pieces, with a pause of this share of the client's deadline before each."""
-
-    def inject(response: Response) -> None:
-        response.deliver = lambda wire: [(share * response.deadline, piece) for piece in pieces(wire)]
-
-    return inject
+    return lambda r: setattr(r, "deliver", lambda wire: [(share * r.deadline, piece) for piece in pieces(wire)])
 
 
 def _dribbled(count: int) -> Callable[[bytes], list[bytes]]:
@@ -75,10 +71,6 @@ def _in_pieces(response: Response) -> None:
 
 def _garbage(response: Response) -> None:
     response.deliver, response.missing = lambda wire: [(0.0, response.random.randbytes(len(wire)))], Missing.REFUSED
-
-
-def _replacing(change: Callable[[Response], bytes]) -> Injection:
-    return lambda response: setattr(response, "reply", change(response))
 
 
 def _followed_by(has_extra_bytes: Callable[[bytes], bytes]) -> Injection:
@@ -188,7 +180,7 @@ _BAD_FRAME_HEADERS = {
     "session": corrupt.frame(session=flip(0)),
     "body-len-short": corrupt.frame(body_len=lambda length: abs(length - 1)),
     "status-unknown": corrupt.frame(status=max(FrameStatus) + 1),
-    "half-a-header": _replacing(lambda response: response.reply[: codec.HEADER.size // 2]),
+    "half-a-header": corrupt.replacing(lambda response: response.reply[: codec.HEADER.size // 2]),
 }
 _BAD_OFL_HEADERS = {
     "ofl-magic": corrupt.envelope(magic=flip(0)),
@@ -206,7 +198,7 @@ _BAD_STEP_REPLIES = {
     "session-high": corrupt.frame(session=flip(31)),
     "body-len-4gb": corrupt.frame(body_len=U32_MAX),
     "status-negative": corrupt.frame(status=-1),
-    "empty-frame": _replacing(lambda response: response.reply[:0]),
+    "empty-frame": corrupt.replacing(lambda response: response.reply[:0]),
     "empty-body": corrupt.body(lambda response, old: b""),
     "body-short": corrupt.body(lambda response, old: old[:-4]),
     "body-long": corrupt.body(lambda response, old: old + bytes(4)),
@@ -272,7 +264,7 @@ _BAD_TRAILERS = {
 _BAD_HANDSHAKES = {
     "cut": _CUTS["cut"],
     "refused": corrupt.handshake(status=OFL_REFUSED, text=b"not now"),
-    "short": _replacing(lambda response: response.reply[:-8]),
+    "short": corrupt.replacing(lambda response: response.reply[:-8]),
     "max-req": corrupt.handshake(max_req=lambda asked: asked // 2),
     "max-resp": corrupt.handshake(max_resp=lambda asked: asked // 2),
     "max-inflight": corrupt.handshake(max_inflight=0),

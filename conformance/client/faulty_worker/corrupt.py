@@ -41,11 +41,13 @@ def _patched(data: bytes, packer: Packer[Any], offset: int, changes: dict[str, C
     return data[:offset] + packer.pack(_changed(packer.unpack(data, offset), changes)) + data[offset + packer.size :]
 
 
-def frame(**changes: Change) -> Injection:
-    def inject(response: Response) -> None:
-        response.reply = _patched(response.reply, codec.HEADER, 0, changes)
+def replacing(change: Callable[[Response], bytes]) -> Injection:
+    """Replace the reply, which is a frame or an ofl handshake's payload, with `change(response)`."""
+    return lambda response: setattr(response, "reply", change(response))
 
-    return inject
+
+def frame(**changes: Change) -> Injection:
+    return replacing(lambda response: _patched(response.reply, codec.HEADER, 0, changes))
 
 
 def envelope(**changes: Change) -> Injection:
@@ -56,10 +58,7 @@ def envelope(**changes: Change) -> Injection:
 
 
 def handshake(**changes: Change) -> Injection:
-    def inject(response: Response) -> None:
-        response.reply = _patched(response.reply, OFL_HELLO, 0, changes)
-
-    return inject
+    return replacing(lambda response: _patched(response.reply, OFL_HELLO, 0, changes))
 
 
 def body(change: Callable[[Response, bytes], bytes]) -> Injection:

@@ -97,6 +97,7 @@ class TransformerDrafter:
         return kept
 
     def predict(self, context: Context, drafted: Sequence[int]) -> Prediction:
+        """Return the scores of the candidates for the next draft token, given the tokens `drafted` so far."""
         if self._block is None or self._block[0] is not context or not drafted:
             self._block = context, *self._draft_block(context)
         _, logits, confidences = self._block

@@ -247,7 +247,7 @@ TIME = {
     "waits-3-seconds": variant("deadline", engine("_WAITING_SHARE * self._policy.deadline", "3")),
     "waits-twice": variant("deadline", engine("_WAITING_SHARE = 0.9", "_WAITING_SHARE = 2")),
     "deadline-for-each-read": variant(
-        "deadline", transport("max(self._deadline - time.monotonic(), 1e-6)", "self.time_limit()")
+        "deadline", transport("max(self._deadline - time.monotonic(), 1e-6)", "self.timeout")
     ),
     "deadline-for-each-step": variant(
         "deadline",
