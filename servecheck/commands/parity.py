@@ -16,18 +16,14 @@ from servecheck.reports.sections.parity import add_agreement
 from servecheck.terminal import progress, warn
 
 app = command_line()
+_TRUSTED_HELP = "A worker that is known to be right, or an .npz dump of a trusted drafter's inputs and drafts."
 _DRAFTS_HELP = f"How many drafts to compare. Default: {DRAFTS_FROM_WORKER}, or the first {DRAFTS_FROM_FILE} of a file."
 
 
 @app.command()
 def parity(
     worker: WorkerUrl,
-    trusted: Annotated[
-        str | None,
-        typer.Option(
-            metavar="URL|FILE", help="A worker that is known to be right, or an .npz dump of a drafter's drafts."
-        ),
-    ] = None,
+    trusted: Annotated[str | None, typer.Option(metavar="URL|FILE", help=_TRUSTED_HELP)] = None,
     capture: Annotated[Path | None, file_option("--capture", "A capture of a trusted worker, from `tap`.")] = None,
     profile: ProfileName = None,
     drafts: Annotated[int | None, typer.Option(metavar="N", min=1, help=_DRAFTS_HELP)] = None,
@@ -46,7 +42,8 @@ def parity(
     run = ParityRun(Settings(worker=worker, profile=profile, timeout=timeout, seed=seed), progress, warn)
     check_outputs({Format.JSON: json, Format.HTML: html}, [profile, capture, trusted])
     is_dump = trusted and "://" not in trusted and (Path(trusted).exists() or trusted.lower().endswith(".npz"))
-    report = run.run(capture or (Path if is_dump else str)(trusted or ""), drafts, is_capture=capture is not None)
+    source = Path(str(trusted)) if is_dump else str(trusted)
+    report = run.run(capture or source, drafts, is_capture=capture is not None)
     if run.evidence:
         add_agreement(report, run.evidence, run.pool.skipped)
     conclude(report, json, html)

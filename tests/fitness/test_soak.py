@@ -1,6 +1,7 @@
 """A soak fails a worker whose drafts decay with its uptime, and passes one that only rounds differently each time."""
 
 import random
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -40,9 +41,9 @@ def lost_where(condition):
 def soak(serve, command, clock):
     """Soaks a drafter for about this many timed STEPs."""
 
-    def run(drafter, steps=30, *, sampled=False, profile="tiny"):
-        worker = OnStep(TINY, lambda *_: setattr(clock, "ms", clock.ms + 1), drafter=drafter, sampled=sampled)
-        return command("bench", "--worker", serve(worker), "--profile", profile, "--duration", steps / 1000)
+    def run(drafter, steps=30, *, sampled=False, profile=TINY):
+        worker = OnStep(profile, lambda *_: setattr(clock, "ms", clock.ms + 1), drafter=drafter, sampled=sampled)
+        return command("bench", "--worker", serve(worker), "--profile", "tiny", "--duration", steps / 1000)
 
     return run
 
@@ -74,6 +75,15 @@ def test_decay_fails(soak, base, after, decay, sampled):
 def test_noise_passes(soak, sampled):
     code, report = soak(Jittery(TINY), sampled=sampled)
     assert (code, STABLE in rules_with(report, "passed"), report["figures"]["decay"]["drafts"]) == (0, True, 160)
+
+
+def test_full_windows_are_checked_even_if_one_step_cannot_fill_them(soak):
+    class ForgetsOldRows(Decaying):
+        def predict(self, context, drafted):
+            return super().predict(context._replace(rows=context.rows[-7:]) if self.steps > 400 else context, drafted)
+
+    code, report = soak(ForgetsOldRows(HashDrafter(TINY), 0), 200, profile=replace(TINY, max_rows_per_step=4))
+    assert (code, rules_with(report, "failed")) == (1, {STABLE})
 
 
 def test_the_finding_says_when_the_decay_began(soak):

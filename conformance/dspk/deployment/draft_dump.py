@@ -3,6 +3,7 @@
 import zipfile
 import zlib
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any, NoReturn
 
 import numpy as np
@@ -74,9 +75,13 @@ class DraftDump:
         session, token = worker.session, int(self._arrays["anchor_token"][number])
         first_pos, generation = int(self._arrays["anchor_pos"][number]) - len(rows), 1 + 2 * number + perturbed
         for start in range(0, len(rows), session.step_rows):  # a window may be more than one STEP can carry
-            part, at = rows[start : start + session.step_rows], first_pos + start
             planned = entry(
-                slot=slot, generation=generation, first_pos=at, rows=part, anchor_token=token, new_gen=not start
+                slot=slot,
+                generation=generation,
+                first_pos=first_pos + start,
+                rows=rows[start : start + session.step_rows],
+                anchor_token=token,
+                new_gen=not start,
             )
             drafts = drafts_from(worker, session.build(planned, step_id=session.seq), perturbed=perturbed)
         return drafts.get(0)
@@ -84,9 +89,8 @@ class DraftDump:
     def _window(self, number: int) -> list[bytes]:
         first, count = (int(self._arrays[name][number]) for name in ("first_row", "window_rows"))
         values = self._arrays["rows"][first : first + count].reshape(count, -1)
-        if (
-            values.dtype.kind == "f"
-        ):  # round to the nearest bfloat16, which is the upper half of a float32; ties to even
+        if values.dtype.kind == "f":
+            # A bfloat16 is the upper half of a float32. Round to the nearest one, and ties to an even one.
             wide = np.where(np.abs(values) <= _LARGEST, values, np.inf).astype(np.float32).view(np.uint32)
             values = (wide + 0x7FFF + (wide >> 16 & 1)) >> 16
         bits = (values.view("<u2") if values.dtype.kind == "V" else values).astype("<u2")
@@ -97,9 +101,7 @@ class DraftDump:
     def _require_fit(self, session: Session) -> None:
         arrays, terms = self._arrays, session.terms
         if (width := int(np.prod(arrays["rows"].shape[1:]))) != terms.limits.row_bytes // 2:
-            self._refuse(
-                f"a row has {width} values, but the worker's has {terms.limits.row_bytes // 2} (taps x hidden)"
-            )
+            self._refuse(f"a row has {width} values, but the worker's has {terms.limits.row_bytes // 2}")
         if (depth := arrays["draft_ids"].shape[1]) != terms.num_spec:
             self._refuse(f"a draft has {depth} tokens, but the worker's has {terms.num_spec}")
         self._require_range("window_rows", 1, terms.window, "the worker's window")
@@ -131,7 +133,9 @@ class DraftDump:
                 return {name: np.lib.format.read_array(archive.open(member)) for name, member in members.items()}
         except zipfile.BadZipFile as error:
             self._refuse(f"not an .npz file as numpy.savez writes it ({error}); for a capture, use --capture")
-        except (ValueError, EOFError, zlib.error, RuntimeError, MemoryError) as error:
+        except OSError as error:
+            self._refuse(f"cannot read it: {error.strerror or error}")
+        except (ValueError, EOFError, zlib.error, RuntimeError, MemoryError, SyntaxError, TokenError) as error:
             self._refuse(f"an array in it cannot be read ({error}); each must be a plain array of numbers")
 
     def _refuse(self, reason: str) -> NoReturn:

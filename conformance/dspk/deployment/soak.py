@@ -58,10 +58,8 @@ class DecayCheck:
 
     @property
     def is_due(self) -> bool:
-        requests = self._worker.audit.exchanges
-        return not self.finding and requests >= max(
-            self._checked_at + _MIN_INTERVAL, self._checked_at * _INTERVAL_GROWTH
-        )
+        due_at = max(self._checked_at + _MIN_INTERVAL, self._checked_at * _INTERVAL_GROWTH)
+        return self._worker.audit.exchanges >= due_at
 
     def check(self) -> None:
         """Send the probes again, unless an earlier check has already failed."""
@@ -70,7 +68,7 @@ class DecayCheck:
         when = f"after {self._worker.audit.exchanges} requests and {time.monotonic() - self._began:.1f} s"
         pool, session = DraftPool(), self._worker.session
         for origin, later in self._drafts().items():
-            # The test takes the noise from its second draft, so the first drafts go there.
+            # The first draft takes the place of the tested one, because that is the one whose noise is measured.
             pool.add(origin, later, self._first[origin], self._perturbed[origin])
         if pool.compared:
             evidence = Evidence(Differences(pool.compared, session.facts.profile, session.window))
@@ -134,7 +132,10 @@ class DecayCheck:
         max_rows = min(session.window, session.step_rows // session.batch)
         for number in range(max(_MIN_PREFILLS, -(-_PROBE_DRAFTS // (session.batch * (1 + _DECODE_ROUNDS))))):
             # Each slot alternates between full windows and short ones, in which one wrong row shows most clearly.
-            sizes = [max_rows if (number + slot) % 2 else source.randint(1, SHORT_WINDOW) for slot in slots]
-            yield [engine.prefill(slot, min(sizes[slot], max_rows), engine.any_position()) for slot in slots]
+            full = slots[number % 2 :: 2]
+            sizes = [max_rows if slot in full else min(source.randint(1, SHORT_WINDOW), max_rows) for slot in slots]
+            yield [engine.prefill(slot, sizes[slot], engine.any_position()) for slot in slots]
+            for _ in range(max_rows, session.window if full else 0, max_rows):  # if one STEP cannot fill the windows
+                yield [engine.decode(slot, max_rows) for slot in full]
             for _ in range(_DECODE_ROUNDS):
                 yield [engine.decode(slot, source.randint(1, min(session.num_spec + 1, max_rows))) for slot in slots]
