@@ -6,8 +6,8 @@ from typing import Any
 from servecheck.conformance.cases import Violation, each, rule
 from servecheck.conformance.dspk.entries import FILLED, GENERATION, PlannedEntry, destructive_entry, entry
 from servecheck.conformance.dspk.scenarios.events import EVENTS, Event
-from servecheck.conformance.dspk.scenarios.state_machine import Campaign, Conversation, compares_drafts
 from servecheck.conformance.dspk.session import Session
+from servecheck.conformance.dspk.state_machine import Campaign, Conversation, compares_drafts
 from servecheck.conformance.evidence.machines import run_machine
 from servecheck.conformance.settings import Settings
 from servecheck.spec.dspk.layouts import EntryFlag
