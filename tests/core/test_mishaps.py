@@ -47,6 +47,7 @@ LINES = [
 # These would serve for ever, or need a model or a server, so they are only tried with a mistake.
 UNFINISHED = [
     "worker --profile <worker/my-model.json",
+    "server --port 0",
     "tap --worker tcp://127.0.0.1:9 --capture >r.jsonl --json >r.json --html >r.html",
     "bench --worker tcp://127.0.0.1:0 --profile <worker/my-model.json --json >r.json --html >r.html",
     "parity --worker tcp://127.0.0.1:0 --capture <dspk/capture.jsonl --json >r.json",
