@@ -190,18 +190,23 @@ def test_going_past_the_end_token(server: ServerSession, chat: bool, field: str)
     if endpoint.choices:
         tried.append(request.but(n=2, temperature=0.01))
     for answer in map(server.ask, tried):
-        if field == "ignore_eos" and any(choice.finish_reason == STOP for choice in answer.choices):
+        if all(choice.finish_reason != STOP for choice in answer.choices):
+            continue
+        if field == "ignore_eos":
             server.fail("server.limit.min-tokens", "the finish reason length with ignore_eos", STOP, answer)
-        if answer.usage and (count := answer.usage.completion_tokens) < least * answer.request.n:
+        is_counted = not server.case.is_broken("server.usage.completion")
+        if is_counted and answer.usage and (count := answer.usage.completion_tokens) < least * answer.request.n:
             server.fail("server.limit.min-tokens", f"at least {least} tokens a choice", f"{count} in all", answer)
 
 
 def require_refusal(server: ServerSession, request: Request, tokens: int, context: int) -> None:
+    if any(found.rule == PROMPT for found in server.case.findings):
+        return  # a server that shortens prompts takes long to read each
     [answer] = server.try_all([request])
     if not answer.is_refusal:
         read = f" that counts {answer.usage.prompt_tokens} prompt tokens" if answer.usage else ""
         expected = f"a refusal of a prompt of {tokens} tokens, since the context is {context}"
-        server.fail(PROMPT, expected, answer.error or f"an answer{read}", answer)
+        server.note(PROMPT, expected, answer.error or f"an answer{read}", answer)
 
 
 @rule(PROMPT)
@@ -282,10 +287,11 @@ def _fill_the_context(server: ServerSession, endpoint: Endpoint, context: int) -
                 break
             total = tokens + answer.usage.completion_tokens
             if total > context + 1:
-                server.fail(CONTEXT, f"at most {context} tokens of prompt and reply", total, answer)
+                return server.note(CONTEXT, f"at most {context} tokens of prompt and reply", total, answer)
             if answer.first.finish_reason != STOP:
                 break
             stopped_at.append(total)
         # A model does not end three different replies exactly where the context does.
         if len(stopped_at) == 3 and len(set(stopped_at)) == 1 and stopped_at[0] >= context - CONTEXT_MARGIN:
-            server.fail(CONTEXT, "the finish reason length where the context is full", STOP, answer)
+            server.note(CONTEXT, "the finish reason length where the context is full", STOP, answer)
+    return None

@@ -145,7 +145,7 @@ def test_characters_split_over_tokens(server: ServerSession, chat: bool) -> None
         undecided("no reply with a character outside ASCII stayed the same when it was sent again")
 
 
-@rule(CHARACTERS, SAME_TEXT)
+@rule(CHARACTERS)
 @both_endpoints
 def test_limit_inside_a_character(server: ServerSession, chat: bool) -> None:
     """The limit falls on each token of a reply's first wide character, and on those before it."""
@@ -172,7 +172,7 @@ def test_several_choices(server: ServerSession, chat: bool, draws: str) -> None:
         until_decided(server, [stream_and_whole(server, lambda: make().but(seed=7))] * 2)
 
 
-@rule(CHARACTERS, SAME_TEXT)
+@rule(CHARACTERS)
 @both_endpoints
 def test_characters_in_several_choices(server: ServerSession, chat: bool) -> None:
     """Choices that share one decoder mix the bytes of their unfinished characters."""

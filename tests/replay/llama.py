@@ -1,7 +1,9 @@
-"""A real llama-server, and a model for it with a tokenizer of its own and one layer of random weights."""
+"""Real llama.cpp and Ollama, and a model for them with a tokenizer of its own and one layer of random weights."""
 
+import contextlib
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -11,25 +13,44 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from servecheck.conformance.process.server import ServerCommand
 from tests.support import ROOT
 
-PACKAGE = "llama.cpp=9222=cpu*"
+PACKAGES = {"llama-server": "llama.cpp=9222=cpu*", "ollama": "ollama=0.24.0=cpu*"}
 WIDTH, HEADS, CONTEXT = 64, 2, 4096
 SPECIAL = ["<|start|>", "<|end|>"]
 TEMPLATE = "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}<|start|>assistant\n"
+OLLAMA_TEMPLATE = "{{ range .Messages }}<|start|>{{ .Role }}\n{{ .Content }}<|end|>{{ end }}<|start|>assistant\n"
 
 
 def server_program():
-    """The user's, or else conda-forge's, which is installed into this virtual environment once."""
-    if found := os.environ.get("LLAMA_SERVER") or shutil.which("llama-server"):
-        return found
-    prefix = Path(sys.prefix, "llama")
-    if not (program := prefix / "bin/llama-server").exists():
+    """The user's llama-server, or else conda-forge's."""
+    return os.environ.get("LLAMA_SERVER") or shutil.which("llama-server") or pinned_program("llama-server")
+
+
+def pinned_program(name):
+    """The version in PACKAGES, which is installed from conda-forge into this virtual environment once."""
+    prefix = Path(sys.prefix, "engines", name)
+    if not (program := prefix / "bin" / name).exists():
         if not shutil.which("micromamba"):
-            pytest.fail("put llama-server or micromamba on PATH, or name the server in LLAMA_SERVER", pytrace=False)
+            pytest.fail(f"put micromamba on PATH, so that {PACKAGES[name]} can be installed", pytrace=False)
         channel = "--override-channels", "--channel", "conda-forge"
-        subprocess.run(["micromamba", "create", "--yes", "--quiet", "--prefix", prefix, *channel, PACKAGE], check=True)
+        create = "micromamba", "create", "--yes", "--quiet", "--prefix", prefix
+        subprocess.run([*create, *channel, PACKAGES[name]], check=True)
     return str(program)
+
+
+@contextlib.contextmanager
+def ollama_serving(model, home, context):
+    """Gives the URL of an Ollama that serves this GGUF file as `tiny`, and keeps its own files under `home`."""
+    program, settings = pinned_program("ollama"), {"HOME": str(home), "OLLAMA_NO_CLOUD": "1"}
+    variables = [f"{name}={value}" for name, value in (settings | {"OLLAMA_CONTEXT_LENGTH": context}).items()]
+    command = shlex.join(["env", "-u", "OLLAMA_MODELS", *variables, "OLLAMA_HOST=127.0.0.1:{port}", program, "serve"])
+    (home / "Modelfile").write_text(f'FROM {model}\nTEMPLATE """{OLLAMA_TEMPLATE}"""\nPARAMETER num_thread 1\n')
+    with ServerCommand(command, 120).running(bytearray()) as url:
+        environment = os.environ | settings | {"OLLAMA_HOST": url}
+        subprocess.run([program, "create", "tiny"], cwd=home, env=environment, check=True, capture_output=True)
+        yield url
 
 
 def write_tokenizer(folder):
@@ -43,7 +64,7 @@ def write_tokenizer(folder):
     return tokenizer
 
 
-def write_model(path, tokenizer):
+def write_model(path, tokenizer, weights=None):
     import gguf
 
     tokens = [tokenizer.id_to_token(number) for number in range(tokenizer.get_vocab_size())]
@@ -61,7 +82,7 @@ def write_model(path, tokenizer):
     writer.add_eos_token_id(1)
     writer.add_add_bos_token(False)
     writer.add_chat_template(TEMPLATE)
-    for name, values in _weights(tokens).items():
+    for name, values in (weights or _weights)(tokens).items():
         writer.add_tensor(f"{name}.weight", values.astype(np.float32))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -81,3 +102,17 @@ def _weights(tokens):
         **{name: np.ones(WIDTH) for name in ("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm")},
         **{f"blk.0.{name}": rng.normal(0, 0.02, (WIDTH, WIDTH)) for name in matrices},
     }
+
+
+def sensitive_weights(tokens):
+    """For the server suite: the next word depends clearly on every token before it, and now and then the reply ends."""
+    weights = _weights(tokens)
+    weights["token_embd"][:, 1:] *= 5
+    weights["output"][:, 1:] *= 6
+    weights["output"][:, 0] *= 4
+    weights["output"][tokens.index("<|end|>"), 0] = 15
+    for name, matrix in weights.items():
+        if matrix.shape == (WIDTH, WIDTH):
+            matrix *= 16 if name.endswith(("attn_q", "attn_k")) else 8
+            matrix[0] = matrix[:, 0] = 0  # the dimension that votes for whole words is neither read nor changed
+    return weights
