@@ -177,12 +177,15 @@ def _completion_count(answer: Answer, usage: Usage, room: int) -> Iterator[Findi
     if not limit:
         return
     if actual > limit * request.n:
-        rule = "server.usage.completion" if all(listed) else limit_rule
+        is_miscounted = all(listed) or (request.stops and answer.first.finish_reason == STOP)
+        rule = "server.usage.completion" if is_miscounted else limit_rule
         yield finding(rule, f"at most {counted(limit * request.n, 'token')}", f"completion_tokens {actual}", answer)
     at_limit = sum(choice.finish_reason == LENGTH for choice in answer.choices)
     if actual < limit * at_limit and usage.prompt_tokens + limit + CONTEXT_MARGIN <= room:
         reasons = f"{counted(at_limit, 'choice')} with the finish reason length"
         rule = "server.usage.completion" if request.n > 1 and not all(listed) else "server.limit.reason"
+        if any(choice.reasoning for choice in answer.choices):
+            rule = "server.usage.reasoning"
         yield finding(rule, f"at least {limit * at_limit} tokens for {reasons}", f"completion_tokens {actual}", answer)
 
 

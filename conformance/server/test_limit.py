@@ -161,8 +161,8 @@ def _judge_ending(baseline: Answer, answer: Answer, index: int) -> Finding | Non
         expected = "the finish reason stop in B, whose limit is above the count of A with the same text"
         return finding(REASON, expected, reason, baseline, answer)
     if spare < 0 and reason == STOP:
-        expected = "the finish reason length in B, whose limit is below the count of A with the same text"
-        return finding(REASON, expected, reason, baseline, answer)
+        expected = "a lower completion_tokens in A, since B reaches the same end with a limit below that count"
+        return finding("server.usage.completion", expected, baseline.usage.completion_tokens, baseline, answer)
     ends = token_ends(baseline)
     counts_end_token = bool(ends) and ends[-1] == (ends[-2] if len(ends) > 1 else 0)
     if spare == 0 and reason != STOP and counts_end_token:

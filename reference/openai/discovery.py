@@ -210,9 +210,9 @@ class Endpoint:
         """Whether the prompt may be a list of token ids. The server may put a start token before it."""
         if self.chat:
             return Support.REFUSED
-        ids = list(range(100, 108))
+        ids = list(range(100, 124))
         answer = self.probe(ids, max_tokens=1)
-        # A server that reads the list as text, or as eight prompts, counts many more tokens or gives more choices.
+        # A server that reads the list as text, or as many prompts, counts many more tokens or gives more choices.
         is_read_as_ids = len(answer.choices) == 1 and (not answer.usage or answer.usage.prompt_tokens < 2 * len(ids))
         return Support.of(answer, is_read_as_ids)
 
