@@ -7,18 +7,20 @@ from dataclasses import replace
 from http import HTTPStatus
 from typing import NoReturn
 
-from servecheck.conformance.cases import CannotRun, Case, Violation, not_applicable
+from servecheck.conformance.cases import CannotRun, Case, Violation, not_applicable, undecided
 from servecheck.conformance.server.evidence import finding
 from servecheck.conformance.server.judge import COUNT_RULES, FORM_RULES, judge_answer
 from servecheck.conformance.server.target import ServerTarget
 from servecheck.reference.findings import Finding, Message
 from servecheck.reference.openai.answer import Answer
+from servecheck.reference.openai.blocking import PATIENCE
 from servecheck.reference.openai.discovery import Endpoint
 from servecheck.reference.openai.prompts import random_words
 from servecheck.reference.openai.request import Request
 
 ANSWERED = "server.stream.answered"
-MAX_HANGS = 3
+MAX_DELAYS, MAX_HANGS = 2, 3
+"""How many late answers a run puts down to a busy machine, and after how many hangs it gives up."""
 SMALLEST_CONTEXT = 256
 """Every server is taken to hold this many tokens."""
 _INVALID = HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY, HTTPStatus.NOT_IMPLEMENTED
@@ -138,17 +140,30 @@ class ServerSession:
         if not simplest:
             target.gone = f"{answer.url} does not answer the simplest request: {answer.error}"
             raise CannotRun(target.gone)
-        target.hangs += answer.timed_out
-        if not (check := target.client.send(simplest.request(max_tokens=1))).ok:
+        patient = target.client.timeout * (PATIENCE / 2 if answer.timed_out else 1)
+        if not (check := target.client.send(simplest.request(max_tokens=1), patient)).ok:
             target.gone = f"the server no longer answers ({check.error}), so the run ends here"
-        elif target.hangs >= MAX_HANGS:
-            target.gone = f"the server has hung {MAX_HANGS} times, so the run ends here; is --timeout too short?"
+        elif answer.timed_out:
+            self._excuse_a_delay(answer)
+            target.hangs += 1
+            if target.hangs >= MAX_HANGS:
+                target.gone = f"the server has hung {MAX_HANGS} times, so the run ends here; is --timeout too short?"
+        expected = "a complete response"
+        if answer.timed_out:
+            expected += f" within {answer.seconds:.0f} s (--timeout allows more)"
         ending = target.command.ending() if target.command and target.gone else []
-        expected = answer.flaw.expected if answer.timed_out and answer.flaw else "a complete response"
         self.case.note(found := finding(ANSWERED, expected, answer.error, answer, notes=list(map(Message, ending))))
         if target.gone:
             raise CannotRun(target.gone)
         return found
+
+    def _excuse_a_delay(self, answer: Answer) -> None:
+        """If a request that timed out is answered the second time, the case is undecided and the run waits longer."""
+        target, again = self.target, answer.request.but(wait_for=None, delay=0)
+        if target.delays < MAX_DELAYS and not target.client.send(again, 2 * answer.seconds).is_lost:
+            target.delays += 1
+            target.client.timeout *= 2
+            undecided(f"a request got no answer within {answer.seconds:.0f} s, but got one when it was sent again")
 
 
 def _adapted(request: Request, endpoint: Endpoint) -> Request:

@@ -44,7 +44,7 @@ class ServerTarget:
         """For each prompt, the first answer that counted its tokens."""
         self.wide_requests: dict[str, list[Request]] = {}
         """By endpoint, requests whose replies have characters of several bytes."""
-        self.hangs = 0
+        self.delays = self.hangs = 0
         self.gone = ""
         """Why nothing more can be asked of the server."""
 

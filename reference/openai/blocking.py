@@ -65,11 +65,14 @@ class BlockingClient:
         status, text = self.call(lambda client: client.get(path, data))
         return text if status == HTTPStatus.OK else ""
 
-    def send(self, request: Request) -> Answer:
-        return self.send_all([request])[0]
+    def send(self, request: Request, timeout: float | None = None) -> Answer:
+        return self.send_all([request], timeout=timeout)[0]
 
     def send_all(
-        self, requests: Sequence[Request], defaults: Mapping[bool, Mapping[str, Any]] | None = None
+        self,
+        requests: Sequence[Request],
+        defaults: Mapping[bool, Mapping[str, Any]] | None = None,
+        timeout: float | None = None,
     ) -> list[Answer]:
         """Sends at most 16 at a time, and returns the answers in the requests' order. A failure is in its answer.
 
@@ -82,7 +85,7 @@ class BlockingClient:
         ]
         costs = sorted(map(_cost, requests))
         expected = self.seconds_per_token * (sum(costs[-MAX_AT_ONCE:]) + self._cancelled_cost)
-        timeout = self.timeout + SLOWDOWN * expected if self._seconds_per_token else self.timeout * PATIENCE
+        timeout = timeout or (self.timeout + SLOWDOWN * expected if expected else self.timeout * PATIENCE)
         started = perf_counter()
         self.call(lambda client: self._send_together(client, answers), min(timeout, 86400))
         if answers and all(answer.ok for answer in answers):
@@ -105,9 +108,9 @@ class BlockingClient:
                 await signals[:index][request.wait_for].wait()
             await asyncio.sleep(request.delay)
             async with places:
-                # Once a request has hung, each further group of 16 would wait for the timeout again.
+                # Once a request has hung, each further group of 16 would wait for the timeout again. They get its answer.
                 if unanswered:
-                    answers[index].flaw = unanswered[0].flaw
+                    answers[index] = unanswered[0]
                 else:
                     answers[index] = answer = await self._send_until_accepted(client, answers[index])
                     if answer.timed_out:

@@ -156,10 +156,10 @@ class Endpoint:
 
     @cached_property
     def first_answer(self) -> Answer:
-        """The answer to the simplest request, with `max_completion_tokens` if the server asks for that."""
+        """The answer to the simplest request, with `max_completion_tokens` if the server refuses `max_tokens`."""
         request = Request(random_words(PROBE_WORDS), self.chat, max_tokens=2)
         [answer] = self._server.send_all([request])
-        if not answer.ok and "max_" in answer.error:
+        if answer.status in (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY):
             [other] = self._server.send_all([request.but(limit_field="max_completion_tokens")])
             return other if other.ok else answer
         return answer

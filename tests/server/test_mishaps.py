@@ -5,6 +5,7 @@ import shlex
 import socket
 import subprocess
 import sys
+import time
 from xml.etree import ElementTree
 
 import pytest
@@ -61,10 +62,10 @@ def test_a_command_that_ends_at_once():
 
 
 @pytest.mark.parametrize(
-    ("name", "words"), [("dies-in-a-chat-stream", "out of memory"), ("hangs-in-a-chat-stream", "(--timeout)")]
+    ("name", "words"), [("dies-in-a-chat-stream", "out of memory"), ("hangs-in-a-chat-stream", "--timeout allows more")]
 )
 def test_a_server_that_dies_or_hangs_fails_with_the_results_so_far(name, words):
-    report = run(server_cmd=command(name), timeout=2)
+    report = run(server_cmd=command(name), timeout=1)
     assert report.exit_code == 1
     assert statuses(report) == {
         "whole_response[completions]": "passed",
@@ -76,6 +77,19 @@ def test_a_server_that_dies_or_hangs_fails_with_the_results_so_far(name, words):
     }
     assert "the server no longer answers" in report.errors[0]
     assert words in str([case.findings for case in report.cases])
+
+
+def test_one_late_answer_is_no_fault_of_the_server():
+    delays = [3]
+
+    def stall_once(body, chat):
+        if chat and body.get("stream") and delays:
+            time.sleep(delays.pop())
+
+    with reference_server(stall_once) as (url, _):
+        report = run("streamed_response or long_stream", server=url, timeout=1.5)
+    assert report.exit_code == 0
+    assert [case for case, status in statuses(report).items() if status != "passed"] == ["streamed_response[chat]"]
 
 
 def test_a_busy_server_is_asked_again():
