@@ -140,7 +140,10 @@ class ServerSession:
         if not simplest:
             target.gone = f"{answer.url} does not answer the simplest request: {answer.error}"
             raise CannotRun(target.gone)
-        patient = target.client.timeout * (PATIENCE / 2 if answer.timed_out else 1)
+        patient = target.client.timeout
+        if answer.timed_out:  # vLLM, for one, stalls while it compiles a kernel that a request is the first to need
+            patient *= PATIENCE
+            target.say(f"no answer after {answer.seconds:.0f} s; waiting up to {patient:g} s for a sign of life")
         if not (check := target.client.send(simplest.request(max_tokens=1), patient)).ok:
             target.gone = f"the server no longer answers ({check.error}), so the run ends here"
         elif answer.timed_out:

@@ -31,8 +31,10 @@ _SHOWN_FEATURES = {
 
 
 class ServerTarget:
-    def __init__(self, url: str, settings: Settings, command: ServerCommand | None = None) -> None:
-        self.settings, self.command = settings, command
+    def __init__(
+        self, url: str, settings: Settings, say: Callable[[str], None], command: ServerCommand | None = None
+    ) -> None:
+        self.settings, self.say, self.command = settings, say, command
         self.client = BlockingClient(url, settings.model or "", settings.timeout)
         self.on_no_answer: Callable[[Answer], object] = lambda answer: None
         """The running case sets this, so that a probe that hangs becomes one of its findings."""
@@ -93,10 +95,10 @@ def open_target(settings: Settings, say: Callable[[str], None]) -> Iterator[Serv
         raise CannotRun("give --server or --server-cmd, not both")
     with contextlib.ExitStack() as stack:
         if settings.server:
-            target = ServerTarget(settings.server, settings)
+            target = ServerTarget(settings.server, settings, say)
         else:
             reference = shlex.join([sys.executable, "-P", "-m", *BY_NAME["server"].reference])
             command = ServerCommand(settings.server_cmd or reference, settings.startup_timeout or STARTUP_SECONDS, say)
-            target = ServerTarget(stack.enter_context(command.running(bytearray())), settings, command)
+            target = ServerTarget(stack.enter_context(command.running(bytearray())), settings, say, command)
         target.choose_model(Startup(settings.startup_timeout or 0, say))
         yield target

@@ -108,7 +108,7 @@ class BlockingClient:
                 await signals[:index][request.wait_for].wait()
             await asyncio.sleep(request.delay)
             async with places:
-                # Once a request has hung, each further group of 16 would wait for the timeout again. They get its answer.
+                # Once a request has hung, those not yet sent share its answer, or each 16 would wait out the timeout.
                 if unanswered:
                     answers[index] = unanswered[0]
                 else:
