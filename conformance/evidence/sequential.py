@@ -17,7 +17,7 @@ _MAX_TRIALS = 240
 
 
 class Bet:
-    """A bet that trials succeed more often than `chance`. It is won when the likelihood ratio reaches `odds`."""
+    """Tests whether trials succeed more often than `chance`, which is proved once the ratio reaches `odds`."""
 
     def __init__(self, chance: float = 0.5, odds: float = ODDS) -> None:
         self.wins = self.trials = 0

@@ -72,14 +72,14 @@ def sampled_session(s: Script) -> None:
     s.step(rows(0, 5, 5), rows(0, 2, 2, slot=1, n_out=5), masks=(1, 0))
 
 
-@legal(HELLO_FIRST, SEQ, catches="A refused HELLO held against the client.", greeted=False)
+@legal(HELLO_FIRST, SEQ, catches="An audit that blames the client for a refused HELLO.", greeted=False)
 def hello_tried_in_both_modes(s: Script) -> None:
     s.hello(FrameStatus.CONFIG_MISMATCH, sample_mode=2)
     s.hello()
     s.step(rows(0, 1, 1))
 
 
-@legal(SEQ, GENERATION, NO_REPEAT, catches="A seq, a generation or a STEP remembered from the session before.")
+@legal(SEQ, GENERATION, NO_REPEAT, catches="An audit that carries a seq, generation or STEP into the next session.")
 def new_session_starts_again(s: Script) -> None:
     for _ in range(2):
         s.step_id = 0
@@ -94,20 +94,20 @@ def generation_wraps(s: Script) -> None:
     s.step(rows(0, 2, 2, generation=0, req_flags=RESTART))
 
 
-@legal(RESYNC, NO_REPEAT, catches="A resync that is asked for rows that have left the window.")
+@legal(RESYNC, NO_REPEAT, catches="An audit that expects a resync to include expired rows.")
 def resync_after_a_lost_step(s: Script) -> None:
     _lose_a_step(s)
     s.step(rows(2, 10, 8, req_flags=RESTART))
     s.step(rows(10, 11, 8), rows(0, 1, 1, slot=1))
 
 
-@legal(RESYNC, catches="A new request in the slot that is asked for the old one's rows.")
+@legal(RESYNC, catches="An audit that expects the old request's rows from a new request.")
 def resync_by_a_new_generation(s: Script) -> None:
     _lose_a_step(s)
     s.step(rows(6, 7, 1, PARTIAL, generation=2, req_flags=RESTART))
 
 
-@legal(RESYNC, catches="A resync that is asked for rows that the client never had.")
+@legal(RESYNC, catches="An audit that expects a resync to include rows the client never had.")
 def resync_of_a_partial_window(s: Script) -> None:
     s.step(rows(100, 102, 2, PARTIAL))
     s.reconnect()
@@ -116,7 +116,7 @@ def resync_of_a_partial_window(s: Script) -> None:
     s.step(rows(108, 109, 8))
 
 
-@legal(WELL_FORMED, catches="A rebuild that is asked for after a hit in the prefix cache, or after a rollback.")
+@legal(WELL_FORMED, catches="An audit that demands a rebuild after a prefix-cache hit or a rollback.")
 def window_is_simply_short(s: Script) -> None:
     s.step(rows(100, 102, 2, PARTIAL))
     s.step(rows(102, 110, 8))
@@ -124,13 +124,15 @@ def window_is_simply_short(s: Script) -> None:
     s.step(rows(106, 107, 5, PARTIAL))
 
 
-@legal(HELLO_FIRST, catches="A health probe that is asked for a HELLO, which would evict the engine.", greeted=False)
+@legal(
+    HELLO_FIRST, catches="An audit that demands a HELLO of a health probe, which would evict the engine.", greeted=False
+)
 def only_pings(s: Script) -> None:
     s.send(Op.PING)
     s.send(Op.PING)
 
 
-@legal(HANDSHAKE, catches="A HELLO that failed, held against the one that followed it.")
+@legal(HANDSHAKE, catches="An audit that still counts a failed HELLO after a later one succeeded.")
 def hello_tried_again(s: Script) -> None:
     s.hello()
     s.amend(reply=None, missing=Missing.REFUSED)
@@ -146,13 +148,13 @@ def new_session_after_stale(s: Script) -> None:
     s.step(rows(0, 2, 2))
 
 
-@legal("dspk.frame.one-reply", catches="A capture that ends in mid-request held against the worker.")
+@legal("dspk.frame.one-reply", catches="An audit that blames the worker when a capture ends in mid-request.")
 def last_request_unanswered(s: Script) -> None:
     s.step(rows(0, 2, 2))
     s.amend(reply=None)
 
 
-@legal(ONE_OUTSTANDING, "dspk.frame.one-reply", catches="A reply that the tap missed taken for a lost one.")
+@legal(ONE_OUTSTANDING, "dspk.frame.one-reply", catches="An audit that treats a reply which the tap missed as lost.")
 def reply_unseen_by_the_tap(s: Script) -> None:
     s.step(rows(0, 2, 2))
     s.amend(reply=None, missing=Missing.UNSEEN)
@@ -170,13 +172,13 @@ def session_of_an_earlier_hello(s: Script) -> None:
     s.send(Op.STATS, status=FrameStatus.NO_SESSION, session=s.session - 1)
 
 
-@faulty(SEQ, catches="A seq that only some ops raise.")
+@faulty(SEQ, catches="A client that increments seq only for some ops.")
 def seq_repeated(s: Script) -> None:
     s.step(rows(0, 2, 2))
     s.send(Op.STATS, status=FrameStatus.STALE_SEQ, seq=s.seq)
 
 
-@faulty(SEQ, catches="A seq that is counted by connection.")
+@faulty(SEQ, catches="A client that restarts seq on each connection.")
 def seq_restarts_with_the_connection(s: Script) -> None:
     s.step(rows(0, 2, 2))
     s.connection, s.seq = 2, 0
@@ -239,7 +241,7 @@ def more_rows_than_the_window(s: Script) -> None:
     s.step(rows(0, 9, BAD))
 
 
-@faulty(WELL_FORMED, catches="The last row's position taken for the anchor's.")
+@faulty(WELL_FORMED, catches="A client that sends the last row's position as anchor_pos.")
 def anchor_off_by_one(s: Script) -> None:
     s.step(rows(0, 3, BAD, anchor_pos=2))
 
@@ -257,7 +259,7 @@ def padding_not_cleared(s: Script) -> None:
     s.accepted(s.frame(Op.STEP, bytes(body)), sent)
 
 
-@faulty(GENERATION, catches="A generation that belongs to the request, not to the slot.")
+@faulty(GENERATION, catches="A client that counts generations per request instead of per slot.")
 def generation_goes_back(s: Script) -> None:
     s.step(rows(0, 2, 2, generation=0))
     s.step(rows(0, 2, STALE, generation=(1 << 32) - 1, req_flags=RESTART))
@@ -292,14 +294,14 @@ def idle_slot_not_resynced(s: Script) -> None:
     s.step(rows(2, 3, 3, slot=1))
 
 
-@faulty(RESYNC, "dspk.window.append", catches="A PARTIAL_WINDOW that shows a loss, taken for OK.")
+@faulty(RESYNC, "dspk.window.append", catches="A client that ignores a PARTIAL_WINDOW which shows lost rows.")
 def partial_window_ignored(s: Script) -> None:
     s.step(rows(4, 6, 2, PARTIAL))
     _change_result(s, window_rows=1)
     s.step(rows(6, 7, 3, PARTIAL))
 
 
-@faulty(AFTER_STALE, catches="A resync in place of a new session.")
+@faulty(AFTER_STALE, catches="A client that only resyncs when it needs a new session.")
 def resync_after_stale(s: Script) -> None:
     _get_stale_legally(s)
     s.step(rows(0, 2, STALE, generation=1 << 31, req_flags=RESTART))

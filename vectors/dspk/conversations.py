@@ -27,7 +27,7 @@ def vectors() -> Iterator[Vector]:
         yield Vector(each.id, each.rules, each.catches, given, {"replies": replies})
 
 
-@case("dspk.hello.accept", "dspk.hello.reply", catches="A HELLO refused for a field that is only information.")
+@case("dspk.hello.accept", "dspk.hello.reply", catches="Refusing a HELLO because of an informational field.")
 def hello_ignores_name_tp_size_and_unused_tap(s: Script) -> None:
     s.hello(client_name=b"x" * 48, tp_size=8, tap_layer_ids=(*s.profile.tap_layer_ids, 99), proto_min=0, proto_max=9)
 
@@ -71,7 +71,11 @@ def other_sessions_are_refused(s: Script) -> None:
     s.step(rows(4, 5, 5))
 
 
-@case("dspk.session.stale-seq", "dspk.session.any-higher-seq", catches="A seq that is signed, cut or must be next.")
+@case(
+    "dspk.session.stale-seq",
+    "dspk.session.any-higher-seq",
+    catches="Reading seq as signed, truncating it, or requiring consecutive values.",
+)
 def seq_is_a_plain_u64(s: Script) -> None:
     for position, seq in enumerate((7, 1 << 32, 1 << 63, U64)):
         s.seq = seq - 1
@@ -103,7 +107,12 @@ def reset_empties_the_masked_slots(s: Script) -> None:
     s.step(rows(3, 4, 4), rows(3, 4, 1, PARTIAL, slot=1), rows(3, 4, 4, slot=2), rows(3, 4, 1, PARTIAL, slot=3))
 
 
-@case("dspk.step.accept", "dspk.step.larger-offset", "dspk.reply.echo", catches="A limit or an offset that is off.")
+@case(
+    "dspk.step.accept",
+    "dspk.step.larger-offset",
+    "dspk.reply.echo",
+    catches="A limit or an offset that is slightly wrong.",
+)
 def full_batch_in_any_order(s: Script) -> None:
     s.step(*(rows(0, 8, 8, slot=slot, generation=10 + slot) for slot in (3, 0, 2, 1)))
     s.step(rows(8, 9, 8, slot=3, generation=13), extra_padding=128)
@@ -163,7 +172,7 @@ def bad_entries_stand_alone(s: Script) -> None:
     s.step(rollback(8, BAD), rollback(2, BAD, slot=1), rollback(2, BAD, slot=2), rollback(2, 2, slot=3))
 
 
-@case("dspk.entry.hints-ignored", catches="RESYNC taken for NEW_GEN, or k_window for a limit.")
+@case("dspk.entry.hints-ignored", catches="Treating RESYNC as NEW_GEN, or k_window as a limit.")
 def hints_change_nothing(s: Script) -> None:
     s.step(rows(0, 3, 3))
     s.step(rows(3, 4, 4, req_flags=EntryFlag.RESYNC, k_window=1, anchor_token=-1))
@@ -176,7 +185,7 @@ def window_fills_and_slides(s: Script) -> None:
         s.step(rows(first, anchor, held))
 
 
-@case("dspk.window.gap", "dspk.window.partial", catches="A gap that is bridged with rows from before it.")
+@case("dspk.window.gap", "dspk.window.partial", catches="Keeping the rows from before a gap in the positions.")
 def gap_starts_the_window_again(s: Script) -> None:
     s.step(rows(0, 4, 4))
     s.step(rows(5, 7, 2, PARTIAL))
@@ -192,7 +201,9 @@ def rows_replace_what_follows_them(s: Script) -> None:
     s.step(rollback(3, BAD))
 
 
-@case("dspk.window.rollback", "dspk.window.slide", catches="Expired rows that a rollback brings back from a ring.")
+@case(
+    "dspk.window.rollback", "dspk.window.slide", catches="A rollback that brings expired rows back from a ring buffer."
+)
 def rollback_revives_no_expired_row(s: Script) -> None:
     s.step(rows(0, 8, 8))
     s.step(rows(8, 11, 8))
@@ -223,7 +234,11 @@ def sampled_and_greedy_entries_mix(s: Script) -> None:
 
 
 @case(
-    "pp3q.mode.meta-mask", "pp3q.mode.hello", "dspk.hello.config", catches="Any mask but 0 taken for 1.", sampled=True
+    "pp3q.mode.meta-mask",
+    "pp3q.mode.hello",
+    "dspk.hello.config",
+    catches="Treating every nonzero mask as 1.",
+    sampled=True,
 )
 def sampled_mode_is_strict(s: Script) -> None:
     s.hello(FrameStatus.CONFIG_MISMATCH, sample_mode=1)

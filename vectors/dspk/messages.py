@@ -56,7 +56,7 @@ def _frames() -> Iterator[Vector]:
     ping, reset = frame.data, build("frame", {**samples.FRAME, "op": Op.RESET, "body": "01000000"})
     for name, number in ("zero", 0), ("unknown", 6), ("high-byte", 0x100 + Op.PING), ("max", U16):
         data = patched(ping, HEADER, op=number)
-        yield frame.either(f"op-{name}", "Taking an unknown op for a known one.", data, "dspk.frame.unknown-op")
+        yield frame.either(f"op-{name}", "Decoding an unknown op as a known one.", data, "dspk.frame.unknown-op")
     for name, number in ("unknown", 10), ("negative", -1), ("min", -(1 << 31)), ("max", U32 >> 1):
         data = patched(ping, HEADER, status=number)
         yield frame.either(f"status-{name}", "An unchecked or unsigned status.", data, "dspk.frame.header")
@@ -78,12 +78,12 @@ def _frames() -> Iterator[Vector]:
 
 def _names(made: MessageVectors, field: str, size: int, rule: str) -> Iterator[Vector]:
     yield made.valid("name-empty", "Padding kept as part of the name.", {field: ""})
-    yield made.valid("name-full", "Counting on a NUL after the name.", {field: "n" * size})
+    yield made.valid("name-full", "Assuming that a NUL always follows the name.", {field: "n" * size})
     yield made.valid("name-spaces", "Trimming more than NUL from the name.", {field: " a b "})
     zeros = {"drafter_identity": "00" * 16 + "ab" + "00" * 15, "markov_identity": "ff" + "00" * 31}
     yield made.valid("identity-with-nul", "An identity treated as a C string.", zeros)
     data = build(made.message, {**made.base, field: "caf\xe9\xff"})
-    yield made.either("name-not-ascii", "A text error that escapes from the codec.", data, rule)
+    yield made.either("name-not-ascii", "A text decoding exception instead of the codec's own error.", data, rule)
 
 
 def _hellos() -> Iterator[Vector]:
@@ -97,7 +97,7 @@ def _hellos() -> Iterator[Vector]:
     yield hello.valid("widest-versions", "A signed version range.", {"proto_min": 0, "proto_max": U32})
     yield from _names(hello, "client_name", 48, "dspk.hello.accept")
     data = build("hello", {**samples.HELLO, "tap_layer_ids": [37, 38, 39, 40]})
-    yield hello.unusual("unused-tap-set", "Refusing a tap id that does not count.", data, "dspk.hello.accept")
+    yield hello.unusual("unused-tap-set", "Validating tap ids that are not in use.", data, "dspk.hello.accept")
     yield hello.either("reserved-set", _RESERVED, patched(hello.data, HELLO_REQUEST, reserved=U32))
     for field, name, value, rule in (
         ("proto_min", "max", U32, "dspk.hello.version"),
@@ -117,7 +117,7 @@ def _hello_replies() -> Iterator[Vector]:
     yield reply.valid("typical", _ORDER)
     yield reply.valid("all-capabilities", "Dropping a defined capability.", {"capabilities": 15})
     for field in "max_slots", "max_rows_per_step", "window", "num_spec":
-        yield reply.valid(f"{field}-max", f"{field} held in anything but a whole u32.", {field: U32})
+        yield reply.valid(f"{field}-max", f"{field} stored in a type that cannot hold every u32.", {field: U32})
         data = patched(reply.data, HELLO_REPLY, **{field: 0})
         yield reply.either(f"{field}-min", f"Dividing by {field}.", data, rule)
     yield from _names(reply, "worker_name", 40, "dspk.hello.name")
@@ -143,13 +143,13 @@ def _stats() -> Iterator[Vector]:
     yield stats.valid("not-ascii", "Text that is not UTF-8.", {"stats": {"caf\xe9": "\u4e16\U0001f600"}})
     yield stats.unusual("white-space", "Refusing white space around the object.", b' {\r\n\t"a" : 1 }\n', rule)
     for name, catches, data in (
-        ("empty", "Taking no body for an empty object.", b""),
-        ("cut", "A parser's error that escapes from the codec.", b'{"steps": 1'),
+        ("empty", "Reading an empty body as an empty JSON object.", b""),
+        ("cut", "A JSON parser's exception instead of the codec's own error.", b'{"steps": 1'),
         ("array", "Accepting any JSON value.", b"[1]"),
         ("null", "Accepting any JSON value.", b"null"),
         ("two-objects", "Stopping after the first value.", b"{}{}"),
         ("nul-terminated", "Reading the body as a C string.", b"{}\0"),
-        ("nan", "A parser that takes more than JSON.", b'{"mean": NaN}'),
+        ("nan", "A parser that accepts text which is not strict JSON.", b'{"mean": NaN}'),
         ("latin-1", "Not checking the encoding.", b'{"name": "caf\xe9"}'),
         ("utf-16", "Guessing the encoding.", '{"a": 1}'.encode("utf-16-le")),
     ):
@@ -172,7 +172,7 @@ def _steps() -> Iterator[Vector]:
     yield from made.integer_ends(STEP_ENTRY, names, "entries.1.")
     wide = made.within(max_slots=256)
     yield wide.valid("slot-max", "A signed slot.", {"entries.0.slot": 255})
-    yield wide.valid("slots-64-apart", "Repeated slots found with a mask that is too narrow.", {"entries.0.slot": 64})
+    yield wide.valid("slots-64-apart", "Detecting repeated slots with too narrow a bit mask.", {"entries.0.slot": 64})
     many = {**step(entry(0, 300, 300)), "row_bytes": 2, "rows": "803f" * 300}
     yield made.within(row_bytes=2, max_rows_per_step=512).valid("300-rows", "A count of rows held in a byte.", many)
     huge = {**step(entry(0, 0, 1)), "row_bytes": U32}
@@ -180,7 +180,12 @@ def _steps() -> Iterator[Vector]:
 
     for offset in 192, 1024:
         data = build("step", samples.STEP, rows_offset=offset)
-        yield made.unusual(f"offset-{offset}", "Working out where the rows start.", data, "dspk.step.larger-offset")
+        yield made.unusual(
+            f"offset-{offset}",
+            "Computing the start of the rows instead of reading rows_offset.",
+            data,
+            "dspk.step.larger-offset",
+        )
     data, padding = made.data, padding_offset(samples.STEP)
     yield made.either("reserved-set", _RESERVED, patched(data, STEP_HEADER, reserved=U64))
     yield made.either("padding-set", "Padding taken for rows.", data[:padding] + b"\xff" * 32 + data[padding + 32 :])
@@ -250,7 +255,9 @@ def _step_replies() -> Iterator[Vector]:
     four = step(*(entry(slot, 1, 9) for slot in range(4)))
     for num_spec in 1, 4, 8:
         form = samples.reply(four, *[(EntryStatus.OK, 8)] * 4, num_spec=num_spec, margins=True)
-        yield made.valid(f"num-spec-{num_spec}", "A fixed N, or blocks stored position by position.", form)
+        yield made.valid(
+            f"num-spec-{num_spec}", "A hard-coded N, or arrays ordered by position instead of by entry.", form
+        )
     form = samples.reply(step(entry(0, 1, 9, n_out=2)), (EntryStatus.OK, 8), num_spec=257)
     yield made.valid("num-spec-257", "num_spec held in a byte.", form)
     for status in list(EntryStatus)[1:]:

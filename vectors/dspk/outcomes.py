@@ -70,5 +70,5 @@ class MessageVectors:
             lowest, highest = integer_range(field)
             ends = {"min": lowest, "max": highest} | ({"past-2-53": (1 << 53) + 1} if field.size == 8 else {})
             for end, value in ends.items():
-                catches = f"{field.name} held in anything but a whole {type_name(field)}."
+                catches = f"{field.name} stored in a type that cannot hold every {type_name(field)}."
                 yield self.valid(f"{label}{field.name}-{end}", catches, {path + field.name: as_json(field, value)})

@@ -114,7 +114,9 @@ def vectors() -> Iterator[Vector]:
 def _valid() -> Iterator[Vector]:
     yield MIXED.valid("mixed-batch", "One entry's status applied to another.")
     yield _NOT_ASKED.but(_NO_MARGINS).valid("margins-not-asked", "Always expecting margins.")
-    yield _NOT_CAPABLE.but(_NO_MARGINS).valid("margins-not-offered", "Expecting margins of a worker without them.")
+    yield _NOT_CAPABLE.but(_NO_MARGINS).valid(
+        "margins-not-offered", "Expecting margins from a worker that does not offer them."
+    )
     for name, catches, changes in (
         ("token-zero", "Token 0 taken for no token.", {"draft_ids.0": [0] * 5}),
         ("token-last", "A vocabulary bound that is off by one.", {"draft_ids.3.2": VOCABULARY - 1}),
@@ -122,7 +124,7 @@ def _valid() -> Iterator[Vector]:
         ("confidence-rising", "Expecting confidence to fall.", {"confidence.0": [F32_TINY, 0.25, 0.5, 0.75, 1]}),
         ("margin-ends", "A margin bounded like a confidence.", {"margin.0.0": 0, "margin.0.4": F32_MAX}),
         ("minus-zero-consumed", "Testing the sign bit.", {"confidence.0.1": -0.0, "margin.0.1": -0.0}),
-        ("any-timings", "Checking what is only for information.", {"worker_us": U32, "recv_to_send_us": 0}),
+        ("any-timings", "Validating an informational field.", {"worker_us": U32, "recv_to_send_us": 0}),
         ("refused-with-rows", "Treating a SHOULD as a MUST.", {"entries.2.window_rows": 5}),
     ):
         yield MIXED.but(changes).valid(name, catches)
@@ -211,7 +213,7 @@ def _wrong_entries() -> Iterator[Vector]:
         ("partial-complete-below-w", MIXED.but({"entries.3.window_rows": 6})),
     ):
         yield other.invalid(
-            name, "Not comparing a drafted entry's status with its rows.", "dspk.window.partial", "status"
+            name, "Not checking a drafted entry's status against its window_rows.", "dspk.window.partial", "status"
         )
 
 

@@ -39,7 +39,7 @@ def _tcp() -> Iterator[Vector]:
         ("ping", framing, "A length that is big-endian or counts itself.", [_PING]),
         ("step", framing, "A length that counts only the body.", [_STEP]),
         ("joined", split, "Dropping what follows the first frame of a read.", [_PING, _STEP, _PING]),
-        ("empty-frame", "dspk.frame.unreadable", "A length of 0 taken for the end of the stream.", [b"", _PING]),
+        ("empty-frame", "dspk.frame.unreadable", "Treating a length of 0 as the end of the stream.", [b"", _PING]),
     ):
         data = b"".join(map(TCP_MESSAGE.build, frames))
         yield _stream(f"tcp-{name}", rule, catches, data, [{"frame": frame.hex()} for frame in frames])
@@ -89,9 +89,14 @@ def _ofl() -> Iterator[Vector]:
     for name, rule, catches, messages in (
         ("hello", "handshake", "Handshake fields in the wrong order.", [hello]),
         ("answer", "handshake", "An answer of the wrong kind.", [granted]),
-        ("clamped", "granted-limits", "Taking the limits that were asked for as granted.", [deep, granted]),
+        ("clamped", "granted-limits", "Assuming that the requested limits were granted.", [deep, granted]),
         ("rdma", "handshake", "A reader that knows only backend 1.", [rdma]),
-        ("refusal", "refusal", "Reading the verdict from the header.", [_message(OflKind.HELLO_ANSWER, refusal)]),
+        (
+            "refusal",
+            "refusal",
+            "Looking for a refusal in the header only.",
+            [_message(OflKind.HELLO_ANSWER, refusal)],
+        ),
         ("request", "response", "Header fields in the wrong order.", [request]),
         ("response", "response", "A response that does not echo.", [response]),
         ("failure", "response", "An unsigned status.", [_message(OflKind.RESPONSE, b"", **echoed, status=-5)]),

@@ -27,7 +27,7 @@ def vectors() -> Iterator[Vector]:
         yield invalid(f"no-{_stem(file)}", "files.present", f"skipping an absent {file}", remove(file))
     yield invalid("no-receipt", "files.present", "skipping an absent receipt", remove(RECEIPT), binary=True)
     gone = remove("host-preflight-1.json")
-    yield invalid("schema-2-no-preflight", "files.present", "not requiring it in schema 2", gone, schema=2)
+    yield invalid("schema-2-no-preflight", "files.present", "not requiring this file in gate schema 2", gone, schema=2)
     yield invalid("empty-monitor", "files.present", "passing zero rows", write("host-monitor-1.ndjson", ""))
     whole = invalid("no-bundle", "files.present", "passing a folder that does not exist")
     yield dataclasses.replace(whole, input={**whole.input, "arguments": ["elsewhere"]})

@@ -68,7 +68,7 @@ def vectors() -> Iterator[Vector]:
         for fault in (*map(preflight.__getitem__, names), ("new-schema", "fields", "schema_version", 2)):
             yield _fault(prefix, next(receipts), fault, schema)
         failure = write(marker.format(schema), "load 0.9 twice\n")
-        catches = "looking for markers only beside a monitor"
+        catches = "looking for marker files only if there is a monitor log"
         yield invalid(f"schema-{schema}-failure-marker", "host.no-failure-marker", catches, failure, schema=schema)
     yield invalid("failure-marker-empty", "host.no-failure-marker", "ignoring it if empty", write(marker.format(1), ""))
     yield invalid("monitor-no-rows", "host.fields", "passing zero rows", write("host-monitor-2.ndjson", "\n\n"))

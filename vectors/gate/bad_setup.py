@@ -29,7 +29,7 @@ def _fields() -> Iterator[Vector]:
         ("schema-true", "taking true for 1", put(f"{GATE}/schema_version", True)),
         ("prompt-tokens-string", "reading a string as a number", put(f"{GATE}/prompt_tokens", "6000")),
         ("token-limit-missing", "using a default token limit", drop(f"{GATE}/requested_max_tokens")),
-        ("prompt-file-missing", "taking no path for an absent file", drop(f"{GATE}/prompt_file")),
+        ("prompt-file-missing", "accepting a bundle that names no prompt", drop(f"{GATE}/prompt_file")),
         ("model-digest-short", "accepting 63 hex digits", put(model_digest, sha256(MODEL)[1:]), NO_MODEL),
         ("model-digest-not-hex", "counting characters only", put(model_digest, "g" * 64), NO_MODEL),
         ("model-digest-newline", "allowing a final newline", put(model_digest, sha256(MODEL) + "\n"), NO_MODEL),
@@ -108,7 +108,7 @@ def _digests() -> Iterator[Vector]:
     yield invalid("prompt-changed", "digest.prompt", "not hashing the prompt, or trimming it", trailing)
     for name, catches, edit in (
         ("binary-changed", "not hashing the binary", write(f"../{BINARY}", PROGRAM + "# faster\n")),
-        ("binary-absent", "taking an absent binary for one not given", remove(f"../{BINARY}")),
+        ("binary-absent", "treating a binary that does not exist as not given", remove(f"../{BINARY}")),
         ("binary-not-executable", "not checking that it is executable", special(f"../{BINARY}", executable=False)),
         ("receipt-cut", "matching a digest's start", write(RECEIPT, sha256(PROGRAM)[:63] + "  server\n")),
         ("receipt-long", "ignoring a 65th digit", write(RECEIPT, sha256(PROGRAM) + "0  server\n")),

@@ -27,7 +27,7 @@ def _either_summary(file: str) -> Iterator[tuple[Any, ...]]:
     faster = detach(f"{samples}/1"), put(f"{samples}/1/first_visible_event_seconds", 0.125)
     yield "extra-sample", "samples", "averaging the summary's samples", copy(f"{samples}/0", 3), fast, recomputed
     yield "extra-sample-unused", "samples", "not counting the samples", copy(f"{samples}/0", 3)
-    yield "sample-left-out", "samples", "comparing the samples that are there", drop(f"{samples}/2")
+    yield "sample-left-out", "samples", "not noticing that a sample is missing", drop(f"{samples}/2")
     yield "samples-reordered", "samples", "comparing samples as a set", move(f"{samples}/0", 1)
     yield "sample-faster", "samples", "trusting the summary's samples", *faster, recomputed
     yield (

@@ -44,7 +44,7 @@ def _edges() -> Iterator[Vector]:
     yield edge("small-context", "not capping the sliding window at the context", context=512, prompt_tokens=300)
     yield edge("full-context", "requiring room to spare in the context", context=6023)
     yield edge("one-token", "requiring more than one token", max_tokens=1, appended=1)
-    yield edge("zero-threshold", "taking a threshold of 0 for a missing one", threshold=0)
+    yield edge("zero-threshold", "treating a threshold of 0 as missing", threshold=0)
     yield edge("prefix-slower", "requiring a speed-up above 1", prefix_seconds=(25.5, 27.25, 25.125))
     yield edge("zero-header-time", "taking 0 s for negative", put("*measurement-1.json/header_ttfb_seconds", 0))
     yield edge(
@@ -145,7 +145,7 @@ def _event_streams() -> Iterator[Vector]:
         ("comment-after-done", "requiring [DONE] on the last line", rewrite(STREAMS, lambda text: text + ": bye\n\n")),
         ("id-field", "refusing the id field", replace(STREAMS, "}\n\n", "}\nid: 7\n\n")),
         ("event-field", "refusing the event field", replace(STREAMS, "data: ", "event: message\ndata: ")),
-        ("retry-field", "taking a block with no data for an event", insert(f"{STREAMS}/0", "retry: 3000")),
+        ("retry-field", "counting a stream block without data as an event", insert(f"{STREAMS}/0", "retry: 3000")),
         ("data-over-lines", "reading each data line alone", replace(STREAMS, ',"choices"', ',\ndata: "choices"')),
         ("no-blank-line-after-done", "dropping an unclosed [DONE]", replace(STREAMS, "[DONE]\n\n", "[DONE]\n")),
         ("no-newline-after-done", "dropping an unfinished line", replace(STREAMS, "[DONE]\n\n", "[DONE]")),
@@ -206,7 +206,7 @@ def _paths_and_text() -> Iterator[Vector]:
 
     yield case(
         "path-with-equals",
-        "taking a path with = for an assignment",
+        "parsing a path that has = as an assignment",
         bundle="ctx=12288",
         model_file="inputs/q=4.gguf",
         binary=True,

@@ -65,7 +65,7 @@ def valid_vectors() -> Iterator[Vector]:
     restarted = put("stream-2.sse/0/created", 1790000060)
     yield valid("ids-counted-again", "valid", "taking a restarted id for a copy", _same_ids("cmpl-1"), restarted)
     blank = (put(f"stream-2.sse/0/{key}", "") for key in ("id", "model", "choices/0/finish_reason"))
-    yield valid("empty-members", "chunk-forms", "taking an empty text for a value", *blank)
+    yield valid("empty-members", "chunk-forms", "treating an empty string as a value", *blank)
     yield valid("sse-ping", "event-streams", "reading a ping", insert("stream-2.sse/2", "event: ping\ndata: 1"))
 
     sensors = (
@@ -90,7 +90,7 @@ def valid_vectors() -> Iterator[Vector]:
         ("uneven-hits", "requiring all samples to hit alike", *shorter, *lists),
         ("streamed-model", "requiring the name that was asked for", *other_name),
         ("warm-up", "refusing a hit on a BOS", put(f"{COLD}/{CACHED}", 8)),
-        ("constant-ids", "taking a constant id for a copied stream", _same_ids("cmpl-1")),
+        ("constant-ids", "treating a server's constant id as a copied stream", _same_ids("cmpl-1")),
     ]
     for name, catches, *edits in rows:
         yield valid(f"open-{name}", "valid", catches, *edits, schema=5)

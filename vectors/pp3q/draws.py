@@ -35,7 +35,11 @@ def draws() -> Iterator[Vector]:
         ("step-id-high-half", "Dropping the high half of step_id.", {"step_id": 7 + (5 << 32)}),
         ("step-id-max", "A signed step_id.", {"step_id": U64}),
         ("position-carries", "Adding j to the low half of the position only.", {"anchor_pos": U32 - 1}),
-        ("position-high-half", "The tag added, or put in place of the high half.", {"anchor_pos": 0x50503301 << 32}),
+        (
+            "position-high-half",
+            "COUNTER_TAG not combined by XOR.",
+            {"anchor_pos": 0x50503301 << 32},
+        ),
     )
     for name, catches, changes in cases:
         given = base | changes
@@ -50,9 +54,9 @@ def picks() -> Iterator[Vector]:
     counts = [0, half, 0, 1, half - 2, *[0] * (SUPPORT - 6), 1]
     for name, catches, ticket, index in (
         ("first-ticket", "Picking an id without tickets.", 0, 1),
-        ("last-of-an-id", "A running count that is one too low.", half - 1, 1),
-        ("first-of-the-next", "A running count that only has to reach the ticket.", half, 3),
-        ("after-a-single-ticket", "A running count that is one too high.", half + 1, 4),
+        ("last-of-an-id", "A cumulative sum of q that is one ticket too low.", half - 1, 1),
+        ("first-of-the-next", "Comparing the cumulative sum with >= instead of >.", half, 3),
+        ("after-a-single-ticket", "A cumulative sum of q that is one ticket too high.", half + 1, 4),
         ("last-ticket", "A search that stops short.", MASS - 1, SUPPORT - 1),
     ):
         yield Vector(name, _RULES, catches, {"tickets": counts, "ticket": ticket}, {"index": index})

@@ -18,7 +18,7 @@ def _f32(value: float) -> float:
 
 
 def proposal(logits: Sequence[float]) -> dict[int, int]:
-    """The tickets of each of the 32 ids."""
+    """The probability of each of the 32 likeliest ids, in tickets: whole multiples of 2^-24."""
     best = sorted(range(len(logits)), key=lambda token: (-logits[token], token))[:SUPPORT]
     scaled = [_f32(_f32(logits[token] - logits[best[0]]) / _f32(TEMPERATURE)) for token in best]
     weights = [Fraction(_f32(float(_DIGITS.exp(decimal.Decimal(value))))) for value in scaled]
@@ -33,12 +33,22 @@ def vectors() -> Iterator[Vector]:
     # In a case marked exact, each exp is exactly 0 or 1, so the result does not depend on how exp is rounded.
     cases: tuple[tuple[str, str, bool, list[float]], ...] = (
         ("all-equal", "Ties given to the higher id.", True, [1.5] * 40),
-        ("certain", "Dropping ids that get no ticket.", True, [far] * 35 + [0.0] + [far] * 4),
-        ("three-way-tie", "The remainder given to another id, or rounding.", True, [far, 2, far, 2, 2] + [far] * 35),
+        ("certain", "Dropping ids whose probability rounds to 0.", True, [far] * 35 + [0.0] + [far] * 4),
+        (
+            "three-way-tie",
+            "Rounding to nearest, or a remainder not given to the best id.",
+            True,
+            [far, 2, far, 2, 2] + [far] * 35,
+        ),
         ("ruled-out", "NaN from a logit of minus infinity.", True, [out] * 33 + [3.0, out, 3.0]),
-        ("large-logits", "exp before the largest logit is subtracted.", True, [0.0] * 33 + [30000.0] * 7),
+        (
+            "large-logits",
+            "Overflow from not subtracting the largest logit before exp.",
+            True,
+            [0.0] * 33 + [30000.0] * 7,
+        ),
         ("temperature", "Another temperature, or one that multiplies.", False, [0.0, 1.0] + [far] * 30),
-        ("rising", "The remainder given to the lowest id.", False, [token / 8 for token in range(48)]),
+        ("rising", "Giving the rounding remainder to the lowest id.", False, [token / 8 for token in range(48)]),
         ("scattered", "Ids in the order of their logits.", False, [(token * 37 % 64) / 4 - 9 for token in range(64)]),
         ("tie-at-the-edge", "A tie for the last place given to the higher id.", False, [0.0] * 9 + [1.0] * 31),
         ("flat-tail", "A softmax over the whole vocabulary.", False, [0.0] * 100 + [0.25] * 32),

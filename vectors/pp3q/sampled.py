@@ -74,10 +74,12 @@ def messages() -> Iterator[Vector]:
 def _steps() -> Iterator[Vector]:
     base = sampled_step(entry(2, 1, 300), entry(0, 2, 70002, EntryFlag.NEW_GEN), masks=(1, 0))
     made = MessageVectors("sampled_step", base, samples.LIMITS)
-    yield made.valid("typical", "Metas between the entries, or with their fields swapped.")
-    yield made.valid("one-entry", "A rows_offset that leaves out the metas.", sampled_step(entry(0, 1, 1), masks=[1]))
+    yield made.valid("typical", "Sample metadata placed between the entries, or with swapped fields.")
+    yield made.valid(
+        "one-entry", "A rows_offset that leaves out the sample metadata.", sampled_step(entry(0, 1, 1), masks=[1])
+    )
     four = sampled_step(*(entry(slot, 4, 9) for slot in (1, 3, 0, 2)), masks=(0, 1, 1, 0))
-    yield made.valid("at-the-limits", "Metas matched by slot rather than by order.", four)
+    yield made.valid("at-the-limits", "Sample metadata matched to entries by slot instead of by order.", four)
     yield from made.integer_ends(SAMPLE_META, ["seed"], "metas.1.")
     data = build(made.message, base, rows_offset=256)
     yield made.unusual("offset-256", "Finding the metas from rows_offset.", data, "dspk.step.larger-offset")
@@ -87,11 +89,13 @@ def _steps() -> Iterator[Vector]:
         data = patched(made.data, SAMPLE_META, last, mask=mask)
         yield made.invalid(f"mask-{name}", "A mask read as true or false.", data, "pp3q.mode.meta-mask", "mask")
     yield from made.wrong_lengths("dspk.step.length", cut_in_metas=last + 3)
-    # The rows are zero, so they would also pass for a meta.
+    # The rows are zero, so they would also be valid sample metadata.
     data = patched(build("step", {**samples.step(entry(0, 3, 9)), "rows": "00" * 18}), STEP_HEADER, step_flags=2)
     inside = (entry_offset(1) + SAMPLE_META.sizeof() - 1) // ROWS_ALIGNMENT * ROWS_ALIGNMENT
     data = patched(data, STEP_HEADER, rows_offset=inside)[: inside + 18]
-    yield made.invalid("offset-inside-metas", "Leaving no room for the metas.", data, "dspk.step.offset", "rows_offset")
+    yield made.invalid(
+        "offset-inside-metas", "Leaving no room for the sample metadata.", data, "dspk.step.offset", "rows_offset"
+    )
 
 
 def _broken_trailers() -> Iterator[tuple[str, str, bytes, str, str]]:
@@ -133,7 +137,9 @@ def replies() -> Iterator[Vector]:
     for name, catches, data, rule, field in _broken_trailers():
         yield ONE.sent_as(data).invalid(name, catches, rule, field)
     absent = ONE.but({"reply_flags": 0, "trailer": None})
-    yield absent.invalid("greedy-reply", "Taking the mode from the reply.", "pp3q.trailer.present", "reply_flags")
+    yield absent.invalid(
+        "greedy-reply", "Trusting the reply's flags for the session's mode.", "pp3q.trailer.present", "reply_flags"
+    )
     for name, changes, rule, field in (
         ("step-id", {"step_id": "1"}, "dspk.reply.echo", "step_id"),
         ("confidence-nan", {"confidence.0.3": math.nan}, "dspk.reply.confidence", "confidence"),
@@ -191,7 +197,9 @@ def _wrong_masks_and_ids() -> Iterator[Vector]:
         ("swapped-at-end", {"trailer.ids.0.3.30": ids[31], "trailer.ids.0.3.31": ids[30]}),
         ("repeated-without-tickets", {"trailer.ids.0.3.10": ids[9]}),
     ):
-        yield ONE.but(changes).invalid(f"ids-{name}", "A lax or partial test of order.", "pp3q.q.ascending", "ids")
+        yield ONE.but(changes).invalid(
+            f"ids-{name}", "An incomplete check that the ids ascend.", "pp3q.q.ascending", "ids"
+        )
     for name, token in ("absent", ids[1] + 1), ("without-tickets", ids[4]), ("of-other-position", ids[1] - 257):
         wrong = ONE.but({"draft_ids.0.3": token})
         yield wrong.invalid(f"token-{name}", "A token that q could not give.", "pp3q.q.token", "draft_ids")
@@ -209,10 +217,10 @@ def _wrong_q() -> Iterator[Vector]:
     dyadic, total = "pp3q.q.dyadic", "pp3q.q.sum"
     cases: tuple[tuple[str, str, str, dict[int, float]], ...] = (
         ("half-tickets", "Checking only the sum.", dyadic, {3: TICKET / 2, 4: TICKET / 2}),
-        ("subnormal", "Rounding counts before they are checked.", dyadic, {9: F32_TINY}),
+        ("subnormal", "Rounding q to a multiple of 2^-24 before checking it.", dyadic, {9: F32_TINY}),
         ("negative", "Checking only the sum.", dyadic, {0: 0.75, 9: -0.25}),
         ("nan", "Comparisons that NaN passes.", dyadic, {9: math.nan}),
-        ("infinite", "Turning infinity into a count.", dyadic, {9: math.inf}),
+        ("infinite", "Converting an infinite q to an integer.", dyadic, {9: math.inf}),
         ("count-wraps", "Counts held in 32 bits.", total, {9: 256}),
         ("one-ticket-over", "A sum in f32, or with a tolerance.", total, {9: TICKET}),
         ("one-ticket-short", "A sum with a tolerance.", total, {3: 0}),

@@ -121,7 +121,7 @@ _BROKEN = [
     (
         "length-too-early",
         "limit.reason",
-        "A reply that is cut short and blames the limit.",
+        "The finish reason is length, though the limit was not reached.",
         _whole(_choice(" a", "length"), completion=1),
     ),
     ("aborted", "limit.reason", "An aborted reply that looks like an answer.", _whole(_choice(" a", "abort"))),

@@ -63,7 +63,7 @@ def _many_failures() -> Vector:
     trace.add(words(9, "third"), hash_ids=[trace.hash_ids(words(8, "third"))[0], 75])  # 1 runtime to source
     trace.add(words(6, "second"), hash_ids=[third])  # 1 of each
     counts = {LENGTHS: 12, HASH_COUNTS: 3, SOURCE_TO_RUNTIME: 9, RUNTIME_TO_SOURCE: 11}
-    catches = "counts that are swapped, capped, per row, of selected rows only, or against the latest place"
+    catches = "failure counts that are swapped, capped, or taken over the wrong rows or blocks"
     return trace.bundle("many", [*CHECK_RULES.values(), _VERDICT], catches, **counts)
 
 

@@ -25,7 +25,7 @@ SCORES = DraftField.CONFIDENCE, DraftField.MARGIN, DraftField.Q
 _MIN_GROUP = 24
 """Noise is estimated for each range of window sizes that has this many drafts. Other ranges use all window sizes."""
 _HIDDEN_NOISE = 2
-"""If perturbing changes no draft at all, the assumed minimum of noise is raised by this many times itself."""
+"""If perturbing changes no draft at all, this multiple of the assumed minimum noise is added to it."""
 _LOG_OFFSET = 2.0**-20
 """Added to a probability before its logarithm is taken, so that zeros and tiny values do not dominate."""
 

@@ -62,7 +62,7 @@ class _Count:
         lowest, highest = self.share_range
         if self.perturbed_hits is None:
             return lowest
-        margin = NOISE_MARGIN if self.value is DraftField.TOKENS else 1  # for scores, the margin is in the threshold
+        margin = NOISE_MARGIN if self.value is DraftField.TOKENS else 1  # a score's threshold has its own
         own, trusted = (margin * float(each[region & self.compared].mean()) for each in self.perturbed_hits)
         return min(max(lowest, trusted, min(own, highest)), 1)
 
@@ -135,7 +135,7 @@ class Evidence:
 
     @cached_property
     def _located(self) -> tuple[Region, list[str]]:
-        """The drafts that differ, and phrases for them. Each step cuts off a part that shows only rounding."""
+        """The drafts that differ, and phrases for them. Each step excludes a region that shows only rounding."""
         inside, names = self._all, list[str]()
         while True:
             contrasts = {name: self._contrast(inside, region) for name, region in self._regions.items()}
