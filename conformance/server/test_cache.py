@@ -229,7 +229,7 @@ def test_a_prefix_that_is_still_being_computed(server: ServerSession, chat: bool
         calls = (check(f"{at}", Words("shared", shared), Words(f"{at}", own)).together for at in range(count))
         return *calls, check("later", Words("shared", shared), Words("later", 2))
 
-    long = min(600, agreement.room // 3)
+    long = min(600 if agreement.is_thorough else 270, agreement.room // 3)
     require_cached_agreement(agreement, [at_once(long, 3, 2), at_once(130, 0, 3), at_once(2 * block_of(server), 4, 4)])
 
 
