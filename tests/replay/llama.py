@@ -14,6 +14,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from servecheck.conformance.process.server import ServerCommand
+from servecheck.reference.server.tokenizer import WORDS
 from tests.support import ROOT
 
 PACKAGES = {"llama-server": "llama.cpp=9222=cpu*", "ollama": "ollama=0.24.0=cpu*"}
@@ -58,7 +59,8 @@ def write_tokenizer(folder):
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(vocab_size=1000, special_tokens=SPECIAL, initial_alphabet=alphabet)
-    tokenizer.train([str(ROOT / "spec/gate/spec.md")], trainer)
+    # As in a real model's tokenizer, each word of the server suite's prompts becomes one token.
+    tokenizer.train_from_iterator([(ROOT / "spec/gate/spec.md").read_text(), *[f" {' '.join(WORDS)}"] * 50], trainer)
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
     return tokenizer
