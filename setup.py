@@ -1,4 +1,4 @@
-"""The C extension. Everything else about the package is in pyproject.toml."""
+"""The C extensions. Everything else about the package is in pyproject.toml."""
 
 from pathlib import Path
 
@@ -14,6 +14,11 @@ setup(
             depends=sorted(map(str, NATIVE.glob("*.h"))),
             # A fused multiply-add changes miss counts, so the spec forbids contraction.
             extra_compile_args=["-std=c11", "-O3", "-ffp-contract=off", "-fno-fast-math", "-fvisibility=hidden"],
-        )
+        ),
+        Extension(
+            "servecheck.native.tokenising.bpe",
+            sources=["native/tokenising/bpe.c"],
+            extra_compile_args=["-std=c11", "-O3", "-fvisibility=hidden"],
+        ),
     ]
 )

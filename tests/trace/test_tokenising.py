@@ -1,8 +1,14 @@
-"""The shortcut never changes a token."""
+"""Splitting prompts, and tokenising them in C, never changes a token."""
 
+import os
 import string
+import subprocess
+import sys
+import sysconfig
 from functools import cache
 from itertools import product
+from pathlib import Path
+from random import Random
 
 import pytest
 from hypothesis import given
@@ -12,7 +18,8 @@ from tokenizers import normalizers as norm
 from tokenizers import pre_tokenizers as pre
 from transformers import PreTrainedTokenizerFast
 
-from servecheck.reference.trace.ingest import split_points, tokenising
+from servecheck.reference.trace.ingest import byte_level as native
+from servecheck.reference.trace.ingest import tokenising
 from servecheck.reference.trace.ingest.tokenising import encoder_for, load_tokenizer
 from servecheck.reference.trace.store.identity import pack_tokens
 
@@ -20,9 +27,10 @@ PARTS = [
     *("a", "b", "A", "s", "ab", "1", "12", "'", "'s", ".", "_", "(", "|", ">", "<", "\u00e9", "e", "\u0301", "\u0338"),
     *(" ", " ", "  ", "\n", "\n\n", "\r", "\t", "\u00a0", "\u2000", "\u180e", "\x1c", "\x85", "\u4f60", "\u212a"),
     *("<a>", "<b>", "<a>b", "a<", "<|x.y|>", "<A>", "\u2581"),
+    *("'RE", "'ll", "'\u017f", "1234", "\u0663", "\u00b2", "\U0001f642", "\uff0c", "\x0b", "\x00"),
 ]
 TEXTS = st.lists(st.lists(st.sampled_from(PARTS), max_size=14).map("".join), min_size=1, max_size=12)
-QWEN, LLAMA3 = sorted(split_points._WORD_PATTERNS, key=len)
+QWEN, LLAMA3 = sorted(native._WORD_PATTERNS, key=len)
 
 
 def byte_level(**options):
@@ -36,6 +44,7 @@ def split_by(pattern):
 PIPELINES = {
     "gpt2": lambda: (None, byte_level()),
     "digits": lambda: (None, pre.Sequence([pre.Digits(individual_digits=True), byte_level()])),
+    "digit-runs": lambda: (None, pre.Sequence([pre.Digits(individual_digits=False), byte_level()])),
     "qwen": lambda: (norm.NFC(), split_by(QWEN)),
     "llama3": lambda: (None, split_by(LLAMA3)),
     "other-pattern": lambda: (None, split_by(r"\S+ ?")),
@@ -47,6 +56,7 @@ PIPELINES = {
     "metaspace-always": lambda: (None, pre.Metaspace(prepend_scheme="always")),
     "bert": lambda: (norm.BertNormalizer(), pre.BertPreTokenizer()),
 }
+IN_C = ["gpt2", "digits", "digit-runs", "qwen", "llama3"]
 ADDED = {
     "plain": {"<a>": {}, "<b>": {}, "<|x.y|>": {}},
     "strips": {"<a>": {"lstrip": True}, "<b>": {"rstrip": True}, "<|x.y|>": {"lstrip": True, "rstrip": True}},
@@ -104,21 +114,73 @@ def test_the_shortcut_changes_no_token(texts):
         assert_exact(tokenizer, encode, texts)
 
 
-@pytest.mark.parametrize("pipeline", ["gpt2", "digits", "qwen", "llama3"])
+@pytest.mark.parametrize("pipeline", IN_C)
 def test_every_ascii_character_after_a_word(pipeline):
     tokenizer = build(pipeline, "plain")
     texts = list(map("".join, product(["a", "'s", "1", ".", "\n", "\u180e", "\u0301"], string.printable, PARTS[::4])))
     assert_exact(tokenizer, encoder_for(tokenizer), texts)
 
 
-def test_the_shortcut_is_taken():
-    backend = build("qwen", "plain").backend_tokenizer
-    assert split_points.before_added_tokens(backend)("x<a>y\n<b>") == ["x", "<a>y\n", "<b>"]
-    assert split_points.before_words(backend)("a\n\nb  c, <|x.y|> 1(") == ["a", "\n\nb", "  c", ",", " <|x.y|>", " 1("]
+def test_prompts_are_split_before_added_tokens():
+    assert tokenising.message_splitter(build("qwen", "plain").backend_tokenizer)("x<a>y\n<b>") == ["x", "<a>y\n", "<b>"]
 
 
-def test_a_small_memo_only_forgets(monkeypatch):
-    monkeypatch.setattr(tokenising, "_MEMO_BYTES", 2000)
+@pytest.mark.parametrize("pipeline", PIPELINES)
+def test_only_the_known_pipelines_run_in_c(pipeline):
+    assert bool(native.native_encoder(build(pipeline, "plain").backend_tokenizer)) == (pipeline in IN_C)
+
+
+@pytest.mark.parametrize("ignore_merges", [False, True])
+@pytest.mark.parametrize("seed", range(4))
+def test_merges_are_applied_in_the_librarys_order(seed, ignore_merges):
+    """Random merges over three letters overlap in every way. The letter d has no token, and one word is very long."""
+    rng, tokens, merges = Random(seed), ["a", "b", "c", "\u0120"], {}
+    while len(merges) < 60:
+        merges[pair := (rng.choice(tokens[:20]), rng.choice(tokens[:12]))] = None
+        tokens.append("".join(pair))
+    vocabulary = {token: id_ for id_, token in enumerate(dict.fromkeys([*tokens, "abcabc", "cab"]))}
+    backend = Tokenizer(models.BPE(vocabulary, rng.sample(list(merges), 60), ignore_merges=ignore_merges))
+    backend.pre_tokenizer = byte_level()
+    encode = native.native_encoder(backend)
+    texts = ["".join(rng.choices("aabbc d", [9, 9, 9, 9, 9, 4, 1], k=rng.randrange(40))) for _ in range(300)]
+    for text in [*texts, "abcabc", "cab", "ab" * 512, "ab" * 513, "\u4f60" * 342]:
+        assert encode(text) == pack_tokens(backend.encode(text).ids), text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pipeline", ["digits", "qwen"])
+def test_every_character_has_the_class_that_the_library_gives_it(pipeline):
+    """Any two bytes merge, so a character that is put into the wrong word changes a token."""
+    alphabet = native.byte_characters()
+    pairs = [(a, b) for a, b in product(alphabet, repeat=2) if a in "e1.\u0120'" or b in "e1.\u0120"]
+    vocabulary = {token: id_ for id_, token in enumerate([*alphabet, *map("".join, pairs)])}
+    backend = Tokenizer(models.BPE(vocabulary, pairs))
+    backend.normalizer, backend.pre_tokenizer = PIPELINES[pipeline]()[0] or norm.Sequence([]), PIPELINES[pipeline]()[1]
+    encode = native.native_encoder(backend)
+    known = [c for c in map(chr, range(0x110000)) if native._classify(c, pipeline == "qwen") != native._Class.UNKNOWN]
+    texts = [f"e{c}1{c}.{c}'{c}e {c}{c} " for c in known if not "\ue100" < c < "\uf800" and c < "\U000f0000"]
+    for text, expected in zip(texts, backend.encode_batch_fast(texts), strict=True):
+        assert encode(text) == pack_tokens(expected.ids), ascii(text)
+
+
+@pytest.mark.sanitizers
+def test_under_address_and_undefined_behaviour_sanitizers(tmp_path):
+    source, library = Path(__file__).parents[2] / "native/tokenising/bpe.c", tmp_path / "bpe.so"
+    flags = "-std=c11 -O1 -g -Wall -Wextra -Werror -fsanitize=address,undefined -fno-sanitize-recover -shared -fPIC"
+    subprocess.run(["gcc", *flags.split(), f"-I{sysconfig.get_path('include')}", source, "-o", library], check=True)
+    runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
+    environment = {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0", "PYTHONMALLOC": "malloc"}
+    script = (
+        f"import sys, pytest; sys.path.insert(0, {str(tmp_path)!r}); import bpe;"
+        "sys.modules['servecheck.native.tokenising.bpe'] = bpe;"
+        f"sys.exit(pytest.main(['-q', {__file__!r}, '-k', 'merges_are or (every_ascii and (qwen or digits))']))"
+    )
+    done = subprocess.run([sys.executable, "-c", script], env=os.environ | environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_a_small_cache_changes_no_token(monkeypatch):
+    monkeypatch.setattr(tokenising, "_CACHE_BYTES", 2000)
     tokenizer = build("gpt2", "plain")
     encode = encoder_for(tokenizer)
     for first, second in product(PARTS[:12], repeat=2):

@@ -6,7 +6,8 @@ import string
 from collections.abc import Sequence
 from typing import Any
 
-from servecheck.reference.trace.ingest.source import Eligibility, Row, Sessions
+from servecheck.reference.trace.ingest.sessions import Sessions
+from servecheck.reference.trace.ingest.source import Eligibility, Row
 from servecheck.reference.trace.store.checks import CHECK_DESCRIPTIONS
 from servecheck.reference.trace.store.identity import block_identities
 from servecheck.reference.trace.store.numbering import SerialNumbers, time_origin

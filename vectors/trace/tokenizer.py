@@ -9,22 +9,18 @@ import string
 from functools import cache
 from typing import Any
 
+from servecheck.reference.trace.ingest.byte_level import byte_characters
+
 CONFIG_ONLY_TOKEN = "<|tool|>"
 _SPACE, _NEWLINE = "\u0120", "\u010a"
 _FIRST_MERGED_ID = 65520
 _MARKERS = {"<s>": {}, "<pad>": {}, "<|im_start|>": {}, "<|im_end|>": {}, "<|gap|>": {"lstrip": True, "rstrip": True}}
 
 
-def _byte_characters() -> list[str]:
-    """The character that stands for each byte in a byte-level vocabulary."""
-    stand_ins = iter(range(256, 512))
-    return [chr(b if 33 <= b <= 126 or (b >= 161 and b != 173) else next(stand_ins)) for b in range(256)]
-
-
 def _tokenizer_json(markers: dict[str, dict[str, bool]]) -> dict[str, Any]:
     merges = [(_SPACE, letter) for letter in string.ascii_lowercase]
     merges += [(_NEWLINE, _NEWLINE), (_SPACE, _SPACE), ("e", "r"), ("i", "n"), ("s", "t"), ("l", "l"), ("1", "2")]
-    vocabulary = {token: id_ for id_, token in enumerate([*_byte_characters(), *_MARKERS, CONFIG_ONLY_TOKEN])}
+    vocabulary = {token: id_ for id_, token in enumerate([*byte_characters(), *_MARKERS, CONFIG_ONLY_TOKEN])}
     vocabulary |= {"".join(pair): id_ for id_, pair in enumerate(merges, _FIRST_MERGED_ID)}
     flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}

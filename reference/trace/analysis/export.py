@@ -12,7 +12,7 @@ from servecheck.reference.files import atomic_path, scratch_file
 from servecheck.reference.outputs import Format, check_outputs
 from servecheck.reference.progress import Progress, no_progress
 from servecheck.reference.text import counted
-from servecheck.reference.trace.ingest.importing import FORMATS
+from servecheck.reference.trace.ingest.dialects import Mooncake
 from servecheck.reference.trace.store.bundle import Bundle, PublicRow, packed_ids
 from servecheck.reference.trace.store.numbering import (
     LABEL_BYTES,
@@ -25,7 +25,6 @@ from servecheck.reference.trace.store.records import CSV_HEADER, Request, block_
 
 FRONTIER_MAX_CELL = 131072
 FRONTIER_MAX_TOKENS = 4096
-_MOONCAKE = FORMATS["mooncake"]
 
 
 @dataclass(frozen=True)
@@ -99,7 +98,7 @@ def export_mooncake(
     output: str | Path,
     *,
     sampling_u_max: float | None = None,
-    block_size: int = _MOONCAKE.block_size,
+    block_size: int = Mooncake.block_size,
     redact: bool = True,
     progress: Progress = no_progress,
 ) -> None:
@@ -119,7 +118,7 @@ def export_mooncake(
             # An id stands for the whole prefix, so the last id within a larger block identifies that block.
             labels = packed_ids(row.identities[:-1][step - 1 :: step] + row.identities[-1:])
             request = {
-                "timestamp": round(Fraction(row.arrival) * _MOONCAKE.ticks_per_second),
+                "timestamp": round(Fraction(row.arrival) * Mooncake.ticks_per_second),
                 "input_length": row.input_length,
                 "output_length": row.output_length,
                 "hash_ids": [number for run in numbers.number(labels) for number in run],

@@ -82,6 +82,8 @@ def report(
         "hit_tokens": hit_tokens,
         "prefix_hit_rate": hit_tokens / prompt_tokens if prompt_tokens else None,
     }
+    if waiting := len(bundle.delays(entry)):
+        summary["waiting_requests"] = waiting
     if curve := lru.curve(bundle.block_size) if lru else None:
         summary["finite_cache"] = curve.summary(capacities or (), prompt_tokens)
     return TraceReport(summary, arrivals, curve)

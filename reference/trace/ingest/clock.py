@@ -14,7 +14,7 @@ _FAR_FUTURE = 1e11  # seconds, about 3,000 years
 
 class Clock:
     def __init__(self, ticks_per_second: int) -> None:
-        self._ticks = ticks_per_second
+        self.ticks_per_second = ticks_per_second
         self._count, self._first, self._last = 0, math.inf, -math.inf
         self._form, self._form_line = "", 0
 
@@ -31,7 +31,7 @@ class Clock:
                 )
             self._require_one_form(row, "a date with a time zone" if date.tzinfo else "a date without a time zone")
             return date.replace(tzinfo=date.tzinfo or UTC).timestamp()
-        seconds = row.number("timestamp") / self._ticks
+        seconds = row.number("timestamp") / self.ticks_per_second
         self._require_one_form(row, "a number")
         self._count, self._first, self._last = self._count + 1, min(self._first, seconds), max(self._last, seconds)
         return seconds
@@ -50,5 +50,5 @@ class Clock:
             oddity = "the first request arrives after thousands of years"
         else:
             return []
-        unit = next(name for name, ticks in TICKS_PER_SECOND.items() if ticks == self._ticks)
+        unit = next(name for name, ticks in TICKS_PER_SECOND.items() if ticks == self.ticks_per_second)
         return [f"if timestamp is in {unit}, {oddity}; if it is in another unit, set --time-unit"]

@@ -5,42 +5,27 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain, repeat
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from servecheck.reference.errors import UsageError
-from servecheck.reference.lines import MAX_VALUES
+from servecheck.reference.files import scratch_file
 from servecheck.reference.progress import Progress, no_progress
 from servecheck.reference.text import counted
+from servecheck.reference.trace.ingest import dialects
 from servecheck.reference.trace.ingest.clock import TICKS_PER_SECOND, Clock
 from servecheck.reference.trace.ingest.options import ImportOptions
 from servecheck.reference.trace.ingest.preparing import hashed_prompts
-from servecheck.reference.trace.ingest.source import NamedSessions, Row
-from servecheck.reference.trace.ingest.source_ids import SourceIds
+from servecheck.reference.trace.ingest.schedule import schedule
+from servecheck.reference.trace.ingest.sessions import ImportedSessions
+from servecheck.reference.trace.ingest.source_ids import SourceIds, block_labels
 from servecheck.reference.trace.ingest.spool import SpooledRow
 from servecheck.reference.trace.ingest.writing import BundleWriter, new_bundle
-from servecheck.reference.trace.store.identity import Chain, Span, block_head
-from servecheck.reference.trace.store.records import block_count
+from servecheck.reference.trace.store.collisions import Collisions
+from servecheck.reference.trace.store.identity import Chain, block_head, joined
+from servecheck.reference.trace.store.numbering import BlockNumbers
 from servecheck.spec.trace import layouts
 
-MAX_LENGTH = 1 << 24
-PROMPTS = "prompts"
-_NOT_STATED = -1
-_BLOCKS_A_SPAN = layouts.DEFAULT_SOURCE_BLOCK_SIZE // layouts.DEFAULT_RUNTIME_BLOCK_SIZE
-
-
-class SourceFormat(NamedTuple):
-    block_size: int
-    """The tokens for each id in `hash_ids`, or 0 if the rows have no ids."""
-    ticks_per_second: int
-    has_parents: bool
-    """Whether every row must have `chat_id` and `parent_chat_id`."""
-
-
-FORMATS = {
-    "bailian": SourceFormat(16, 1, True),
-    "mooncake": SourceFormat(512, 1000, False),
-    PROMPTS: SourceFormat(0, 1, False),
-}
+_BLOCKS_CACHED_TOGETHER = 4
 
 
 def import_trace(
@@ -51,120 +36,125 @@ def import_trace(
     *,
     progress: Progress = no_progress,
 ) -> dict[str, Any]:
-    """Make a bundle in the folder `output_root` from the file `trace`.
+    """Make a bundle in the folder `output_root` from `trace`, a file or (for `weka`) a folder of files.
 
     `trace_format` is a value of `--format`. `prompts` gives both halves, and the others give only the public half.
     Returns the public manifest, whose `source.warnings` say what looks wrong in the trace. Raises InputError if the
     trace is malformed or all its rows are dropped, and UsageError if an option is wrong or a file would be lost.
     """
-    options, has_prompts = options or ImportOptions(), trace_format == PROMPTS
-    form = _chosen_format(trace_format, options)
-    options.check(form.block_size)
-    if has_prompts:  # the manifest of a bundle with prompts always states a limit
-        options = replace(options, max_model_len=options.max_model_len or MAX_LENGTH)
+    options = options or ImportOptions()
+    kind, block_size, clock = _chosen_format(trace_format, options)
+    if has_prompts := kind is dialects.Prompts:  # the manifest of a bundle with prompts always states a limit
+        options = replace(options, max_model_len=options.max_model_len or dialects.MAX_LENGTH)
     with new_bundle(Path(trace), Path(output_root), options, has_prompts) as writer:
-        sessions, clock = NamedSessions(form.has_parents), Clock(form.ticks_per_second)
-        reader = _PromptReader(writer, str(options.model)) if has_prompts else _IdReader(writer, form.block_size)
-        for index, row in enumerate(writer.source.rows(progress)):
-            chat_id = sessions.add(row, index)
-            if fields := reader.read(row, index):
-                writer.spool.append(SpooledRow(row.line, index, chat_id, clock.arrival(row), **fields))
-        roots = sessions.roots()
-        writer.details["source"] |= {"format": trace_format, "seed": options.seed, "warnings": clock.warnings()}
-        for spooled, spans in reader.identities(progress):
-            session = roots.get(spooled.chat_id, spooled.chat_id)
-            writer.add(spooled._replace(sampling_u=_sampling_u(options.seed, session)), session, spans)
-        return writer.commit(form.block_size, reader.chain.collisions.result(), options.window_seconds)
+        dialect, source_ids = kind(writer.eligibility, clock, block_size, options.runtime_block_size), SourceIds()
+        sessions = _read(writer, dialect, source_ids, progress)
+        writer.details["source"] |= {"format": trace_format, "seed": options.seed, "warnings": dialect.warnings}
+        importer = _Importer(writer, sessions, options.seed, progress)
+        if has_prompts:
+            collisions = importer.write_prompts(str(options.model))
+        elif options.redact or dialect.is_sorted_on_import:
+            collisions = importer.write_numbered(source_ids)
+        else:
+            collisions = importer.write_hashed(source_ids)
+        return writer.commit(dialect.block_size, collisions, options.window_seconds)
 
 
-def _chosen_format(name: str, options: ImportOptions) -> SourceFormat:
-    """The named format, with the time unit and the block size that the options give it."""
-    if not (form := FORMATS.get(name)):
-        raise UsageError(f"no format {name!r}; the formats are {', '.join(FORMATS)}")
-    if options.time_unit is not None:
-        if options.time_unit not in TICKS_PER_SECOND:
-            raise UsageError(f"no time unit {options.time_unit!r}; the units are {', '.join(TICKS_PER_SECOND)}")
-        form = form._replace(ticks_per_second=TICKS_PER_SECOND[options.time_unit])
-    if name != PROMPTS:
-        if options.model is not None:
-            raise UsageError(f"--model is only for --format prompts; a {name} trace has no text to tokenise")
-        return form if options.source_block_size is None else form._replace(block_size=options.source_block_size)
-    if options.model is None:
-        raise UsageError("--format prompts needs --model: a tokenizer's folder, or its name on a hub")
-    if options.source_block_size is not None:
-        raise UsageError("--source-block-size is the block size of hash_ids, which --format prompts does not read")
-    return form._replace(block_size=options.runtime_block_size)
+def _chosen_format(name: str, options: ImportOptions) -> tuple[type[dialects.Dialect], int, Clock]:
+    """The named format, with the block size and the clock that the options give it."""
+    if not (kind := dialects.FORMATS.get(name)):
+        raise UsageError(f"no format {name!r}; the formats are {', '.join(dialects.FORMATS)}")
+    if options.time_unit not in (None, *TICKS_PER_SECOND):
+        raise UsageError(f"no time unit {options.time_unit!r}; the units are {', '.join(TICKS_PER_SECOND)}")
+    block_size = kind.block_size if options.source_block_size is None else options.source_block_size
+    if kind is dialects.Prompts:
+        if options.model is None:
+            raise UsageError("--format prompts needs --model: a tokenizer's folder, or its name on a hub")
+        if options.source_block_size is not None:
+            raise UsageError("--source-block-size is the block size of hash_ids, which --format prompts does not read")
+        block_size = options.runtime_block_size
+    elif options.model is not None:
+        raise UsageError(f"--model is only for --format prompts; a {name} trace has no text to tokenise")
+    # Each conversation of a WEKA trace states its own block size, which is checked when it is read.
+    options.check(options.runtime_block_size if kind is dialects.Weka else block_size)
+    return kind, block_size, Clock(TICKS_PER_SECOND.get(options.time_unit or "", kind.ticks_per_second))
 
 
-class _IdReader:
-    """Reads rows that have block ids and no text."""
+def _read(writer: BundleWriter, dialect: dialects.Dialect, source_ids: SourceIds, progress: Progress) -> list[int]:
+    """Check every request, and spool the eligible ones with their times. Returns the session of each request."""
+    finder, timings, eligible = ImportedSessions(dialect.has_parents), [], []
+    for index, turn in enumerate(dialect.turns(writer.source.rows(progress, isinstance(dialect, dialects.Weka)))):
+        finder.add(turn.row)
+        timings.append(turn.timing)
+        if turn.fields:
+            writer.spool.append(row := SpooledRow(turn.row.line, index, chat_id=index, arrival=0, **turn.fields))
+            source_ids.note_last(row)
+            eligible.append(index)
+    writer.source.count, sessions = len(timings), finder.resolve()
+    arrivals, writer.waits = schedule(timings, sessions)
+    writer.spool.set_arrivals([arrivals[index] for index in eligible], sort=dialect.is_sorted_on_import)
+    return sessions
 
-    def __init__(self, writer: BundleWriter, source_size: int) -> None:
-        self._writer, self._source_size, self._size = writer, source_size, writer.options.runtime_block_size
-        self._source_ids, self.chain = SourceIds(source_size), Chain(source_size, self._size)
 
-    def read(self, row: Row, index: int) -> dict[str, Any] | None:
-        """The fields to spool, or None if the row is dropped."""
-        if "prompt" in row.fields and "hash_ids" not in row.fields and index == 0:
-            row.refuse("hash_ids", "is missing; for a log of prompts, use --format prompts")
-        input_length, output_length = row.length("input_length"), row.integer("output_length")
-        if not self._writer.eligibility.admits(input_length, output_length):
-            return None
-        if input_length + output_length > MAX_LENGTH:
-            row.refuse("input_length", f"plus output_length is above the limit of {MAX_LENGTH} tokens")
-        if block_count(input_length, self._size) > MAX_VALUES:
-            row.refuse("input_length", f"is above the limit of {MAX_VALUES} blocks; raise --runtime-block-size")
-        hash_ids, blocks = row.integers("hash_ids"), block_count(input_length, self._source_size)
-        if len(hash_ids) != blocks:
-            need = f"{input_length} tokens in blocks of {self._source_size} need {blocks}"
-            row.refuse("hash_ids", f"has {len(hash_ids)} ids, but {need}; check --format and --source-block-size")
-        self._source_ids.note_last(row.line, input_length, hash_ids)
-        return {"input_length": input_length, "output_length": output_length, "hash_ids": hash_ids}
+class _Importer:
+    """Writes the spooled rows. Each method finds the blocks in its own way, and returns how many are different."""
 
-    def identities(self, progress: Progress) -> Iterator[tuple[SpooledRow, list[Span]]]:
-        """Hash each block onto the one before it, with its source id in place of its tokens."""
-        head, per_id = block_head(self._size), self._source_size // self._size
-        with progress("Hashing", len(self._writer.spool)) as advance:
+    def __init__(self, writer: BundleWriter, sessions: list[int], seed: int, progress: Progress) -> None:
+        self._writer, self._sessions, self._seed, self._progress = writer, sessions, seed, progress
+        self._size = writer.options.runtime_block_size
+
+    def _add(self, row: SpooledRow, labels: bytes, identities: str | None = None) -> None:
+        session = self._sessions[row.source_index]
+        self._writer.add(row._replace(sampling_u=_sampling_u(self._seed, session)), session, labels, identities)
+
+    def _rows(self, source_ids: SourceIds) -> Iterator[SpooledRow]:
+        with self._progress("Writing", len(self._writer.spool)) as advance:
             for row in self._writer.spool:
-                self._source_ids.add(row.line, row.input_length, row.hash_ids)
-                full, rest = divmod(row.input_length, self._size)
-                blocks = list(chain(*(repeat(b"%b%d" % (head, id_), min(per_id, full)) for id_ in row.hash_ids)))[:full]
-                if rest:
-                    blocks.append(b"%b%d" % (block_head(rest), row.hash_ids[-1]))
-                yield row, [self.chain.link(layouts.IMPORT_ROOT, blocks, row.line)]
+                source_ids.add(row)
+                yield row
                 advance(1)
-        self._writer.details["source"]["warnings"] += self._source_ids.warnings()
-        self._writer.details["block_contract"] |= {
-            "identity": "BLAKE2b-128 of the parent's identity, the block's length and its source id",
-            "unique_source_relations": self._source_ids.unique(),
-        }
+        self._writer.details["source"]["warnings"] += source_ids.warnings()
+        self._writer.details["block_contract"]["unique_source_relations"] = source_ids.unique()
 
+    def write_numbered(self, source_ids: SourceIds) -> Collisions:
+        self._writer.details["block_contract"]["identity"] = "serial numbers, in order of first appearance"
+        with scratch_file() as file:
+            # The manifest counts the blocks of all eligible rows, but the writer numbers only those that it selects.
+            selects_all = max(self._writer.options.sampling_u_max) == 1
+            all_blocks = self._writer.blocks if selects_all else BlockNumbers(file)
+            for row in self._rows(source_ids):
+                self._add(row, labels := block_labels(row, self._size))
+                if not selects_all:
+                    all_blocks.number(labels)
+        return Collisions(all_blocks.count, [])
 
-class _PromptReader:
-    """Reads rows that have text and no block ids. Their lengths are known only after tokenising."""
+    def write_hashed(self, source_ids: SourceIds) -> Collisions:
+        """Hash each block onto the one before it, with its source id in place of its tokens."""
+        identity = "BLAKE2b-128 of the parent's identity, the block's length and its source id"
+        self._writer.details["block_contract"]["identity"] = identity
+        hashes, head = Chain(self._size, self._size), block_head(self._size)
+        for row in self._rows(source_ids):
+            full, rest = divmod(row.input_length, self._size)
+            per_id = min(row.known.block_size // self._size, full)
+            blocks = list(chain.from_iterable(repeat(b"%b%d" % (head, id_), per_id) for id_ in row.hash_ids))[:full]
+            if rest:
+                blocks.append(b"%b%d" % (block_head(rest), row.hash_ids[-1]))
+            self._add(row, *hashes.link(layouts.IMPORT_ROOT, blocks, row.line))
+        return hashes.collisions.result()
 
-    def __init__(self, writer: BundleWriter, model: str) -> None:
-        self._writer, self._model = writer, model
-        self.chain = Chain(writer.options.runtime_block_size * _BLOCKS_A_SPAN, writer.options.runtime_block_size)
-
-    def read(self, row: Row, index: int) -> dict[str, Any] | None:
-        if not self._writer.eligibility.admits(0, output_length := row.integer("output_length")):
-            return None
-        stated = _NOT_STATED if row.fields.get("input_length") is None else row.length("input_length")
-        return {"input_length": stated, "output_length": output_length, "hash_ids": [], "prompt": row.prompt()}
-
-    def identities(self, progress: Progress) -> Iterator[tuple[SpooledRow, list[Span]]]:
-        writer, misstated = self._writer, []
-        for row, length, spans in hashed_prompts(writer, self._model, self.chain, layouts.DEFAULT_BATCH_SIZE, progress):
-            if row.input_length not in (_NOT_STATED, length):
+    def write_prompts(self, model: str) -> Collisions:
+        writer, hashes, misstated = self._writer, Chain(self._size * _BLOCKS_CACHED_TOGETHER, self._size), []
+        for row, length, spans in hashed_prompts(writer, model, hashes, layouts.DEFAULT_BATCH_SIZE, self._progress):
+            if row.input_length not in (dialects.NOT_STATED, length):
                 misstated.append(row.line)
             if writer.eligibility.admits(length, row.output_length):
-                yield row._replace(input_length=length), spans
+                self._add(row._replace(input_length=length), *joined(spans))
         if misstated:
             writer.details["source"]["warnings"].append(
                 f"input_length is not the prompt's number of tokens in {counted(len(misstated), 'row')}, first in line"
                 f" {misstated[0]}; the bundle has the tokenizer's count, so check --model and the chat markers"
             )
+        return hashes.collisions.result()
 
 
 def _sampling_u(seed: int, session: int) -> float:

@@ -8,11 +8,12 @@ from typing import Any
 from servecheck.reference.errors import UsageError
 from servecheck.reference.progress import Progress, no_progress
 from servecheck.reference.trace.ingest.options import PrepareOptions
-from servecheck.reference.trace.ingest.source import Row, Sessions
+from servecheck.reference.trace.ingest.sessions import Sessions
+from servecheck.reference.trace.ingest.source import Row
 from servecheck.reference.trace.ingest.spool import SpooledRow
 from servecheck.reference.trace.ingest.tokenising import encoder_for, load_tokenizer
 from servecheck.reference.trace.ingest.writing import BundleWriter, new_bundle
-from servecheck.reference.trace.store.identity import TOKEN_BYTES, Chain, Span
+from servecheck.reference.trace.store.identity import TOKEN_BYTES, Chain, Span, joined
 from servecheck.spec.trace.layouts import DEFAULT_WINDOW_SECONDS
 
 _MAX_BATCH_CHARACTERS = 1 << 20
@@ -41,7 +42,7 @@ def prepare(
         chain = Chain(options.source_block_size, options.runtime_block_size)
         for row, length, spans in hashed_prompts(writer, model, chain, options.batch_size, progress):
             writer.checks.check(row.line, row.input_length, row.hash_ids, length, spans)
-            writer.add(row, roots[row.chat_id], spans)
+            writer.add(row, roots[row.chat_id], *joined(spans))
         window = options.window_seconds or (None if options.redact else DEFAULT_WINDOW_SECONDS)
         return writer.commit(options.source_block_size, chain.collisions.result(), window)
 

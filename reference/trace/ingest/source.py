@@ -1,9 +1,12 @@
-"""Reading a source trace: its bytes, its fields and its sessions."""
+"""Reading a source trace: its files, its rows and their fields."""
 
+import codecs
+import contextlib
 import gzip
 import hashlib
 import io
 import json
+import re
 import sys
 import zlib
 from collections.abc import Callable, Iterator
@@ -12,13 +15,15 @@ from pathlib import Path
 from typing import IO, Any, NoReturn, cast
 
 from servecheck.reference.errors import InputError
-from servecheck.reference.lines import bounded_json_lines
-from servecheck.reference.progress import Progress
+from servecheck.reference.files import MAX_LINE_BYTES, decode_text, parse_json
+from servecheck.reference.lines import MAX_CONTAINERS, MAX_VALUES, bounded_json_lines
+from servecheck.reference.progress import Advance, Progress
 from servecheck.reference.text import printable
-from servecheck.spec.trace.layouts import NO_PARENT
 
 MAX_PROMPT_CHARACTERS = 1 << 24
-SESSION_FIELDS = "session_id", "conversation_id"
+_MAX_RECORD_VALUES = 1 << 24  # a whole conversation repeats its block ids in every request
+_TRACE_FILE_NAME = re.compile(r"(?is)[^.].*\.jsonl?(\.gz)?")
+_BUFFER_BYTES = 1 << 20
 _GZIP_MAGIC = b"\x1f"
 _LARGEST_EXACT_FLOAT = 2**53
 
@@ -30,9 +35,15 @@ class Row:
     file: str
     line: int
     fields: dict[str, Any]
+    path: str = ""
+    """For an object that is nested in the line, the way to it, such as `requests[2].`."""
+
+    def has(self, name: str) -> bool:
+        """Whether the field is present and not null."""
+        return self.fields.get(name) is not None
 
     def refuse(self, name: str, cause: str) -> NoReturn:
-        raise InputError(f"{self.file}, line {self.line}: {name} {cause}")
+        raise InputError(f"{self.file}, line {self.line}: {self.path}{name} {cause}")
 
     def _get(self, name: str) -> Any:
         if name not in self.fields:
@@ -66,6 +77,14 @@ class Row:
         if set(map(type, values)) <= {int}:
             return values
         return [self._whole(f"{name}[{index}]", value) for index, value in enumerate(values)]
+
+    def objects(self, name: str) -> Iterator["Row"]:
+        if type(values := self._get(name)) is not list:
+            self._refuse_value(name, values, "a list of objects")
+        for index, value in enumerate(values):
+            if type(value) is not dict:
+                self._refuse_value(f"{name}[{index}]", value, "an object")
+            yield Row(self.file, self.line, value, f"{self.path}{name}[{index}].")
 
     def number(self, name: str) -> float:
         value = self._get(name)
@@ -120,7 +139,7 @@ class _ObservedStream(io.RawIOBase):
 
 
 class SourceFile:
-    """A JSON Lines file, gzipped or not. It is read once, so it can be a pipe."""
+    """A trace in JSON Lines, gzipped or not. It is read once, so it can be a pipe."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -132,24 +151,53 @@ class SourceFile:
         """The digest of the file as it is stored. It is complete once all rows have been read."""
         return self._digest.hexdigest()
 
-    def rows(self, progress: Progress) -> Iterator[Row]:
-        name = str(self.path)
-        with self.path.open("rb") as file, progress("Reading", self.path.stat().st_size or None) as advance:
-
-            def listen(chunk: bytes) -> None:
-                self._digest.update(chunk)
-                advance(len(chunk))
-
-            stored = io.BufferedReader(_ObservedStream(file, listen), 1 << 20)
-            stream = gzip.GzipFile(fileobj=stored) if stored.peek(1).startswith(_GZIP_MAGIC) else stored
-            try:
-                for line, fields in bounded_json_lines(cast(IO[bytes], stream), name):
-                    self.count += 1
-                    yield Row(name, line, fields)
-            except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-                raise InputError(f"{name}: the gzip data is cut or damaged after row {self.count}: {error}") from None
+    def rows(self, progress: Progress, whole_files: bool = False) -> Iterator[Row]:
+        """Yield each record. With `whole_files`, a file may be one JSON document, and the trace a folder of files."""
+        paths = [self.path]
+        if whole_files and self.path.is_dir():
+            paths = sorted(path for path in self.path.iterdir() if _TRACE_FILE_NAME.fullmatch(path.name))
+        with progress("Reading", sum(path.stat().st_size for path in paths) or None) as advance:
+            for path in paths:
+                with self._opened(path, advance) as stream:
+                    for row in (_records if whole_files else _json_lines)(stream, str(path)):
+                        self.count += 1
+                        yield row
         if not self.count:
-            raise InputError(f"{name}: the trace has no rows")
+            raise InputError(f"{self.path}: the trace has no rows")
+
+    @contextlib.contextmanager
+    def _opened(self, path: Path, advance: Advance) -> Iterator[io.BufferedReader]:
+        def listen(chunk: bytes) -> None:
+            self._digest.update(chunk)
+            advance(len(chunk))
+
+        with path.open("rb") as file:
+            stream = io.BufferedReader(_ObservedStream(file, listen), _BUFFER_BYTES)
+            if stream.peek(1).startswith(_GZIP_MAGIC):
+                stream = io.BufferedReader(cast(_ObservedStream, gzip.GzipFile(fileobj=stream)), _BUFFER_BYTES)
+            try:
+                yield stream
+            except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+                raise InputError(f"{path}: the gzip data is cut or damaged after row {self.count}: {error}") from None
+
+
+def _json_lines(stream: IO[bytes], name: str, values: int = MAX_VALUES) -> Iterator[Row]:
+    return (Row(name, line, fields) for line, fields in bounded_json_lines(stream, name, values=values))
+
+
+def _records(stream: io.BufferedReader, name: str) -> Iterator[Row]:
+    """The objects in JSON Lines, or in a document that is one object over many lines or a list of objects."""
+    start = stream.peek(1).removeprefix(codecs.BOM_UTF8).lstrip()
+    first_line, line_end, _ = start.partition(b"\n")
+    if not start.startswith(b"[") and (not line_end or first_line.rstrip().endswith(b"}")):
+        return _json_lines(stream, name, _MAX_RECORD_VALUES)
+    data = stream.read(MAX_LINE_BYTES + 1)
+    containers = data.count(b"[") + data.count(b"{")
+    if len(data) > MAX_LINE_BYTES or containers > MAX_CONTAINERS or data.count(b",") > _MAX_RECORD_VALUES:
+        limits = f"{MAX_LINE_BYTES} bytes, {MAX_CONTAINERS} lists and objects, or {_MAX_RECORD_VALUES} values"
+        raise InputError(f"{name}: more than the limit of {limits} in one JSON document; put each record on a line")
+    document = parse_json(decode_text(data, name), name)
+    return iter([Row(name, 1, document)]) if isinstance(document, dict) else Row(name, 1, {"": document}).objects("")
 
 
 @dataclass
@@ -167,56 +215,3 @@ class Eligibility:
         else:
             return True
         return False
-
-
-class Sessions:
-    """Finds each chat's session, which is its furthest ancestor. A row may come before its parent in the file."""
-
-    def __init__(self) -> None:
-        self._file = ""
-        self._parents: dict[int, int] = {}
-        self._lines: dict[int, int] = {}
-
-    def add(self, row: Row) -> int:
-        """Record the row's parent, and return its chat id."""
-        chat_id = row.integer("chat_id")
-        if (first := self._lines.setdefault(chat_id, row.line)) != row.line:
-            row.refuse("chat_id", f"{chat_id} is repeated; line {first} has it too")
-        self._file, self._parents[chat_id] = row.file, row.integer("parent_chat_id")
-        return chat_id
-
-    def roots(self) -> dict[int, int]:
-        """The session of each chat id, once all rows are added. Raises InputError if the parents form a cycle."""
-        roots: dict[int, int] = {}
-        for chat_id in self._parents:
-            path: set[int] = set()
-            while chat_id not in roots and chat_id in self._parents:
-                if chat_id in path:
-                    place = f"{self._file}, line {self._lines[chat_id]}"
-                    raise InputError(f"{place}: parent_chat_id makes a cycle: chat {chat_id} is its own ancestor")
-                path.add(chat_id)
-                if self._parents[chat_id] == NO_PARENT:
-                    break
-                chat_id = self._parents[chat_id]
-            roots.update(dict.fromkeys(path, roots.get(chat_id, chat_id)))
-        return roots
-
-
-class NamedSessions:
-    """Finds the sessions of an imported trace, from `parent_chat_id` or else from a field that names the session."""
-
-    def __init__(self, by_parents: bool) -> None:
-        self._by_parents, self._chats = by_parents, Sessions()
-        self._first_rows: dict[str, int] = {}
-
-    def add(self, row: Row, index: int) -> int:
-        """Return the row's chat id if the trace has parents, and otherwise the index of its session's first row."""
-        if index == 0 and {"chat_id", "parent_chat_id"} <= row.fields.keys():
-            self._by_parents |= row.fields.keys().isdisjoint(SESSION_FIELDS)
-        if self._by_parents:
-            return self._chats.add(row)
-        name = next(filter(None, map(row.label, SESSION_FIELDS)), None)
-        return index if name is None else self._first_rows.setdefault(name, index)
-
-    def roots(self) -> dict[int, int]:
-        return self._chats.roots()

@@ -1,35 +1,61 @@
-"""Counts an imported trace's own ids, and finds those that stand for blocks of two sizes."""
+"""Turns an imported trace's own block ids into labels, counts them, and finds those used for two block sizes."""
 
+import hashlib
 from array import array
 
 from servecheck.reference.text import counted
-from servecheck.reference.trace.store.bundle import packed_ids
+from servecheck.reference.trace.ingest.spool import SpooledRow
 from servecheck.reference.trace.store.collisions import CollisionFinder
-from servecheck.spec.trace.layouts import IDENTITY_BYTES
+from servecheck.reference.trace.store.numbering import LABEL_BYTES
 
 MAX_NAMED_IDS = 5
-_MASK = (1 << 8 * IDENTITY_BYTES) - 1
+_MASK = (1 << 8 * LABEL_BYTES) - 1
+
+
+def block_labels(row: SpooledRow, size: int) -> bytes:
+    """A label for each of the row's blocks of `size` tokens, for `BlockNumbers.number`.
+
+    A block that lies within a source block is labelled with that block's id. A block that reaches beyond the known
+    prefix is labelled with the row's owner. A last block that is not full also has its length in its label.
+    """
+    (full, rest), known = divmod(row.input_length, size), row.known.tokens // size
+    per_id = min(row.known.block_size // size, known)
+    labels = b"".join([label * per_id for label in _id_labels(row.hash_ids)])[: known * LABEL_BYTES]
+    if row.known.tokens == row.input_length:
+        return labels + _label("id", row.hash_ids[-1], rest) if rest else labels
+    labels += _label("owner", row.known.owner, size) * (full - known)
+    return labels + _label("owner", row.known.owner, rest) if rest else labels
+
+
+def _id_labels(ids: list[int]) -> list[bytes]:
+    return [(each & _MASK).to_bytes(LABEL_BYTES) for each in ids]
+
+
+def _label(kind: str, number: int, length: int) -> bytes:
+    return hashlib.blake2b(f"{kind} {number:x} {length}".encode(), digest_size=LABEL_BYTES).digest()
 
 
 class SourceIds:
     """Only a prompt's last block can be short. One pass records those ids, and another finds them in full blocks."""
 
-    def __init__(self, block_size: int) -> None:
-        self._size, self._counter = block_size, CollisionFinder()
+    def __init__(self) -> None:
+        self._counter = CollisionFinder()
         self._short: dict[int, tuple[int, int]] = {}
         """For each id of a short block: the first line that has it, and the block's size there."""
         self._two_sizes: dict[int, tuple[int, int]] = {}
         """For some of those ids: a line where the block has another size, and that size."""
 
-    def note_last(self, line: int, input_length: int, hash_ids: list[int]) -> None:
-        if (rest := input_length % self._size) and self._short.setdefault(hash_ids[-1], (line, rest))[1] != rest:
-            self._two_sizes.setdefault(hash_ids[-1], (line, rest))
+    def note_last(self, row: SpooledRow) -> None:
+        """The first pass."""
+        rest = row.known.tokens % row.known.block_size
+        if rest and self._short.setdefault(row.hash_ids[-1], (row.line, rest))[1] != rest:
+            self._two_sizes.setdefault(row.hash_ids[-1], (row.line, rest))
 
-    def add(self, line: int, input_length: int, hash_ids: list[int]) -> None:
+    def add(self, row: SpooledRow) -> None:
         """The second pass. Call it only after `note_last` has seen every row."""
-        for source_id in self._short.keys() & hash_ids[: input_length // self._size]:
-            self._two_sizes.setdefault(source_id, (line, self._size))
-        self._counter.add(line, packed_ids([each & _MASK for each in hash_ids]), array("q", [0]) * len(hash_ids))
+        for source_id in self._short.keys() & row.hash_ids[: row.known.tokens // row.known.block_size]:
+            self._two_sizes.setdefault(source_id, (row.line, row.known.block_size))
+        self._counter.add(row.line, b"".join(_id_labels(row.hash_ids)), array("q", [0]) * len(row.hash_ids))
 
     def unique(self) -> int:
         return self._counter.result().unique

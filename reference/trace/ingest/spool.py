@@ -1,9 +1,18 @@
 """Keeps rows on disk between the pass that checks them all and the pass that writes them."""
 
-import math
 import pickle
+from array import array
 from collections.abc import Iterator
 from typing import IO, NamedTuple
+
+
+class KnownPrefix(NamedTuple):
+    """How much of an imported prompt its `hash_ids` describe."""
+
+    tokens: int
+    block_size: int
+    owner: int
+    """The tokens after that are shared only between prompts with the same owner."""
 
 
 class SpooledRow(NamedTuple):
@@ -18,20 +27,31 @@ class SpooledRow(NamedTuple):
     hash_ids: list[int]
     sampling_u: float = 0.0
     prompt: str = ""
+    known: KnownPrefix = KnownPrefix(0, 1, 0)
 
 
 class Spool:
     def __init__(self, file: IO[bytes]) -> None:
-        self._file, self._count = file, 0
-        self.earliest = math.inf
+        self._file, self._offsets, self._arrivals = file, array("q"), array("d")
+        self.earliest = float("inf")
 
     def append(self, row: SpooledRow) -> None:
-        pickle.dump(tuple(row), self._file)
-        self._count, self.earliest = self._count + 1, min(self.earliest, row.arrival)
+        self._offsets.append(self._file.tell())
+        self._arrivals.append(row.arrival)
+        self.earliest = min(self.earliest, row.arrival)
+        pickle.dump(row, self._file)
+
+    def set_arrivals(self, arrivals: list[float], sort: bool) -> None:
+        """Replace the rows' times, once all rows are in. With `sort`, the rows are then read in order of time."""
+        order = sorted(range(len(self)), key=arrivals.__getitem__) if sort else range(len(self))
+        self._offsets = array("q", [self._offsets[position] for position in order])
+        self._arrivals = array("d", [arrivals[position] for position in order])
+        self.earliest = min(arrivals, default=0.0)
 
     def __len__(self) -> int:
-        return self._count
+        return len(self._offsets)
 
     def __iter__(self) -> Iterator[SpooledRow]:
-        self._file.seek(0)
-        return (SpooledRow(*pickle.load(self._file)) for _ in range(self._count))
+        for offset, arrival in zip(self._offsets, self._arrivals, strict=True):
+            self._file.seek(offset)
+            yield pickle.load(self._file)._replace(arrival=arrival)

@@ -2,20 +2,22 @@
 
 import os
 from collections.abc import Callable
-from itertools import chain, filterfalse
+from itertools import chain, filterfalse, pairwise
 from pathlib import Path
 from typing import Any
 
 from servecheck.reference.errors import UsageError
 from servecheck.reference.text import printable
-from servecheck.reference.trace.ingest.split_points import Splitter, before_added_tokens, before_words
+from servecheck.reference.trace.ingest.byte_level import any_of, native_encoder
 from servecheck.reference.trace.store.identity import pack_tokens
 from servecheck.reference.trace.store.memo import BoundedCache
 
 Encoder = Callable[[list[str]], list[bytes]]
 """Gives each text its tokens, packed by `pack_tokens`."""
 
-_MEMO_BYTES = 64 << 20
+Splitter = Callable[[str], list[str]]
+
+_CACHE_BYTES = 32 << 20
 _CALL_PATH = ("__call__", "_call_one", "_encode_plus", "batch_encode_plus", "_batch_encode_plus", "_convert_encoding")
 
 
@@ -57,11 +59,35 @@ def encoder_for(tokenizer: Any) -> Encoder:
     def through_backend(texts: list[str]) -> list[bytes]:
         return [pack_tokens(each.ids) for each in backend.encode_batch_fast(texts, add_special_tokens=False)]
 
-    encoder: Encoder = through_backend
-    for cutter in (before_words(backend), before_added_tokens(backend)):
-        if cutter:
-            encoder = _piecewise(cutter, encoder)
-    return encoder
+    native = native_encoder(backend)
+    encoder: Encoder = (lambda texts: list(map(native, texts))) if native else through_backend
+    split = message_splitter(backend)
+    return _with_cached_pieces(split, encoder) if split else encoder
+
+
+def message_splitter(backend: Any) -> Splitter | None:
+    """A function that cuts a prompt before added tokens, such as chat markers, or None if that could change a token.
+
+    The tokenizer finds the added tokens that are not normalised before it does anything else, and then handles each
+    stretch between them on its own. So the pieces, tokenised one by one, give the tokens of the whole prompt. Each
+    piece starts with its added token, which can then still strip the white space after it.
+    """
+    added = list(backend.get_added_tokens_decoder().values())
+    verbatim = [token for token in added if token.content and not token.normalized]
+    openers = {
+        token.content
+        for token in verbatim
+        if not (token.lstrip or token.content[0].isspace() or (token.special and backend.encode_special_tokens))
+    }
+    if not openers or any(token.single_word for token in added):  # a single_word token depends on its neighbours
+        return None
+    find = any_of([token.content for token in verbatim]).finditer
+
+    def split(text: str) -> list[str]:
+        starts = [match.start() for match in find(text) if match[0] in openers]
+        return [text[start:end] for start, end in pairwise([0, *starts, len(text)]) if start < end]
+
+    return split
 
 
 def _only_calls_its_backend(tokenizer: Any) -> bool:
@@ -75,17 +101,18 @@ def _only_calls_its_backend(tokenizer: Any) -> bool:
     )
 
 
-def _piecewise(cut: Splitter, encode_pieces: Encoder) -> Encoder:
-    memo: BoundedCache[str, bytes] = BoundedCache(_MEMO_BYTES)
+def _with_cached_pieces(split: Splitter, encode_pieces: Encoder) -> Encoder:
+    """An encoder that splits each text, and tokenises only the pieces that it has not seen lately."""
+    cache: BoundedCache[str, bytes] = BoundedCache(_CACHE_BYTES)
 
     def encode(texts: list[str]) -> list[bytes]:
-        known, older = memo.recent, memo.older
-        pieces = list(map(cut, texts))
+        known, older = cache.recent, cache.older
+        pieces = list(map(split, texts))
         absent = dict.fromkeys(filterfalse(known.__contains__, chain.from_iterable(pieces)))
         known.update({piece: older[piece] for piece in absent.keys() & older.keys()})
         if unseen := list(filterfalse(known.__contains__, absent)):
             known.update(zip(unseen, encode_pieces(unseen), strict=True))
-        memo.charge(len(absent), 2 * sum(map(len, absent)) + sum(map(len, map(known.__getitem__, absent))))
+        cache.charge(len(absent), 2 * sum(map(len, absent)) + sum(map(len, map(known.__getitem__, absent))))
         return [b"".join(map(known.__getitem__, each)) for each in pieces]
 
     return encode

@@ -16,12 +16,12 @@ from servecheck import __version__
 from servecheck.reference.errors import InputError
 from servecheck.reference.text import counted
 from servecheck.reference.trace.ingest.options import MAX_SECONDS, BundleOptions
+from servecheck.reference.trace.ingest.schedule import Wait
 from servecheck.reference.trace.ingest.source import Eligibility, SourceFile
 from servecheck.reference.trace.ingest.spool import Spool, SpooledRow
 from servecheck.reference.trace.store import records
 from servecheck.reference.trace.store.checks import ContractChecks
 from servecheck.reference.trace.store.collisions import Collisions
-from servecheck.reference.trace.store.identity import Span
 from servecheck.reference.trace.store.numbering import BlockNumbers, SerialNumbers, join_numbers, time_origin
 from servecheck.reference.trace.store.records import CSV_HEADER, PRIVATE, PUBLIC, Request, data_file
 from servecheck.reference.trace.store.staging import Stage, staging
@@ -48,6 +48,8 @@ class _Selection:
         self.public = _DigestedFile(stage, data_file(PUBLIC, threshold))
         self.private = _DigestedFile(stage, data_file(PRIVATE, threshold)) if stage.has_prompts else None
         self.public.write(CSV_HEADER)
+        self._stage, self._lines = stage, dict[int, int]()
+        self._delays: _DigestedFile | None = None
 
     def add(self, arrival: float, public: bytes, private: bytes, vector: bytes) -> None:
         self.count += 1
@@ -56,6 +58,18 @@ class _Selection:
         self.public.write(public)
         if self.private:
             self.private.write(private)
+
+    def add_wait(self, index: int, waits: dict[int, Wait]) -> None:
+        """Record what the row that was just added waits for. A dropped turn is skipped, but its delay still counts."""
+        self._lines[index], delay = self.count + 1, 0.0
+        while wait := waits.get(index):
+            index, delay = wait.previous, delay + wait.delay
+            if index in self._lines:
+                if not self._delays:
+                    self._delays = _DigestedFile(self._stage, self.public.name.with_name(records.DELAYS))
+                    self._delays.write(records.DELAYS_HEADER)
+                self._delays.write(f"{self.count + 1},{self._lines[index]},{delay:.12f}\n".encode())
+                return
 
     def describe(self, root: Path, window: float) -> dict[str, Any]:
         """The threshold's entry in the manifest."""
@@ -69,6 +83,7 @@ class _Selection:
             "real_requests_private": str(root / self.private.name) if self.private else None,
             "real_requests_private_sha256": self.private.digest.hexdigest() if self.private else None,
             "row_vector_sha256": self.row_vector.hexdigest(),
+            **({"delays_csv_sha256": self._delays.digest.hexdigest()} if self._delays else {}),
         }
 
 
@@ -85,28 +100,33 @@ class BundleWriter:
         }
         """What the caller adds to these parts of the manifest."""
         self._stage, self._selections = stage, [_Selection(stage, threshold) for threshold in thresholds]
-        self._blocks, self._sessions = BlockNumbers(stage.scratch_file()), SerialNumbers()
+        self.waits: dict[int, Wait] = {}
+        """For each row that waits for an earlier turn, by source_index: that turn, and the delay."""
+        self.blocks, self._sessions = BlockNumbers(stage.scratch_file()), SerialNumbers()
         self._started, self._first, self._last = time.monotonic(), math.inf, -math.inf
 
-    def add(self, row: SpooledRow, session: int, spans: list[Span]) -> None:
-        """Write an eligible row to the files of each threshold that selects it."""
+    def add(self, row: SpooledRow, session: int, labels: bytes, identities: str | None = None) -> None:
+        """Write an eligible row to the files of each threshold that selects it.
+
+        `labels` is as for `BlockNumbers.number`. `identities` are the blocks' hashes in decimal, joined by `|`. Without
+        them, the blocks have serial numbers even in a bundle that is not redacted.
+        """
         self._first, self._last = min(self._first, row.arrival), max(self._last, row.arrival)
         if not (selections := [each for each in self._selections if row.sampling_u <= each.threshold]):
             return
-        identities = "|".join([span.decimal for span in spans])
-        public = request = Request(
-            row.source_index, row.arrival, row.input_length, row.output_length, session, identities
-        )
-        if self.options.redact:
-            public = request._replace(
-                arrival=min(row.arrival - time_origin(self.spool.earliest), sys.float_info.max),
-                session_id=self._sessions[session],
-                identities=join_numbers(self._blocks.number(b"".join([span.digests for span in spans]))),
-            )
-        private = request.private_line(self.options.served_model_name, row.prompt) if self._stage.has_prompts else b""
-        lines = public.csv_line(), private, request.vector_line()
+        redact, has_prompts = self.options.redact, self._stage.has_prompts
+        numbers = join_numbers(self.blocks.number(labels)) if redact or identities is None else ""
+        lengths = row.input_length, row.output_length
+        public = request = Request(row.source_index, row.arrival, *lengths, session, identities or numbers)
+        if redact:
+            arrival = min(row.arrival - time_origin(self.spool.earliest), sys.float_info.max)
+            public = request._replace(arrival=arrival, session_id=self._sessions[session], identities=numbers)
+        private = request.private_line(self.options.served_model_name, row.prompt) if has_prompts else b""
+        lines = public.csv_line(), private, request.vector_line() if has_prompts or not redact else b""
         for selection in selections:
             selection.add(row.arrival, *lines)
+            if self.waits:
+                selection.add_wait(row.source_index, self.waits)
 
     def commit(self, source_block_size: int, collisions: Collisions, window_seconds: float | None) -> dict[str, Any]:
         """Put the bundle in place, and return its public manifest. The default window is the span of the arrivals."""

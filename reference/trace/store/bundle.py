@@ -141,7 +141,7 @@ class Bundle:
         """A threshold's rows in the order of the file. Raises BrokenRule if the file does not match the manifest."""
         path = self.public_file(entry)
         require_digest(path, entry["frontier_csv_sha256"])
-        delays = self._delays(entry)
+        delays = self.delays(entry)
         with path.open("rb") as stream:
             for line, text in self._lines(entry, stream):
                 yield self._parse(path, line, text, *delays.get(line, ()))
@@ -156,7 +156,7 @@ class Bundle:
         for file, digest in ((path, entry["frontier_csv_sha256"]), (private_path, entry[records.PRIVATE_DIGESTS[0]])):
             if file and not (limit and file.is_file() and file.stat().st_size > _QUICKLY_HASHED_BYTES):
                 require_digest(file, digest)
-        delays = self._delays(entry)
+        delays = self.delays(entry)
         with (
             path.open("rb") as stream,
             private_path.open("rb") if private_path else contextlib.nullcontext() as private,
@@ -192,7 +192,7 @@ class Bundle:
         if line - 1 != (stated := entry["selected_requests"]):
             raise BrokenRule("manifest.facts", path, f"the {stated} rows of selected_requests", line - 1)
 
-    def _delays(self, entry: dict[str, Any]) -> dict[int, tuple[int, float]]:
+    def delays(self, entry: dict[str, Any]) -> dict[int, tuple[int, float]]:
         """For each line of frontier.csv that waits for an earlier turn: that turn's line, and the delay."""
         if not (digest := entry.get("delays_csv_sha256")):
             return {}

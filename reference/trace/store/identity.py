@@ -21,7 +21,7 @@ from servecheck.spec.trace.layouts import (
 
 (_TOKEN,) = fields(BLOCK_TOKEN)
 TOKEN_BYTES = _TOKEN.size
-_MEMO_BYTES = 96 << 20
+_MEMO_BYTES = 16 << 20
 
 
 def pack_tokens(tokens: Sequence[int]) -> bytes:
@@ -44,6 +44,10 @@ class Span(NamedTuple):
     """Their identities, one after another."""
     decimal: str
     """The same as decimal numbers, joined by `|`."""
+
+
+def joined(spans: list[Span]) -> Span:
+    return Span(b"".join([span.digests for span in spans]), "|".join([span.decimal for span in spans]))
 
 
 class Chain:

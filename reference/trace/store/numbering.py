@@ -49,7 +49,8 @@ class BlockNumbers:
 
 def join_numbers(runs: list[range]) -> str:
     """The numbers in decimal, joined by `|`."""
-    return "|".join(map(str, chain.from_iterable(runs)))
+    numbers = tuple(chain.from_iterable(runs))
+    return ("%d|" * len(numbers) % numbers)[:-1]  # twice as fast as a join
 
 
 def _common_prefix_length(one: bytes, other: bytes) -> int:

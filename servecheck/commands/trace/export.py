@@ -12,7 +12,7 @@ from servecheck.commands.trace.options import Folder, OneThreshold, Redact
 from servecheck.reference import trace as library
 from servecheck.reference.errors import UsageError
 from servecheck.reference.text import counted
-from servecheck.reference.trace.ingest.importing import FORMATS
+from servecheck.reference.trace.ingest.dialects import Mooncake
 from servecheck.terminal import progress, warn
 
 
@@ -34,7 +34,7 @@ def export(
     """Write a bundle's requests as a CSV for the Frontier simulator, or in Mooncake's format."""
     shared: dict[str, Any] = {"sampling_u_max": sampling_u_max, "redact": redact, "progress": progress}
     if export_format is ExportFormat.MOONCAKE:
-        size = FORMATS["mooncake"].block_size if block_size is None else block_size
+        size = Mooncake.block_size if block_size is None else block_size
         library.export_mooncake(folder, output, block_size=size, **shared)
     elif block_size is not None:
         raise UsageError("--block-size is only for --format mooncake; Frontier gets the bundle's block size")

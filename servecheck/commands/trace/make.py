@@ -16,14 +16,16 @@ from servecheck.commands.trace.options import Redact
 from servecheck.reference import trace as library
 from servecheck.reference.errors import InputError
 from servecheck.reference.trace import ImportOptions, PrepareOptions
-from servecheck.reference.trace.ingest.importing import FORMATS
+from servecheck.reference.trace.ingest.dialects import FORMATS
 from servecheck.reference.trace.ingest.writing import describe_dropped
 from servecheck.reference.trace.store.checks import CHECK_DESCRIPTIONS
 from servecheck.terminal import complain, progress, warn
 
 _DECADE_SECONDS = 10 * 365 * 86_400
 
-Trace = Annotated[Path, option("FILE", "The trace, as JSON Lines. It may be gzipped, or a pipe.")]
+Trace = Annotated[
+    Path, option("FILE", "The trace, as JSON Lines. It may be gzipped, or a pipe. For weka, also a folder.")
+]
 OutputRoot = Annotated[Path, option("DIR", "The bundle's folder. An earlier bundle in it is replaced.")]
 RuntimeBlockSize = Annotated[int, option("TOKENS", "The server's block size.")]
 WindowSeconds = Annotated[

@@ -32,6 +32,8 @@ def print_summary(summary: dict[str, Any]) -> None:
         "session length": spread("requests_per_session"),
         "prefix hit rate": "none" if hit_rate is None else f"{hit_rate:.2%} ({hits})",
     }
+    if waiting := summary.get("waiting_requests"):
+        lines["request rate"] += f", if replies took no time ({waiting} of the requests wait for an earlier reply)"
     print("\n".join(f"{label:17}{value}" for label, value in lines.items()))
     if cache := summary.get("finite_cache"):
         rates = [(f"{row['capacity_tokens']:,}", f"{row['hit_rate'] or 0:.2%}") for row in cache["rows"]]
