@@ -15,10 +15,13 @@ setup(
             # A fused multiply-add changes miss counts, so the spec forbids contraction.
             extra_compile_args=["-std=c11", "-O3", "-ffp-contract=off", "-fno-fast-math", "-fvisibility=hidden"],
         ),
-        Extension(
-            "servecheck.native.tokenising.bpe",
-            sources=["native/tokenising/bpe.c"],
-            extra_compile_args=["-std=c11", "-O3", "-fvisibility=hidden"],
+        *(
+            Extension(
+                f"servecheck.native.traces.{source.stem}",
+                sources=[str(source)],
+                extra_compile_args=["-std=c11", "-O3", "-fvisibility=hidden"],
+            )
+            for source in sorted(NATIVE.glob("traces/*.c"))
         ),
     ]
 )

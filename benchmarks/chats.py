@@ -18,7 +18,7 @@ from servecheck.spec.trace.layouts import DEFAULT_SOURCE_BLOCK_SIZE, NO_PARENT
 
 START, END = "<|im_start|>", "<|im_end|>"
 LATIN, CYRILLIC, HAN = (list(map(chr, range(*ends))) for ends in ((0x61, 0x7B), (0x430, 0x450), (0x4E00, 0x5600)))
-WORDS_A_REQUEST = 12
+WORDS_PER_REQUEST = 12
 """Each language's vocabulary grows with the trace, so a small trace is quick to make."""
 
 
@@ -58,8 +58,8 @@ def shared(rng, languages, count):
     systems = [(language, language.message("system", 15)) for language in languages * 2]
     chats = {}
     for chat_id in range(count):
-        seat = rng.randrange(50)
-        parent, turns, language, history = chats.pop(seat, None) or (
+        slot = rng.randrange(50)
+        parent, turns, language, history = chats.pop(slot, None) or (
             NO_PARENT,
             rng.randint(1, 12),
             *rng.choice(systems),
@@ -67,7 +67,7 @@ def shared(rng, languages, count):
         history += language.message("user", rng.randint(1, 6))
         yield parent, f"{history}{START}assistant\n"
         if turns > 1:
-            chats[seat] = chat_id, turns - 1, language, history + language.message("assistant", rng.randint(2, 16))
+            chats[slot] = chat_id, turns - 1, language, history + language.message("assistant", rng.randint(2, 16))
 
 
 def unshared(rng, languages, count):
@@ -93,7 +93,7 @@ def write_rows(path, rng, requests, encode):
 
 def main(folder, count, model=None):
     rng, folder, count = Random(0), Path(folder), int(count)
-    size = WORDS_A_REQUEST * count
+    size = WORDS_PER_REQUEST * count
     latin = Language(rng, size, LATIN, 10, " ")
     languages = [latin, latin, Language(rng, size, CYRILLIC, 10, " "), Language(rng, size, HAN, 3, "")]
     encode = encoder_for(load_tokenizer(model or train_tokenizer(folder / "tokenizer", languages, count)))

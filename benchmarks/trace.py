@@ -35,13 +35,14 @@ def manifest_differences(theirs: Any, ours: Any, pointer: str = "", free: bool =
         yield pointer
 
 
-def differences(theirs: Path, ours: Path) -> Iterator[str]:
-    for path in theirs.glob("*/*/*"):
+def differences(theirs: Path, ours: Path, whole: bool) -> Iterator[str]:
+    """Where two bundles differ: in every file if `whole`, and otherwise in the private requests."""
+    for path in theirs.glob("*/*/*" if whole else "private/*/*"):
         if not filecmp.cmp(path, ours / path.relative_to(theirs), shallow=False):
             yield str(path.relative_to(theirs))
-    yield from manifest_differences(
-        *(json.loads((root / "public/manifest.json").read_bytes()) for root in (theirs, ours))
-    )
+    if whole:
+        manifests = (json.loads((root / "public/manifest.json").read_bytes()) for root in (theirs, ours))
+        yield from manifest_differences(*manifests)
 
 
 def main(arguments=None) -> None:
@@ -51,23 +52,24 @@ def main(arguments=None) -> None:
     parser.add_argument("--requests", type=int, default=8000)
     args = parser.parse_args(arguments)
     with tempfile.TemporaryDirectory() as scratch:
-        # In a process of its own, or its memory would count as the preparers'.
+        # The traces are generated in another process, because a child's peak memory starts at its parent's.
         made = cost_of(sys.executable, "-m", "benchmarks.chats", scratch, args.requests, *filter(None, [args.model]))
         print(made.stdout, end="")
         for name in "shared", "unshared":
             ours, theirs = Path(scratch, "ours"), Path(scratch, "theirs")
             options = "--trace", Path(scratch, f"{name}.jsonl"), "--model", args.model or Path(scratch, "tokenizer")
             options += "--sampling-u-max", "0.25", "--sampling-u-max", "1", "--output-root"
-            cost = cost_of(*SERVECHECK, "trace", "prepare", *options, ours, "--no-redact")
-            print(f"{name}: command {cost.seconds:.1f} s, {cost.mebibytes:.0f} MiB", flush=True)
-            if args.baseline:
-                base = cost_of(sys.executable, args.baseline, *options, theirs)
-                if different := list(differences(theirs, ours)):
-                    sys.exit(f"{name}: differs from the baseline in {', '.join(different)}")
-                print(
-                    f"{name}: baseline's command {base.seconds:.1f} s, {base.mebibytes:.0f} MiB; the same bytes; "
-                    f"ratio {base.seconds / cost.seconds:.1f}, in {cost.mebibytes / base.mebibytes:.0%} of the memory"
-                )
+            base = args.baseline and cost_of(sys.executable, args.baseline, *options, theirs)
+            for flag in "--redact", "--no-redact":
+                cost = cost_of(*SERVECHECK, "trace", "prepare", *options, ours, flag)
+                line = f"{name}, {flag}: command {cost.seconds:.1f} s, {cost.mebibytes:.0f} MiB"
+                if base:
+                    line += f"; baseline {base.seconds:.1f} s, {base.mebibytes:.0f} MiB"
+                    line += f"; ratio {base.seconds / cost.seconds:.1f}"
+                    line += f", in {cost.mebibytes / base.mebibytes:.0%} of the memory"
+                    if different := list(differences(theirs, ours, whole=flag == "--no-redact")):
+                        sys.exit(f"{name}, {flag}: differs from the baseline in {', '.join(different)}")
+                print(line, flush=True)
 
 
 if __name__ == "__main__":

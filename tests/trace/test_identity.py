@@ -1,16 +1,20 @@
 import hashlib
 import json
 import struct
+import tempfile
+from random import Random
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from servecheck.native.traces.blocks import hash_blocks, join_digests, join_range
 from servecheck.reference.schemas import schema_fault
 from servecheck.reference.trace import block_identities
-from servecheck.reference.trace.store import identity
+from servecheck.reference.trace.store import identity, numbering
+from servecheck.reference.trace.store.bundle import packed_ids
 from servecheck.reference.trace.store.checks import COLLISIONS, ContractChecks
-from servecheck.reference.trace.store.identity import Chain, pack_tokens
+from servecheck.reference.trace.store.identity import pack_tokens
 from servecheck.reference.trace.store.records import Request
 from servecheck.spec.prose import prose_path
 from servecheck.vectors.store import load
@@ -30,26 +34,44 @@ def test_the_spec_shows_the_true_worked_values():
         assert f"`{value:032x}` | {value} |" in prose_path("trace").read_text()
 
 
-@given(st.lists(st.lists(st.sampled_from([0, 1, 70000]), max_size=14), max_size=12), st.sampled_from([1, 1500, 10**6]))
-def test_the_size_of_the_cache_changes_no_identity(prompts, budget):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(identity, "_MEMO_BYTES", budget)
-        chain = Chain(4, 2)
-    expected = [plain_preparer.identities(tokens, 2) for tokens in prompts]
-    for tokens, identities in zip(prompts, expected, strict=True):
-        spans = chain.spans(pack_tokens(tokens), 1)
-        assert "|".join(span.decimal for span in spans) == "|".join(map(str, identities))
-    assert chain.collisions.result() == (len({each for row in expected for each in row}), [])
+@pytest.mark.parametrize("block_size", [1, 24, 25, 26, 27, 28, 59, 60, 300])
+def test_identities_agree_with_hashlib_around_the_chunk_size_of_blake2b(block_size):
+    tokens = [Random(block_size).randrange(2**32) >> at % 32 for at in range(3 * block_size + 1)]
+    assert block_identities(tokens, block_size) == plain_preparer.identities(tokens, block_size)
 
 
-def test_a_collision_is_counted_and_its_line_named():
-    def blind_to_7(data):
-        return hashlib.md5(data.replace(struct.pack("<I", 7), struct.pack("<I", 8))).digest()
+@given(st.binary(max_size=140), st.binary(min_size=1, max_size=300))
+def test_the_c_hash_is_blake2b(parent, data):
+    assert hash_blocks(parent, b"", data, len(data))[0] == hashlib.blake2b(parent + data, digest_size=16).digest()
 
-    chain = Chain(2, 2, hash_of=blind_to_7)
+
+@given(st.lists(st.integers(0, 128).flatmap(lambda bits: st.integers(2**bits // 2, 2**bits - 1))), st.integers(0, 18))
+def test_ids_are_printed_as_python_prints_them(numbers, power):
+    assert join_digests(packed_ids(numbers)) == "|".join(map(str, numbers))
+    start = max(10**power - 13, 0)
+    assert join_range(start, start + len(numbers)) == "|".join(map(str, range(start, start + len(numbers))))
+
+
+@given(st.lists(st.lists(st.integers(0, 2), max_size=9), max_size=20), st.sampled_from([0, 100, 10**6]))
+def test_blocks_are_numbered_by_their_whole_prefix(prompts, buffer_bytes):
+    with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryFile() as file:
+        patch.setattr(numbering, "_BUFFER_BYTES", buffer_bytes)
+        numbers, expected = numbering.BlockNumbers(file), {}
+        for prompt in prompts:
+            actual = [number for run in numbers.number(packed_ids(prompt)) for number in run]
+            assert actual == [expected.setdefault((*prompt[: at + 1],), len(expected)) for at in range(len(prompt))]
+
+
+def test_a_collision_is_counted_and_its_line_named(monkeypatch):
+    def blind_to_7(parent, head, data, size):
+        blinded = data.replace(struct.pack("<I", 7), struct.pack("<I", 8))
+        return hash_blocks(parent, head, blinded, size)[0], hash_blocks(parent, head, data, size)[1]
+
+    monkeypatch.setattr(identity, "hash_blocks", blind_to_7)
+    hasher = identity.BlockHasher(2)
     for line, tokens in ((3, [1, 8]), (4, [1, 8]), (5, []), (6, [1, 7, 5]), (9, [1, 7]), (11, [2, 7])):
-        chain.spans(pack_tokens(tokens), line)
-    contract = ContractChecks().conclude(chain.collisions.result())
+        hasher.of_tokens(pack_tokens(tokens), line)
+    contract = ContractChecks().conclude(hasher.collisions.result())
     assert contract["failures"][COLLISIONS] == 1
     assert contract["failure_lines"] == {COLLISIONS: [6]}
     assert contract["unique_runtime_identities"] == 3

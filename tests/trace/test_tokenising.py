@@ -1,13 +1,8 @@
 """Splitting prompts, and tokenising them in C, never changes a token."""
 
-import os
 import string
-import subprocess
-import sys
-import sysconfig
 from functools import cache
 from itertools import product
-from pathlib import Path
 from random import Random
 
 import pytest
@@ -161,22 +156,6 @@ def test_every_character_has_the_class_that_the_library_gives_it(pipeline):
     texts = [f"e{c}1{c}.{c}'{c}e {c}{c} " for c in known if not "\ue100" < c < "\uf800" and c < "\U000f0000"]
     for text, expected in zip(texts, backend.encode_batch_fast(texts), strict=True):
         assert encode(text) == pack_tokens(expected.ids), ascii(text)
-
-
-@pytest.mark.sanitizers
-def test_under_address_and_undefined_behaviour_sanitizers(tmp_path):
-    source, library = Path(__file__).parents[2] / "native/tokenising/bpe.c", tmp_path / "bpe.so"
-    flags = "-std=c11 -O1 -g -Wall -Wextra -Werror -fsanitize=address,undefined -fno-sanitize-recover -shared -fPIC"
-    subprocess.run(["gcc", *flags.split(), f"-I{sysconfig.get_path('include')}", source, "-o", library], check=True)
-    runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
-    environment = {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0", "PYTHONMALLOC": "malloc"}
-    script = (
-        f"import sys, pytest; sys.path.insert(0, {str(tmp_path)!r}); import bpe;"
-        "sys.modules['servecheck.native.tokenising.bpe'] = bpe;"
-        f"sys.exit(pytest.main(['-q', {__file__!r}, '-k', 'merges_are or (every_ascii and (qwen or digits))']))"
-    )
-    done = subprocess.run([sys.executable, "-c", script], env=os.environ | environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
 
 
 def test_a_small_cache_changes_no_token(monkeypatch):

@@ -14,7 +14,7 @@ from enum import IntEnum
 from functools import lru_cache, partial
 from typing import Any
 
-from servecheck.native.tokenising import bpe
+from servecheck.native.traces import bpe
 from servecheck.reference.trace.store.identity import pack_tokens
 
 _NO_TOKEN = 0xFFFFFFFF

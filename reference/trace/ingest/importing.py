@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +20,9 @@ from servecheck.reference.trace.ingest.source_ids import SourceIds, block_labels
 from servecheck.reference.trace.ingest.spool import SpooledRow
 from servecheck.reference.trace.ingest.writing import BundleWriter, new_bundle
 from servecheck.reference.trace.store.collisions import Collisions
-from servecheck.reference.trace.store.identity import Chain, block_head, joined
+from servecheck.reference.trace.store.identity import BlockHasher
 from servecheck.reference.trace.store.numbering import BlockNumbers
 from servecheck.spec.trace import layouts
-
-_BLOCKS_CACHED_TOGETHER = 4
 
 
 def import_trace(
@@ -103,9 +100,9 @@ class _Importer:
         self._writer, self._sessions, self._seed, self._progress = writer, sessions, seed, progress
         self._size = writer.options.runtime_block_size
 
-    def _add(self, row: SpooledRow, labels: bytes, identities: str | None = None) -> None:
+    def _add(self, row: SpooledRow, labels: bytes, are_hashes: bool) -> None:
         session = self._sessions[row.source_index]
-        self._writer.add(row._replace(sampling_u=_sampling_u(self._seed, session)), session, labels, identities)
+        self._writer.add(row._replace(sampling_u=_sampling_u(self._seed, session)), session, labels, are_hashes)
 
     def _rows(self, source_ids: SourceIds) -> Iterator[SpooledRow]:
         with self._progress("Writing", len(self._writer.spool)) as advance:
@@ -123,7 +120,7 @@ class _Importer:
             selects_all = max(self._writer.options.sampling_u_max) == 1
             all_blocks = self._writer.blocks if selects_all else BlockNumbers(file)
             for row in self._rows(source_ids):
-                self._add(row, labels := block_labels(row, self._size))
+                self._add(row, labels := block_labels(row, self._size), are_hashes=False)
                 if not selects_all:
                     all_blocks.number(labels)
         return Collisions(all_blocks.count, [])
@@ -132,29 +129,27 @@ class _Importer:
         """Hash each block onto the one before it, with its source id in place of its tokens."""
         identity = "BLAKE2b-128 of the parent's identity, the block's length and its source id"
         self._writer.details["block_contract"]["identity"] = identity
-        hashes, head = Chain(self._size, self._size), block_head(self._size)
+        hasher = BlockHasher(self._size)
         for row in self._rows(source_ids):
-            full, rest = divmod(row.input_length, self._size)
-            per_id = min(row.known.block_size // self._size, full)
-            blocks = list(chain.from_iterable(repeat(b"%b%d" % (head, id_), per_id) for id_ in row.hash_ids))[:full]
-            if rest:
-                blocks.append(b"%b%d" % (block_head(rest), row.hash_ids[-1]))
-            self._add(row, *hashes.link(layouts.IMPORT_ROOT, blocks, row.line))
-        return hashes.collisions.result()
+            identities = hasher.of_source_ids(row.hash_ids, row.known.block_size, row.input_length, row.line)
+            self._add(row, identities, are_hashes=True)
+        return hasher.collisions.result()
 
     def write_prompts(self, model: str) -> Collisions:
-        writer, hashes, misstated = self._writer, Chain(self._size * _BLOCKS_CACHED_TOGETHER, self._size), []
-        for row, length, spans in hashed_prompts(writer, model, hashes, layouts.DEFAULT_BATCH_SIZE, self._progress):
+        writer, hasher, misstated = self._writer, BlockHasher(self._size), []
+        for row, length, identities in hashed_prompts(
+            writer, model, hasher, layouts.DEFAULT_BATCH_SIZE, self._progress
+        ):
             if row.input_length not in (dialects.NOT_STATED, length):
                 misstated.append(row.line)
             if writer.eligibility.admits(length, row.output_length):
-                self._add(row._replace(input_length=length), *joined(spans))
+                self._add(row._replace(input_length=length), identities, are_hashes=True)
         if misstated:
             writer.details["source"]["warnings"].append(
                 f"input_length is not the prompt's number of tokens in {counted(len(misstated), 'row')}, first in line"
                 f" {misstated[0]}; the bundle has the tokenizer's count, so check --model and the chat markers"
             )
-        return hashes.collisions.result()
+        return hasher.collisions.result()
 
 
 def _sampling_u(seed: int, session: int) -> float:

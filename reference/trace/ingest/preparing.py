@@ -13,8 +13,8 @@ from servecheck.reference.trace.ingest.source import Row
 from servecheck.reference.trace.ingest.spool import SpooledRow
 from servecheck.reference.trace.ingest.tokenising import encoder_for, load_tokenizer
 from servecheck.reference.trace.ingest.writing import BundleWriter, new_bundle
-from servecheck.reference.trace.store.identity import TOKEN_BYTES, Chain, Span, joined
-from servecheck.spec.trace.layouts import DEFAULT_WINDOW_SECONDS
+from servecheck.reference.trace.store.identity import TOKEN_BYTES, BlockHasher
+from servecheck.spec.trace.layouts import DEFAULT_WINDOW_SECONDS, IDENTITY_BYTES
 
 _MAX_BATCH_CHARACTERS = 1 << 20
 
@@ -39,12 +39,15 @@ def prepare(
         raise UsageError(f"--batch-size must be positive, not {options.batch_size}")
     with new_bundle(Path(trace), Path(output_root), options, has_prompts=True) as writer:
         roots = _read(writer.source.rows(progress), writer)
-        chain = Chain(options.source_block_size, options.runtime_block_size)
-        for row, length, spans in hashed_prompts(writer, model, chain, options.batch_size, progress):
-            writer.checks.check(row.line, row.input_length, row.hash_ids, length, spans)
-            writer.add(row, roots[row.chat_id], *joined(spans))
+        hasher = BlockHasher(options.runtime_block_size)
+        step = options.source_block_size // options.runtime_block_size * IDENTITY_BYTES
+        for row, length, identities in hashed_prompts(writer, model, hasher, options.batch_size, progress):
+            # An identity stands for its whole prefix, so the last one in a source block stands for all of that block's.
+            prefixes = [identities[at : at + step][-IDENTITY_BYTES:] for at in range(0, len(identities), step)]
+            writer.checks.check(row.line, row.input_length, row.hash_ids, length, prefixes)
+            writer.add(row, roots[row.chat_id], identities, are_hashes=True)
         window = options.window_seconds or (None if options.redact else DEFAULT_WINDOW_SECONDS)
-        return writer.commit(options.source_block_size, chain.collisions.result(), window)
+        return writer.commit(options.source_block_size, hasher.collisions.result(), window)
 
 
 def _read(rows: Iterable[Row], writer: BundleWriter) -> dict[int, int]:
@@ -61,8 +64,8 @@ def _read(rows: Iterable[Row], writer: BundleWriter) -> dict[int, int]:
 
 
 def hashed_prompts(
-    writer: BundleWriter, model: str | Path, chain: Chain, batch_size: int, progress: Progress
-) -> Iterator[tuple[SpooledRow, int, list[Span]]]:
+    writer: BundleWriter, model: str | Path, hasher: BlockHasher, batch_size: int, progress: Progress
+) -> Iterator[tuple[SpooledRow, int, bytes]]:
     """Yield each spooled row with its number of tokens and its blocks' identities. The manifest gets the tokenizer."""
     tokenizer = load_tokenizer(model, writer.options.trust_remote_code)
     writer.details["execution"] |= {"transformers": version("transformers"), "tokenizer": type(tokenizer).__name__}
@@ -75,6 +78,6 @@ def hashed_prompts(
             characters += len(row.prompt)
             if len(batch) == batch_size or characters > _MAX_BATCH_CHARACTERS or number == len(writer.spool):
                 for each, tokens in zip(batch, encode([each.prompt for each in batch]), strict=True):
-                    yield each, len(tokens) // TOKEN_BYTES, chain.spans(tokens, each.line)
+                    yield each, len(tokens) // TOKEN_BYTES, hasher.of_tokens(tokens, each.line)
                 advance(len(batch))
                 batch, characters = [], 0

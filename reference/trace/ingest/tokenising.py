@@ -1,6 +1,7 @@
 """Gives the same tokens as `AutoTokenizer`, but tokenises repeated text only once."""
 
 import os
+import sys
 from collections.abc import Callable
 from itertools import chain, filterfalse, pairwise
 from pathlib import Path
@@ -10,7 +11,6 @@ from servecheck.reference.errors import UsageError
 from servecheck.reference.text import printable
 from servecheck.reference.trace.ingest.byte_level import any_of, native_encoder
 from servecheck.reference.trace.store.identity import pack_tokens
-from servecheck.reference.trace.store.memo import BoundedCache
 
 Encoder = Callable[[list[str]], list[bytes]]
 """Gives each text its tokens, packed by `pack_tokens`."""
@@ -103,16 +103,20 @@ def _only_calls_its_backend(tokenizer: Any) -> bool:
 
 def _with_cached_pieces(split: Splitter, encode_pieces: Encoder) -> Encoder:
     """An encoder that splits each text, and tokenises only the pieces that it has not seen lately."""
-    cache: BoundedCache[str, bytes] = BoundedCache(_CACHE_BYTES)
+    recent: dict[str, bytes] = {}
+    older: dict[str, bytes] = {}
+    used_bytes = 0
 
     def encode(texts: list[str]) -> list[bytes]:
-        known, older = cache.recent, cache.older
+        nonlocal recent, older, used_bytes
+        if used_bytes > _CACHE_BYTES // 2:  # forget the pieces that were not used while `recent` filled up
+            recent, older, used_bytes = {}, recent, 0
         pieces = list(map(split, texts))
-        absent = dict.fromkeys(filterfalse(known.__contains__, chain.from_iterable(pieces)))
-        known.update({piece: older[piece] for piece in absent.keys() & older.keys()})
-        if unseen := list(filterfalse(known.__contains__, absent)):
-            known.update(zip(unseen, encode_pieces(unseen), strict=True))
-        cache.charge(len(absent), 2 * sum(map(len, absent)) + sum(map(len, map(known.__getitem__, absent))))
-        return [b"".join(map(known.__getitem__, each)) for each in pieces]
+        absent = dict.fromkeys(filterfalse(recent.__contains__, chain.from_iterable(pieces)))
+        recent.update({piece: older[piece] for piece in absent if piece in older})
+        if unseen := list(filterfalse(recent.__contains__, absent)):
+            recent.update(zip(unseen, encode_pieces(unseen), strict=True))
+        used_bytes += sum(sys.getsizeof(piece) + sys.getsizeof(recent[piece]) for piece in absent)
+        return [b"".join(map(recent.__getitem__, each)) for each in pieces]
 
     return encode

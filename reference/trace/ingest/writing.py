@@ -13,6 +13,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from servecheck import __version__
+from servecheck.native.traces.blocks import join_digests
 from servecheck.reference.errors import InputError
 from servecheck.reference.text import counted
 from servecheck.reference.trace.ingest.options import MAX_SECONDS, BundleOptions
@@ -105,19 +106,20 @@ class BundleWriter:
         self.blocks, self._sessions = BlockNumbers(stage.scratch_file()), SerialNumbers()
         self._started, self._first, self._last = time.monotonic(), math.inf, -math.inf
 
-    def add(self, row: SpooledRow, session: int, labels: bytes, identities: str | None = None) -> None:
+    def add(self, row: SpooledRow, session: int, labels: bytes, are_hashes: bool) -> None:
         """Write an eligible row to the files of each threshold that selects it.
 
-        `labels` is as for `BlockNumbers.number`. `identities` are the blocks' hashes in decimal, joined by `|`. Without
-        them, the blocks have serial numbers even in a bundle that is not redacted.
+        `labels` is as for `BlockNumbers.number`. If the labels are not the blocks' identities (`are_hashes`), the
+        blocks get serial numbers even in a bundle that is not redacted.
         """
         self._first, self._last = min(self._first, row.arrival), max(self._last, row.arrival)
         if not (selections := [each for each in self._selections if row.sampling_u <= each.threshold]):
             return
         redact, has_prompts = self.options.redact, self._stage.has_prompts
-        numbers = join_numbers(self.blocks.number(labels)) if redact or identities is None else ""
+        numbers = join_numbers(self.blocks.number(labels)) if redact or not are_hashes else ""
+        identities = join_digests(labels) if are_hashes else numbers
         lengths = row.input_length, row.output_length
-        public = request = Request(row.source_index, row.arrival, *lengths, session, identities or numbers)
+        public = request = Request(row.source_index, row.arrival, *lengths, session, identities)
         if redact:
             arrival = min(row.arrival - time_origin(self.spool.earliest), sys.float_info.max)
             public = request._replace(arrival=arrival, session_id=self._sessions[session], identities=numbers)

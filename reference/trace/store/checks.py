@@ -1,10 +1,9 @@
 """The five contract checks, which compare a trace's stated lengths and block ids with its tokenised prompts."""
 
-from itertools import chain, repeat
+from operator import ne
 from typing import Any
 
 from servecheck.reference.trace.store.collisions import Collisions
-from servecheck.reference.trace.store.identity import Span
 
 LENGTHS = "input_length_mismatches"
 HASH_COUNTS = "source_hash_count_mismatches"
@@ -34,16 +33,17 @@ class ContractChecks:
         if len(lines) < MAX_NAMED_LINES and line not in lines:
             lines.append(line)
 
-    def check(self, line: int, input_length: int, hash_ids: list[int], tokens: int, spans: list[Span]) -> None:
+    def check(self, line: int, input_length: int, hash_ids: list[int], tokens: int, prefixes: list[bytes]) -> None:
+        """Check a row whose prompt has so many `tokens`. `prefixes` has the last identity in each source block."""
         if input_length != tokens:
             self._fail(LENGTHS, line)
-        if len(hash_ids) != len(spans):
+        if len(hash_ids) != len(prefixes):
             self._fail(HASH_COUNTS, line)
-        for source_id, (prefix, _) in zip(hash_ids, chain(spans, repeat(Span(b"", ""))), strict=False):
-            if self._prefix_of_id.setdefault(source_id, prefix) != prefix:
-                self._fail(SOURCE_TO_RUNTIME, line)
-            if self._id_of_prefix.setdefault(prefix, source_id) != source_id:
-                self._fail(RUNTIME_TO_SOURCE, line)
+            prefixes = (prefixes + [b""] * len(hash_ids))[: len(hash_ids)]
+        for _ in filter(None, map(ne, map(self._prefix_of_id.setdefault, hash_ids, prefixes), prefixes)):
+            self._fail(SOURCE_TO_RUNTIME, line)
+        for _ in filter(None, map(ne, map(self._id_of_prefix.setdefault, prefixes, hash_ids), hash_ids)):
+            self._fail(RUNTIME_TO_SOURCE, line)
 
     def conclude(self, collisions: Collisions) -> dict[str, Any]:
         """Return the counts and the failing lines, as keys of the manifest's `block_contract`."""

@@ -1,4 +1,4 @@
-/* servecheck.native.tokenising.bpe: byte-level BPE with the word patterns of GPT-2, Qwen and Llama 3.
+/* servecheck.native.traces.bpe: byte-level BPE with the word patterns of GPT-2, Qwen and Llama 3.
  *
  * A text is first cut into pieces, before each space that follows a visible character; no pattern matches across such a
  * cut. Each piece is split into words by the pattern, and each word's bytes are merged into tokens. A piece that this
@@ -288,7 +288,7 @@ static PyMethodDef methods[] = {
 
 static PyTypeObject EncoderType = {
     PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "servecheck.native.tokenising.bpe.Encoder",
+    .tp_name = "servecheck.native.traces.bpe.Encoder",
     .tp_basicsize = sizeof(Encoder),
     .tp_flags = Py_TPFLAGS_DEFAULT,
     .tp_new = create,
@@ -296,7 +296,7 @@ static PyTypeObject EncoderType = {
     .tp_methods = methods,
 };
 
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "servecheck.native.tokenising.bpe", .m_size = -1};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "servecheck.native.traces.bpe", .m_size = -1};
 
 PyMODINIT_FUNC PyInit_bpe(void) {
     PyObject *module = PyModule_Create(&definition);
