@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from io import BufferedReader
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from servecheck.reference.cache.importing import captures
-from servecheck.reference.cache.importing.routes import read_routes
+from servecheck.reference.cache.importing.route_csv import read_route_csv
+from servecheck.reference.cache.importing.route_lines import is_route_line, read_route_lines, skipped_notes
 from servecheck.reference.cache.options import Options
 from servecheck.reference.cache.picks import NO_PICK, Picks
 from servecheck.reference.cache.q4rt.arrays import in_chunks
@@ -24,6 +26,7 @@ from servecheck.reference.text import counted, printable
 from servecheck.spec.cache.layouts import MAGIC
 
 _ARCHIVE_MAGIC = b"\x1f\x8b", b"PK\x03\x04", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ"  # gzip, zip, zstd, xz
+_MAX_LINES_BEFORE_PICKS = 10
 
 
 @dataclass(frozen=True)
@@ -61,12 +64,27 @@ class Source:
         if start.startswith(captures.NPY_MAGIC) or suffix in (".npy", ".npz"):
             picks = self._from_arrays(in_chunks(captures.read_npy(stream, name)))
         elif is_json or suffix in (".json", ".jsonl"):
-            picks = self._from_arrays(captures.read_lines(stream, name, self.field, self.layers, self.top_k))
+            picks, is_table = self._from_json_lines(stream)
         else:
-            picks, is_table = read_routes(stream, name), True
+            picks, is_table = read_route_csv(stream, name), True
         if self.top_k not in (None, picks.top_k):
             raise InputError(f"{name}: has {counted(picks.top_k, 'pick')} per token, but --top-k is {self.top_k}")
         return _checked(_without_dense_layers(picks), self.experts or picks.experts, may_repeat=is_table)
+
+    def _from_json_lines(self, stream: BufferedReader) -> tuple[Picks, bool]:
+        """Returns the picks, and whether the file is a route table. The first line that has picks decides that."""
+        name, is_default_field = str(self.path), self.field == captures.TOKEN_FIELD
+        rows, head = captures.json_rows(stream, name), []
+        for number, row in islice(rows, _MAX_LINES_BEFORE_PICKS + 1):
+            head.append((number, row))
+            if is_route_line(row) and not isinstance(row.get(captures.TOKEN_FIELD), list):
+                return read_route_lines(chain(head, rows), name, None if is_default_field else self.field), True
+            if any(isinstance(value, list | str) for _, value in captures.picks_in(row, self.field)):
+                break
+        skipped: list[int] = []
+        chunks = captures.read_lines(chain(head, rows), name, self.field, self.layers, self.top_k, skipped)
+        picks = self._from_arrays(chunks)
+        return replace(picks, notes=skipped_notes(name, skipped)), False
 
     def _from_arrays(self, chunks: Iterable[NDArray[Any]]) -> Picks:
         ids = _joined_on_disk(chunks, str(self.path))

@@ -1,11 +1,11 @@
-"""Arrays of picks, as servers capture them: .npy, and JSON Lines of tokens or of responses."""
+"""Reads the arrays of picks that servers capture: .npy, and JSON Lines of tokens or of responses."""
 
 import base64
 import io
 import json
 import math
 import mmap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from tokenize import TokenError
 from typing import IO, Any
 
@@ -31,7 +31,7 @@ def read_npy(stream: IO[bytes], name: str) -> NDArray[Any]:
 
 
 def _parse_npy(data: bytes | mmap.mmap, place: str) -> NDArray[Any]:
-    """A view of the data. No size that the header claims is ever allocated."""
+    """Return a view of the data, so that a false size in the header allocates no memory."""
     header = io.BytesIO(data[:MAX_NPY_HEADER])
     try:
         is_first_version = np.lib.format.read_magic(header) == (1, 0)
@@ -39,7 +39,7 @@ def _parse_npy(data: bytes | mmap.mmap, place: str) -> NDArray[Any]:
         shape, fortran_order, dtype = read_header(header)
     except (ValueError, SyntaxError, TokenError, TypeError, OverflowError, RecursionError, MemoryError) as error:
         raise InputError(f"{place}: not a whole .npy array of numbers: {printable(str(error), 200)}") from None
-    if len(shape) != 3 or dtype.kind not in "iu" or min(shape) < 1:
+    if len(shape) != 3 or dtype.kind not in "iu" or shape[0] < 0 or min(shape[1:]) < 1:
         found = printable(f"{dtype} {list(shape)}", 200)
         raise InputError(f"{place}: expected integers of shape [tokens, layers, picks], got {found}")
     if math.prod(shape) * dtype.itemsize > (held := len(data) - header.tell()):
@@ -49,16 +49,40 @@ def _parse_npy(data: bytes | mmap.mmap, place: str) -> NDArray[Any]:
     return flat.reshape(shape, order="F" if fortran_order else "C")
 
 
+def json_rows(stream: IO[bytes], name: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    """The number and the object of each line."""
+    return bounded_json_lines(stream, name, MAX_LINE_CONTAINERS, MAX_LINE_VALUES)
+
+
+def picks_in(row: dict[str, Any], field: str) -> list[tuple[str, Any]]:
+    """The keys and values that hold a line's picks. A response has one for each of its choices."""
+    return list(_values(row, field)) or (list(_values(row, RESPONSE_FIELD)) if field == TOKEN_FIELD else [])
+
+
 def read_lines(
-    stream: IO[bytes], name: str, field: str, layers: int | None, top_k: int | None
+    rows: Iterable[tuple[int, dict[str, Any]]],
+    name: str,
+    field: str,
+    layers: int | None,
+    top_k: int | None,
+    skipped: list[int],
 ) -> Iterator[NDArray[Any]]:
-    """Arrays of one shape [tokens, layers, picks]. `layers` and `top_k` are for captures that do not hold theirs."""
-    shape = None
-    for number, row in bounded_json_lines(stream, name, MAX_LINE_CONTAINERS, MAX_LINE_VALUES):
+    """Yield arrays of one shape [tokens, layers, picks]. `layers` and `top_k` are for captures that do not hold theirs.
+
+    An aborted or failed response has no picks, so its line number is appended to `skipped`. In a file with a token on
+    each line, a line without picks is an error.
+    """
+    shape, has_token_lines, no_field = None, False, None
+    for number, row in rows:
         place = f"{name}, line {number}"
-        found = list(_values(row, field)) or (list(_values(row, RESPONSE_FIELD)) if field == TOKEN_FIELD else [])
+        found = [(key, value) for key, value in picks_in(row, field) if value not in ("", [])]
         if not found:
-            raise InputError(f"{place}: no field '{field}'; give --field, one of: {printable(', '.join(row), 200)}")
+            skipped.append(number)
+            keys = printable(", ".join(row), 200)
+            no_field = no_field or InputError(f"{place}: no field '{field}' with picks; give --field, one of: {keys}")
+        has_token_lines |= any(_depth(value) == 2 for _, value in found)
+        if no_field and has_token_lines:
+            raise no_field
         for key, value in found:
             if isinstance(value, str):
                 chunks = iter([_decoded(value, f"{place}: '{key}'", layers, top_k)])
@@ -71,6 +95,8 @@ def read_lines(
                 if chunk.shape[2] != shape[2]:
                     raise InputError(f"{place}: layer 0 has {chunk.shape[2]} picks, where the first has {shape[2]}")
                 yield chunk
+    if no_field and not shape:
+        raise no_field
 
 
 def _values(row: dict[str, Any], field: str, depth: int = 2) -> Iterator[tuple[str, Any]]:
@@ -104,7 +130,7 @@ def _token(layers: Any, place: str, field: str) -> NDArray[np.uint16]:
 
 
 def _decoded(text: str, place: str, layers: int | None, top_k: int | None) -> NDArray[Any]:
-    """vLLM sends a .npy file, and SGLang bare int32."""
+    """Decode a base64 field, in which vLLM sends a .npy file and SGLang sends flat int32 values."""
     try:
         data = base64.b64decode("".join(text.split()), validate=True)
     except ValueError as error:
@@ -114,11 +140,11 @@ def _decoded(text: str, place: str, layers: int | None, top_k: int | None) -> ND
     if not (layers and top_k):
         raise InputError(
             f"{place} is flat int32, which does not hold its shape; give the model's --layers, dense ones included, "
-            "and its picks a token as --top-k"
+            "and its picks per token as --top-k"
         )
     if len(data) % (4 * layers * top_k):
         raise InputError(
-            f"{place} has {len(data)} bytes, which are no whole tokens of {counted(layers, 'layer')} with "
+            f"{place} has {len(data)} bytes, which is not a whole number of tokens of {counted(layers, 'layer')} with "
             f"{counted(top_k, 'int32 pick')}; check --layers and --top-k"
         )
     return np.frombuffer(data, "<i4").reshape(-1, layers, top_k)

@@ -1,9 +1,10 @@
-"""Recording a trace from a Hugging Face mixture-of-experts model."""
+"""Records a trace from a Hugging Face mixture-of-experts model."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,15 +14,17 @@ from servecheck.reference.errors import InputError, UsageError
 from servecheck.reference.progress import Advance, ignore_progress
 from servecheck.reference.text import printable
 
-_TOP_K_KEYS = "num_experts_per_tok", "top_k_experts", "experts_per_token", "moe_topk", "moe_k"
+if TYPE_CHECKING:
+    from servecheck.reference.cache.importing.routers import Routing
+
 _SUM_TOLERANCE = 0.02
 """Probabilities in bfloat16 add up to 1 within half of this."""
 
 
 def as_logits(scores: NDArray[np.float32], top_m: int) -> NDArray[np.float32]:
-    """A router's scores [tokens, layers, experts] as logits. Under that name, some models give probabilities.
+    """Convert routers' scores [tokens, layers, experts] to logits. Some routers give probabilities instead.
 
-    Their logarithm is the logits less a number for each record, which no replay depends on.
+    Their logarithms differ from the logits by one constant in each record, which has no effect on a replay.
     """
     within = ((scores >= 0) & (scores <= 1)).all((0, 2))
     probabilities = within & (abs(scores.sum(-1) - 1) <= _SUM_TOLERANCE).all(0)
@@ -38,6 +41,26 @@ def as_logits(scores: NDArray[np.float32], top_m: int) -> NDArray[np.float32]:
     return logits
 
 
+def ranked(logits: NDArray[np.float32], picks: NDArray[np.int64], top_m: int) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The ids and logits of each record's `top_m` candidates: the picks, then the others, each in order of logit.
+
+    The logits in a record must not rise, so an expert that was not picked gets at most the lowest logit of a pick.
+    """
+    not_picked = np.ones(logits.shape, bool)
+    np.put_along_axis(not_picked, picks, False, -1)
+    if (np.count_nonzero(~not_picked, axis=-1) < picks.shape[-1]).any():
+        raise InputError("its router picks the same expert twice for one token, which a trace cannot hold")
+    ids = np.lexsort((-logits, not_picked))[..., :top_m]
+    return ids, np.minimum.accumulate(np.take_along_axis(logits, ids, -1), axis=-1)
+
+
+class Recording(NamedTuple):
+    shape: tuple[int, ...]
+    """The trace's tokens, layers, experts, and candidates per record."""
+    top_k: int
+    notes: list[str]
+
+
 class Recorder:
     """A loaded model. Code that comes with a model is never run."""
 
@@ -48,23 +71,21 @@ class Recorder:
             raise UsageError("recording needs PyTorch: install servecheck with its [record] extra") from None
         import transformers
 
+        from servecheck.reference.cache.importing.routers import RouterWatcher
+
         library: Any = transformers
-        self.name, self._torch = name, torch
-        try:
-            self._config = library.AutoConfig.from_pretrained(name, trust_remote_code=False).get_text_config()
-            self.top_k = next(filter(None, (getattr(self._config, key, None) for key in _TOP_K_KEYS)), None)
-            if not any("expert" in key for key in self._config.to_dict()):
+        with _as_usage_error(f"cannot load the model {name} on {device}"):
+            config = library.AutoConfig.from_pretrained(name, trust_remote_code=False)
+            if "expert" not in config.to_json_string(use_diff=False):
                 raise UsageError(f"{name}: not a mixture-of-experts model: its configuration names no experts")
+            if config.is_encoder_decoder:
+                raise UsageError(f"{name}: an encoder-decoder model routes two texts, and a trace holds only one")
+            self._max_context = getattr(config.get_text_config(), "max_position_embeddings", None)
             self._tokenizer = library.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-            # Most processors emulate 16-bit arithmetic, many times slower.
+            # Most processors emulate 16-bit arithmetic, which is many times slower.
             dtype = torch.float32 if device == "cpu" else "auto"
-            self._model = library.AutoModel.from_pretrained(name, dtype=dtype, trust_remote_code=False)
-            self._model.to(device).eval()
-        except UsageError:
-            raise
-        except Exception as error:  # noqa: BLE001 (the hub, safetensors and torch share no class of error)
-            reason = printable(str(error).strip().partition("\n")[0], 400)
-            raise UsageError(f"cannot load the model {name} on {device}: {reason}") from None
+            model = library.AutoModel.from_pretrained(name, dtype=dtype, trust_remote_code=False).to(device).eval()
+        self.name, self._routers = name, RouterWatcher(model, name)
 
     def tokenize(self, text: str) -> list[int]:
         return list(self._tokenizer(text, verbose=False)["input_ids"])
@@ -77,36 +98,47 @@ class Recorder:
         context: int,
         private: bool,
         advance: Advance = ignore_progress,
-    ) -> tuple[int, ...]:
-        """Write the trace, and return its tokens, layers, experts and candidates a record.
-
-        The model reads the tokens in separate windows of `context`.
-        """
-        context = min(context, getattr(self._config, "max_position_embeddings", None) or context)
-        windows = (self._router_logits(tokens[first : first + context]) for first in range(0, len(tokens), context))
+    ) -> Recording:
+        """Write the trace of these tokens. The model reads them in separate windows of `context` tokens."""
+        context = min(context, self._max_context or context)
+        windows = (self._route(tokens[first : first + context]) for first in range(0, len(tokens), context))
         first = next(windows)
-        _, layers, experts = first.shape
+        (_, layers, experts), top_k = first.scores.shape, first.picks.shape[-1]
+        not_by_logit = 0
 
         def chunks() -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
-            for scores in chain([first], windows):
-                # Ranked before they are rounded to fp16, so that the picks are the model's own.
-                ids = np.argsort(-scores, kind="stable")[..., :top_m]
-                yield ids, np.take_along_axis(as_logits(scores, top_m), ids, -1)
+            nonlocal not_by_logit
+            for scores, picks in chain([first], windows):
+                logits = as_logits(scores, top_m)
+                lowest_pick = np.take_along_axis(logits, picks, -1).min(-1)
+                not_by_logit += int((lowest_pick < np.sort(logits)[..., -top_k]).sum())
+                yield ranked(logits, picks, top_m)
                 advance(len(scores))
 
         try:
-            written = write_trace(output, experts, chunks(), top_k=self.top_k, private=private)
-            return written, layers, experts, min(top_m, experts)
+            written = write_trace(output, experts, chunks(), top_k=top_k, private=private)
         except InputError as error:
             raise InputError(f"{self.name}: {error}") from None
+        notes = self._routers.notes(experts)
+        if not_by_logit:
+            notes.append(
+                f"in {not_by_logit} of {written * layers} records its picks are not the experts with the highest "
+                "logits. The picks are exact, but the order of the other candidates is an estimate, and so are replays "
+                "with near-pick, inv-router, a keep map or a lambda above 0"
+            )
+        return Recording((written, layers, experts, min(top_m, experts)), top_k, [f"{self.name}: {n}" for n in notes])
 
-    def _router_logits(self, window: Sequence[int]) -> NDArray[np.float32]:
-        """Of shape [tokens, layers, experts]. Dense layers are left out."""
-        torch = self._torch
-        with torch.inference_mode():
-            ids = torch.tensor([window], device=self._model.device)
-            output = self._model(input_ids=ids, output_router_logits=True, use_cache=False)
-        layers = [each for each in getattr(output, "router_logits", None) or () if isinstance(each, torch.Tensor)]
-        if not layers:
-            raise UsageError(f"{self.name}: transformers gives no router logits for this model")
-        return np.stack([each.reshape(len(window), -1).float().cpu().numpy() for each in layers], axis=1)
+    def _route(self, window: Sequence[int]) -> "Routing":
+        with _as_usage_error(f"cannot run the model {self.name} on the text"):
+            return self._routers.run(list(window))
+
+
+@contextmanager
+def _as_usage_error(what_failed: str) -> Iterator[None]:
+    try:
+        yield
+    except UsageError:
+        raise
+    except Exception as error:  # noqa: BLE001 (the hub, safetensors and torch share no class of error)
+        reason = printable(str(error).strip().partition("\n")[0], 400)
+        raise UsageError(f"{what_failed}: {reason}") from None

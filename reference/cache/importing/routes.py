@@ -1,12 +1,9 @@
-"""Route tables: CSV with a row for each pick, and the model's facts in `#` lines."""
+"""Route tables: one row for each pick, with its request, position and layer. The rows may come in any order."""
 
-import csv
-import io
 import re
 from array import array
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import IO, Any
+from collections.abc import Container, Iterable, Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,146 +13,120 @@ from servecheck.reference.cache.q4rt.trace import MAX_DIMENSION, MAX_TOKENS
 from servecheck.reference.errors import InputError
 from servecheck.reference.text import counted, printable
 
+AMBIGUOUS_STEP = "token"
+"""A column of this name may hold a token's position, but also its text or its id in the vocabulary."""
 COLUMNS = {
-    "turn": ("turn", "request", "request_id"),
+    "turn": ("turn", "request_id", "req_id", "rid", "seq_id", "sequence_id", "request"),
     "phase": ("phase",),
-    "step": ("step", "token", "token_index", "token_idx", "position", "pos"),
-    "layer": ("layer", "layer_id", "layer_index", "layer_idx"),
+    "step": ("step", "position", "pos", "position_id", "token_pos", "token_index", "token_idx", AMBIGUOUS_STEP),
+    "layer": ("layer_id", "layer_index", "layer_idx", "layer"),
     "slot": ("slot", "rank"),
-    "expert": ("expert", "expert_id", "expert_index", "expert_idx"),
+    "expert": ("expert_id", "expert_index", "expert_idx", "expert"),
 }
-"""The names that each column may have in the header. Of several, the first counts."""
-REQUIRED = "step", "layer", "expert"
+"""The names that each column may have in a file. If a file has several of them, the earliest in this list is used."""
 PROMPT, DECODE = 0, 1
 PHASES = {"prompt": PROMPT, "prefill": PROMPT, "decode": DECODE}
-HIGHEST = dict.fromkeys(COLUMNS, MAX_DIMENSION - 1) | {"turn": MAX_TOKENS, "step": MAX_TOKENS, "phase": DECODE}
-MAX_LINE = 1 << 16
-MAX_TITLE_LINES = 10
+HIGHEST = dict.fromkeys(COLUMNS, MAX_DIMENSION - 1) | {"step": MAX_TOKENS, "phase": DECODE}
 MAX_SPARSENESS = 64
-"""The places for picks (tokens x layers x picks a token) that a large table may have for each of its rows."""
-_FACT = re.compile(r"""(?:^|[\s#,;"])(layer|expert_bytes|n_expert)\s*=\s*([^\s;"]*)""", re.IGNORECASE)
+"""A large table is refused if tokens x layers x picks per token is more than this many times its number of rows."""
 
 Columns = dict[str, NDArray[Any]]
 
 
-@dataclass
-class _Facts:
-    """What the `#` lines say."""
-
-    sizes: dict[int, int] = field(default_factory=dict)
-    experts: int = 0
-
-    def read(self, line: str, place: str) -> None:
-        facts = {}
-        for key, text in _FACT.findall(re.sub(r",(?![0-9])", " ", line)):
-            if not re.fullmatch(r"[0-9]{1,18}", text):
-                raise InputError(f"{place}: {key} must be a whole number, not '{printable(text, 40)}'")
-            facts[key.lower()] = int(text)
-        self.experts = facts.get("n_expert", self.experts)
-        if self.experts > MAX_DIMENSION:
-            raise InputError(f"{place}: {self.experts} experts, and the limit is {MAX_DIMENSION}")
-        if "layer" in facts and "expert_bytes" in facts:
-            layer, size = facts["layer"], facts["expert_bytes"]
-            if self.sizes.setdefault(layer, size) != size:
-                raise InputError(f"{place}: layer {layer}'s experts take {size} bytes, but {self.sizes[layer]} above")
+def normal_name(name: str) -> str:
+    """A column's name in the spelling of COLUMNS: `Layer ID`, `layer-id` and `layerId` all give `layer_id`."""
+    return re.sub(r"[\s_-]+|(?<=[a-z])(?=[A-Z])", "_", name.strip()).lower()
 
 
-def read_routes(stream: IO[bytes], name: str) -> Picks:
-    """Rows may come in any order. `experts` is 0 if the file does not say."""
-    facts = _Facts()
-    columns = _read_columns(_table_lines(stream, name, facts), name)
-    tokens, prompts = _tokens(columns)
-    layers, layer_of = np.unique(columns["layer"], return_inverse=True)
-    records = tokens * len(layers) + layer_of
-    order = np.lexsort((columns.get("slot", columns["line"]), records))
-    records, ids = records[order], columns["expert"][order]
-    ranks = np.arange(len(order)) - np.searchsorted(records, records)
-    _refuse_twins(columns, records, order, name)
-
-    shape = int(tokens.max()) + 1, len(layers), int(ranks.max()) + 1
-    if shape[0] * shape[1] * shape[2] > max(1 << 24, MAX_SPARSENESS * len(order)) or shape[2] > MAX_DIMENSION:
-        raise InputError(f"{name}: {len(order)} rows are no trace of [tokens, layers, picks] = {list(shape)}")
-    table = np.full((shape[0] * shape[1], shape[2]), NO_PICK, np.uint16)
-    table[records, ranks] = ids
-    notes = _chunking(columns, tokens, prompts, name)
-    return Picks(name, table.reshape(shape), shape[2], facts.experts, layers.tolist(), prompts, facts.sizes, notes)
+def find_columns(names: Container[str]) -> dict[str, str]:
+    """For each column that is among these normal names, the name under which it is found."""
+    found = {column: [alias for alias in aliases if alias in names] for column, aliases in COLUMNS.items()}
+    return {column: aliases[0] for column, aliases in found.items() if aliases}
 
 
-def _table_lines(stream: IO[bytes], name: str, facts: _Facts) -> Iterator[tuple[int, str]]:
-    with io.TextIOWrapper(stream, "utf-8-sig") as text:
-        try:
-            for number, line in enumerate(iter(lambda: text.readline(MAX_LINE + 1), ""), 1):
-                if len(line) > MAX_LINE:
-                    raise InputError(f"{name}, line {number}: longer than the limit of {MAX_LINE} characters")
-                if (content := line.strip(' \t\n",;|')).startswith("#"):
-                    facts.read(line, f"{name}, line {number}")
-                elif content:
-                    yield number, line
-        except UnicodeDecodeError:
-            raise InputError(f"{name}: not UTF-8 text; save it as UTF-8") from None
+def whole_number(cell: str) -> int | None:
+    """The cell's value, if it is a whole number. Spreadsheets and data frames may have written `3` as `3.0`."""
+    match = re.fullmatch(r"\+?([0-9]{1,30})(?:[.,]00?)?", cell.strip())
+    return int(match[1]) if match else None
 
 
-def _header(lines: Iterator[tuple[int, str]], name: str) -> tuple[str, list[str], dict[str, int]]:
-    """Its separator, its cells and the place of each known column."""
-    closest: tuple[int, int, list[str]] | None = None
-    for _, (number, line) in zip(range(1 + MAX_TITLE_LINES), lines, strict=False):
-        separator = max(",;\t|", key=line.count)
-        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-        names = [re.sub(r"[\s-]+", "_", cell.strip().lower()) for cell in cells]
-        places = {}
-        for column, aliases in COLUMNS.items():
-            if alias := next((each for each in aliases if each in names), None):
-                if names.count(alias) > 1:
-                    raise InputError(f"{name}, line {number}: two columns are called {alias}")
-                places[column] = names.index(alias)
-        if not (missing := [column for column in REQUIRED if column not in places]):
-            return separator, cells, places
-        closest = min(filter(None, [closest, (len(missing), number, missing)]))
-    if closest is None:
-        raise InputError(f"{name}: holds no tokens")
-    raise InputError(
-        f"{name}, line {closest[1]}: no column named {' or '.join(closest[2])}; expected JSON Lines, or CSV whose "
-        f"header names {', '.join(REQUIRED)}"
-    )
+class RouteRows:
+    """Collects a route table's rows. `names` maps each column that the file has to its name in the file."""
+
+    def __init__(self, file_name: str, names: Mapping[str, str]) -> None:
+        self._file_name, self._names = file_name, names
+        self._lines = array("I")
+        self._values = {column: array("I") for column in names}
+        self._requests: dict[str, int] = {}
+
+    def add(self, line: int, cells: Iterable[str]) -> None:
+        """Add one pick. `cells` has a value for each column, in the order of `names`."""
+        self._lines.append(line)
+        for (column, values), cell in zip(self._values.items(), cells, strict=True):
+            if column == "turn" and cell.strip():
+                values.append(self._requests.setdefault(cell.strip(), len(self._requests)))
+            elif cell.isdecimal() and len(cell) < 11 and int(cell) <= HIGHEST[column]:
+                values.append(int(cell))
+            else:
+                values.append(self._unusual_value(line, column, cell))
+
+    def _unusual_value(self, line: int, column: str, cell: str) -> int:
+        value = PHASES.get(cell.strip().lower(), whole_number(cell)) if column == "phase" else whole_number(cell)
+        if value is not None and value <= HIGHEST[column]:
+            return value
+        special = {"phase": "0 (prompt) or 1 (decode)", "turn": "the number or id of a request"}
+        allowed = special.get(column, f"a whole number from 0 to {HIGHEST[column]}")
+        name, hint = self._names[column], ""
+        if name == AMBIGUOUS_STEP:
+            hint = "; if it is the token's text, add a column named pos with its position"
+        raise InputError(f"{self._file_name}, line {line}: {name} must be {allowed}, not '{printable(cell, 40)}'{hint}")
+
+    def picks(self, experts: int = 0, sizes: Mapping[int, int] | None = None) -> Picks:
+        """The picks of all rows. `experts` is 0 if the file does not say how many a layer has."""
+        name = self._file_name
+        if not self._lines:
+            raise InputError(f"{name}: holds no tokens")
+        columns = {key: np.frombuffer(each, np.uint32) for key, each in {**self._values, "line": self._lines}.items()}
+        numbers = [number for number in map(whole_number, self._requests) if number is not None]
+        if numbers and len(numbers) == len(self._requests):
+            # Requests are replayed in the order of their numbers. Ids that are text keep their order in the file.
+            ranks = {number: rank for rank, number in enumerate(sorted(set(numbers)))}
+            columns["turn"] = np.array([ranks[number] for number in numbers], np.uint32)[columns["turn"]]
+        if self._names["step"] == AMBIGUOUS_STEP:
+            _refuse_token_ids(columns, name)
+        tokens, prompts = _number_tokens(columns)
+        layers, layer_of = np.unique(columns["layer"], return_inverse=True)
+        records = tokens * len(layers) + layer_of
+        order = np.lexsort((columns.get("slot", columns["line"]), records))
+        records, ids = records[order], columns["expert"][order]
+        slots = np.arange(len(order)) - np.searchsorted(records, records)
+        _refuse_duplicate_rows(columns, records, order, name)
+
+        shape = int(tokens.max()) + 1, len(layers), int(slots.max()) + 1
+        if shape[0] * shape[1] * shape[2] > max(1 << 24, MAX_SPARSENESS * len(order)) or shape[2] > MAX_DIMENSION:
+            raise InputError(f"{name}: {len(order)} rows are far too few for [tokens, layers, picks] = {list(shape)}")
+        table = np.full((shape[0] * shape[1], shape[2]), NO_PICK, np.uint16)
+        table[records, slots] = ids
+        notes = _chunked_prompt_notes(columns, tokens, prompts, name)
+        return Picks(name, table.reshape(shape), shape[2], experts, layers.tolist(), prompts, sizes or {}, notes)
 
 
-def _read_columns(lines: Iterator[tuple[int, str]], name: str) -> Columns:
-    separator, header, places = _header(lines, name)
-    columns = {column: array("I") for column in ("line", *places)}
-    wanted = [(column, place, HIGHEST[column], columns[column].append) for column, place in places.items()]
-    # A row that ends in a cell that we need may have been cut within it.
-    least = min(len(header), max(places.values()) + 2)
-    for number, line in lines:
-        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-        if len(cells) < least or "".join(cells[len(header) :]).strip():
-            raise InputError(f"{name}, line {number}: {counted(len(cells), 'cell')}, but the header has {len(header)}")
-        if cells == header:
-            continue
-        columns["line"].append(number)
-        for column, place, highest, append in wanted:
-            cell = cells[place]
-            value = int(cell) if len(cell) < 11 and cell.isdecimal() else _unusual(cell, column)
-            if value is None or value > highest:
-                allowed = "0 (prompt) or 1 (decode)" if column == "phase" else f"a whole number from 0 to {highest}"
-                raise InputError(f"{name}, line {number}: {column} must be {allowed}, not '{printable(cell, 40)}'")
-            append(value)
-    if not columns["line"]:
-        raise InputError(f"{name}: holds no tokens")
-    return {column: np.frombuffer(values, np.uint32) for column, values in columns.items()}
+def _refuse_token_ids(columns: Columns, name: str) -> None:
+    """Refuse a `token` column that holds vocabulary ids. Positions mostly follow each other by 1, and ids do not."""
+    steps = np.unique(columns["step"])
+    if (jumps := np.count_nonzero(np.diff(steps) > 1)) > (len(steps) - 1) / 2:
+        raise InputError(
+            f"{name}: the values of {AMBIGUOUS_STEP} have {counted(int(jumps), 'gap')}, so they look like token ids "
+            "and not positions; add a column named pos with each token's position, or give this column that name"
+        )
 
 
-def _unusual(cell: str, column: str) -> int | None:
-    if match := re.fullmatch(r"\+?([0-9]{1,10})(?:[.,]00?)?", cell.strip()):
-        return int(match[1])
-    return PHASES.get(cell.strip().lower()) if column == "phase" else None
-
-
-def _tokens(columns: Columns) -> tuple[NDArray[np.int64], list[tuple[int, int]]]:
-    """Each row's token, counted from 0, and the runs of tokens that are prompts."""
+def _number_tokens(columns: Columns) -> tuple[NDArray[np.int64], list[tuple[int, int]]]:
+    """Number the tokens from 0 in replay order. Returns each row's token, and the (first, end) of each prompt."""
     step = columns["step"]
     turn, phase = columns.get("turn", np.zeros_like(step)), columns.get("phase", np.full_like(step, DECODE))
     position = turn.astype(np.uint64) << np.uint64(32) | step
-    # Steps count either through a whole turn, or anew in each phase.
+    # Some engines count steps through a whole request, and others start again from 0 when decoding begins.
     restarts = np.isin(position[phase == PROMPT], position[phase == DECODE]).any()
     keys = np.stack([step, phase, turn] if restarts else [phase, step, turn])
     order = np.lexsort(keys)
@@ -168,27 +139,29 @@ def _tokens(columns: Columns) -> tuple[NDArray[np.int64], list[tuple[int, int]]]
     return tokens, [(first, end) for first, end in runs if phase[first] == PROMPT]
 
 
-def _refuse_twins(columns: Columns, records: NDArray[Any], order: NDArray[Any], name: str) -> None:
-    """Two runs in one file must not pass for one with twice the picks."""
+def _refuse_duplicate_rows(columns: Columns, records: NDArray[Any], order: NDArray[Any], name: str) -> None:
+    """Refuse a pick that is listed twice. Otherwise two runs in one file would look like one with twice the picks."""
     column = "slot" if "slot" in columns else "expert"
     values, lines = columns[column][order], columns["line"][order]
-    # A dense layer's filling is no pick.
+    # In a dense layer every pick is reported as expert 0, so repeating that expert there is not a duplicate.
     real = np.isin(columns["layer"][order], columns["layer"][columns["expert"] != 0]) | (column == "slot")
-    again = np.lexsort((lines, values, records))
-    twins = np.flatnonzero((np.diff(records[again]) == 0) & (np.diff(values[again]) == 0) & real[again][1:])
-    if twins.size:
-        first = twins[lines[again[twins + 1]].argmin()]
+    by_value = np.lexsort((lines, values, records))
+    same = (np.diff(records[by_value]) == 0) & (np.diff(values[by_value]) == 0) & real[by_value][1:]
+    if (duplicates := np.flatnonzero(same)).size:
+        first = duplicates[lines[by_value[duplicates + 1]].argmin()]
         raise InputError(
-            f"{name}, line {lines[again[first + 1]]}: has the same step, layer and {column} as line "
-            f"{lines[again[first]]}; if the file holds several runs, number them in a column named turn"
+            f"{name}, line {lines[by_value[first + 1]]}: has the same step, layer and {column} as line "
+            f"{lines[by_value[first]]}; if the file holds several runs, number them in a column named turn"
         )
 
 
-def _chunking(columns: Columns, tokens: NDArray[np.int64], prompts: list[tuple[int, int]], name: str) -> list[str]:
-    """A note if the rows go back to an earlier layer within a prompt."""
+def _chunked_prompt_notes(
+    columns: Columns, tokens: NDArray[np.int64], prompts: list[tuple[int, int]], name: str
+) -> list[str]:
+    """A warning if the rows of one prompt go back to an earlier layer, which shows that it was read in chunks."""
     if not prompts:
         return []
     prompt = np.searchsorted([first for first, _ in prompts], tokens, "right") * (columns["phase"] == PROMPT)
     if not ((prompt[1:] == prompt[:-1]) & (prompt[1:] > 0) & (columns["layer"][1:] < columns["layer"][:-1])).any():
         return []
-    return [f"{name}: a prompt's rows come in several chunks; a plan takes all its tokens as one batch a layer"]
+    return [f"{name}: a prompt's rows come in several chunks; a plan treats all its tokens as one batch per layer"]

@@ -48,8 +48,10 @@ def record(
     if not tokens:
         raise InputError(f"{text}: the tokenizer of {model} makes no tokens of it")
     with progress("recording", len(tokens)) as advance:
-        shape = recorder.record(tokens, output, top_m, context, is_private(text, output.parent), advance)
-    print_written(output, shape, recorder.top_k)
+        shape, top_k, notes = recorder.record(tokens, output, top_m, context, is_private(text, output.parent), advance)
+    for note in notes:
+        warn(note)
+    print_written(output, shape, top_k)
 
 
 def import_(
