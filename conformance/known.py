@@ -32,6 +32,8 @@ class KnownFailures:
 
         If a listed case shows that state leaks from one case to the next, that rule is excused in other cases too.
         """
+        if not self.places:
+            return frozenset()
         suite = suite_of(case.id)
         names = [case.id.lower(), *(old for start, old in suite.former_names.items() if case.id.startswith(start))]
         listed = any(name in self.places for name in names)

@@ -51,6 +51,7 @@ def run(
     arguments = [
         *("-c", str(_HOME / "pytest.ini"), f"--rootdir={_HOME}", f"--confcutdir={_HOME}"),
         *("-p", "servecheck.conformance.plugin", "-p", "no:cacheprovider", "-p", "no:faulthandler"),
+        *("-p", "no:unraisableexception"),  # it only warns, and ends each run with five full garbage collections
         *("--capture=no", "--tb=no", "--color=no", "-Wignore", "--import-mode=importlib"),
         *_setting_options(settings),
         *(word for word, wanted in selection.items() if wanted),

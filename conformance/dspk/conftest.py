@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 
 from servecheck.conformance.cases import CannotRun, Case, Violation, not_applicable
+from servecheck.conformance.dspk.diagnosis import explain_failure
+from servecheck.conformance.dspk.drafts import DRAFT_RULES
 from servecheck.conformance.dspk.driver.discovery import Discovery, WorkerFacts, refused_hello
 from servecheck.conformance.dspk.driver.link import Link, with_log
 from servecheck.conformance.dspk.driver.target import WorkerTarget
@@ -22,7 +24,6 @@ from servecheck.reference.dspk.server import serving
 from servecheck.reference.dspk.transport import Address
 from servecheck.reference.dspk.worker import Worker
 from servecheck.spec.pp3q.layouts import DEPTHS
-from servecheck.spec.rules import find_rule
 
 __all__ = ["dspk_workers", "ofl_session", "sampled_session", "session", "tcp_session"]
 BASIC_RULES = (
@@ -76,7 +77,7 @@ class Workers:
             not_applicable(f"the worker is not on {scheme}://")
         if sampled and not self._facts[target].terms.sampled:
             not_applicable("the worker is in greedy mode")
-        if self._profile.test_double and all(find_rule(each).section == "dspk.draft" for each in case.rules):
+        if self._profile.test_double and all(each.startswith(DRAFT_RULES) for each in case.rules):
             not_applicable("the profile says that the worker is a test double")
         opened = Session(target, self._facts[target], case)
 
@@ -84,6 +85,8 @@ class Workers:
             try:
                 opened.conclude()
                 find_root_cause(opened)
+                explain_failure(opened)
+                case.findings = [with_log(each, opened.worker_log) for each in case.findings]
             finally:
                 opened.disconnect()
 

@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from servecheck.reference.dspk.messages import NEED_DRAFT, NEW_GEN, Entry
+from servecheck.reference.wire import Buffer
 
 GENERATION = 5
 """The generation of an entry unless a case sets another. It is above 0 so that a case can send an older one."""
@@ -71,13 +72,14 @@ def _random_values(row_bytes: int) -> memoryview:
     return memoryview(((bits & 0x81FF) | 0x3E00).astype("<u2").tobytes())
 
 
-def rows_data(rows: Iterable[Row], row_bytes: int) -> bytes:
+def row_views(rows: Iterable[Row], row_bytes: int) -> list[Buffer]:
+    """The bytes of each row, without copying them."""
     values = _random_values(row_bytes)
-    return b"".join([row if isinstance(row, bytes) else values[2 * row : 2 * row + row_bytes] for row in rows])
+    return [row if isinstance(row, bytes) else values[2 * row : 2 * row + row_bytes] for row in rows]
 
 
 def row_data(row: Row, row_bytes: int) -> bytes:
-    return rows_data((row,), row_bytes)
+    return bytes(row_views((row,), row_bytes)[0])
 
 
 def with_bits_flipped(bits: int, row_bytes: int, row: Row) -> bytes:

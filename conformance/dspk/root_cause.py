@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import pytest
 
 from servecheck.conformance.cases import Case, Violation, require
+from servecheck.conformance.dspk.drafts import DRAFT_RULES
 from servecheck.conformance.dspk.driver.link import WrongStatus, is_must
 from servecheck.conformance.dspk.entries import FILLED, GENERATION, entry
 from servecheck.conformance.dspk.judge.slot import SlotState
@@ -83,9 +84,23 @@ def find_root_cause(session: Session) -> None:
         if control.lost:
             control.conclude()
             case.findings += filter(None, [control.crash])
-            session.crash = control.crash
+            session.crash, session.worker_log = control.crash, control.worker_log
         control.disconnect()
     case.in_passing = {each.rule for each in case.findings} - session.rules_under_test()
+    _merge_draft_faults(case)
+
+
+def _merge_draft_faults(case: Case) -> None:
+    """Count a wrong draft as a repeat of an earlier one that fails the run under another rule.
+
+    One bug usually breaks several of these rules: a row in the wrong cell is unread, exposes a dead row, and depends on
+    the route.
+    """
+    if first := next((rule for rule, fails in case.broken.items() if fails and rule.startswith(DRAFT_RULES)), ""):
+        for index, finding in enumerate(case.findings):
+            if finding.rule != first and finding.rule.startswith(DRAFT_RULES) and is_must(first):
+                case.findings[index] = replace(finding, rule=first)
+                case.in_passing.add(first)
 
 
 def _unexplained_findings(session: Session, wrong: WrongStatus, cause: WrongStatus) -> Iterator[Finding]:

@@ -1,6 +1,7 @@
 """The `session` fixture's value: a new DSPK session on the worker under test, with helpers that send requests."""
 
 import contextlib
+import mmap
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,8 +12,9 @@ from numpy.typing import NDArray
 
 from servecheck.conformance.cases import Case, Violation, not_applicable, require, undecided
 from servecheck.conformance.dspk.driver.discovery import WorkerFacts
-from servecheck.conformance.dspk.driver.link import ONE_REPLY, Link, Reply, is_must, with_log
+from servecheck.conformance.dspk.driver.link import ONE_REPLY, Link, Reply, is_must
 from servecheck.conformance.dspk.driver.target import WorkerTarget
+from servecheck.conformance.dspk.driver.transcript import LoggedExchange
 from servecheck.conformance.dspk.entries import (
     FILLED,
     GENERATION,
@@ -21,7 +23,7 @@ from servecheck.conformance.dspk.entries import (
     PlannedEntry,
     Row,
     entry,
-    rows_data,
+    row_views,
 )
 from servecheck.reference.dspk import codec
 from servecheck.reference.dspk.messages import APPLIED, Entry, SampleMeta, Step, StepReply
@@ -32,6 +34,9 @@ from servecheck.spec.dspk.layouts import MAX_FRAME, OFL_MAX_RESPONSE, Capability
 
 _FRAME_OVERHEAD = 1 << 14
 """The bytes that are kept free in a frame for its headers, 256 entries and their sampling metadata."""
+_LARGE_FRAME, _ROW_BYTES_KEPT = 1 << 16, 64
+_BLANK = memoryview(mmap.mmap(-1, MAX_FRAME))
+"""Stands in for a STEP's rows where only their length matters."""
 
 
 class WorkerDraft(NamedTuple):
@@ -42,6 +47,8 @@ class WorkerDraft(NamedTuple):
     tokens: tuple[int, ...]
     confidence: tuple[float, ...]
     margin: tuple[float, ...]
+    exchange: LoggedExchange | None = None
+    """The STEP that returned it, with the requests before that."""
 
     @property
     def values(self) -> tuple[tuple[float, ...], ...]:
@@ -53,6 +60,17 @@ class SampledWorkerDraft(WorkerDraft):
 
     ids: NDArray[np.int32]
     q: NDArray[np.float32]
+
+
+class SuspectDraft(NamedTuple):
+    """The draft at which a case has failed, for the diagnosis."""
+
+    rule: str
+    draft: WorkerDraft
+    other: WorkerDraft | None = None
+    """The draft that it should have been equal to."""
+    position: int | None = None
+    """The position of a row that should have affected it."""
 
 
 class Session(Link):
@@ -80,6 +98,10 @@ class Session(Link):
         """The drafts of the last STEP, by slot."""
         self.histories_run = 0
         """How many histories have run since the last new session id. Each one must use newer generations."""
+        self.suspect_draft: SuspectDraft | None = None
+        self.worker_log: list[str] = []
+        """Set by `conclude` after a failure: what the worker has written that may explain it."""
+        self._log_at_start = target.log()
         self.crash: Finding | None = None
         """Set by `conclude` if the worker has died or stopped answering."""
         self._rows: dict[int, dict[int, Row]] = defaultdict(lambda: defaultdict(int))
@@ -148,21 +170,25 @@ class Session(Link):
     def any_rows(self, count: int) -> list[Row]:
         return list(self.random.choices(range(ROW_IDS), k=count))
 
-    def build(self, *entries: PlannedEntry, margin: bool = False, extra_padding: int = 0, **header: int) -> Step:
-        """Make a greedy or sampled STEP, as the session requires, without sending it. `header` overrides fields."""
-        size = self.terms.limits.row_bytes
-        rows = [row for each in entries for row in each.rows or self.any_rows(each.wire.n_rows)]
+    def build(self, *entries: PlannedEntry, **options: Any) -> Step:
+        """Make a greedy or sampled STEP, as the session requires, without sending it. `step` lists the options."""
+        rows = (row for each in entries for row in each.rows or self.any_rows(each.wire.n_rows))
+        return self._with_rows(b"".join(row_views(rows, self.terms.limits.row_bytes)), entries, **options)
+
+    def _with_rows(
+        self, rows: Buffer, entries: Sequence[PlannedEntry], margin: bool = False, extra_padding: int = 0, **header: int
+    ) -> Step:
         seeds = [self.random.getrandbits(63) if each.seed is None else each.seed for each in entries]
         step = codec.make_step(
             self.random.getrandbits(31),
             [each.wire for each in entries],
-            rows_data(rows, size),
-            size,
+            rows,
+            self.terms.limits.row_bytes,
             want_margin=margin,
             metas=[SampleMeta(seed, each.mask) for seed, each in zip(seeds, entries, strict=True) if self.sampled],
             extra_padding=extra_padding,
         )
-        return step._replace(header=step.header._replace(**header))
+        return step._replace(header=step.header._replace(**header)) if header else step
 
     def step_frame(self, step: Step | PlannedEntry, **header: Any) -> bytes:
         return self.frame(Op.STEP, *codec.step_parts(step if isinstance(step, Step) else self.build(step)), **header)
@@ -179,10 +205,27 @@ class Session(Link):
         """
         self.needs(step_rows=sum(each.wire.n_rows for each in entries))
         entries = tuple(each._replace(rows=each.rows or self.any_rows(each.wire.n_rows)) for each in entries)
-        step = self.build(*entries, **options)
-        reply = self.step_reply(self.send(step._replace(padding=bytes([padding_byte]) * len(step.padding))))
+        rows = row_views((row for each in entries for row in each.rows or ()), self.terms.limits.row_bytes)
+        step = self._with_rows(_BLANK[: sum(map(len, rows))], entries, **options)
+        if padding_byte:
+            step = step._replace(padding=bytes([padding_byte]) * len(step.padding))
+        self.seq += 1
+        header, tables, _ = codec.frame_parts(Op.STEP, self.seq, self.id, *codec.step_parts(step))
+        reply = self.step_reply(self._exchange_in_parts([header, tables, *rows]))
         self._track(entries, reply)
         return reply
+
+    def _exchange_in_parts(self, parts: list[Buffer]) -> Reply:
+        """Send a frame without copying a large one: a run sends gigabytes of rows, which only the worker reads.
+
+        The judge and the transcript get a frame of the same length that is blank after the start of the first row.
+        It is a new memory mapping, whose untouched pages cost nothing.
+        """
+        if (size := sum(map(len, parts))) < _LARGE_FRAME:
+            return self.exchange(b"".join(parts))
+        record = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        record.write(b"".join([*parts[:2], *(row[:_ROW_BYTES_KEPT] for row in parts[2:3])]))
+        return self.exchange(memoryview(record), parts)
 
     def step_reply(self, answer: Reply) -> StepReply:
         """Decode the reply to a STEP, which must be OK. The entries' statuses become EntryStatus members."""
@@ -212,7 +255,7 @@ class Session(Link):
                 window = tuple(map(known.__getitem__, range(wire.anchor_pos - result.window_rows, wire.anchor_pos)))
                 arrays, trailer = (reply.draft_ids, reply.confidence, reply.margin), reply.trailer
                 tokens, confidence, margin = (() if a is None else tuple(a[index, :depth].tolist()) for a in arrays)
-                self.drafts[wire.slot] = draft = WorkerDraft(wire, window, tokens, confidence, margin)
+                self.drafts[wire.slot] = draft = WorkerDraft(wire, window, tokens, confidence, margin, self.latest)
                 if mask and trailer:
                     self.drafts[wire.slot] = draft = SampledWorkerDraft(*draft)
                     draft.ids, draft.q = trailer.ids[index], trailer.q[index]
@@ -265,9 +308,10 @@ class Session(Link):
         if self.lost and (death := self.target.recover()):
             crash = Finding("dspk.frame.survives", "a worker that keeps running", death.how, exchange=evidence)
             others = [each for each in case.findings if each.rule != crash.rule]
-            self.crash, *others = (with_log(each, death.log) for each in (crash, *others))
-            case.findings = [self.crash, *others]
+            self.crash, self.worker_log, case.findings = crash, death.log, [crash, *others]
             case.effects |= {each.rule for each in others} - unrelated
+        elif case.findings:
+            self.worker_log = self.target.errors_since(self._log_at_start)
 
     def _stimulus_unanswered(self) -> bool:
         """Whether the worker gave no reply to a request that the case sent after its set-up."""

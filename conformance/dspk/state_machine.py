@@ -54,7 +54,7 @@ MOVES = st.builds(
 )
 """A value that is listed several times is picked more often."""
 
-Action = Callable[["Conversation"], object]
+Action = Callable[["RandomConversation"], object]
 
 
 @dataclass
@@ -72,7 +72,7 @@ class Campaign:
 
         def fails(actions: list[Action]) -> bool:
             self.stopped = False
-            conversation = Conversation(self)
+            conversation = RandomConversation(self)
             for action in actions:
                 conversation.act(action)
             return self.stopped
@@ -81,7 +81,7 @@ class Campaign:
             search.drop_parts(list, lambda _, kept: None if self.session.lost else kept)
 
 
-class Conversation(RuleBasedStateMachine):
+class RandomConversation(RuleBasedStateMachine):
     def __init__(self, campaign: Campaign) -> None:
         super().__init__()
         self.campaign, self.session = campaign, campaign.session
@@ -137,7 +137,7 @@ class Conversation(RuleBasedStateMachine):
                 fields |= {"anchor_token": wire.anchor_token, "new_gen": True, "margin": margin}
                 session.load(window, wire.anchor_pos - len(window), **fields)
                 expected = "the same draft when the window is sent again"
-                require_equal_if_exact(noise_of(session), (draft, session.drafts[slot]), expected, ANY_ROUTE)
+                require_equal_if_exact(session, (draft, session.drafts[slot]), expected, ANY_ROUTE)
 
     @rule(
         moves=st.lists(MOVES, min_size=1, max_size=4),

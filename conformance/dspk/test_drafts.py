@@ -15,6 +15,7 @@ from servecheck.conformance.dspk.drafts.live_rows import reads_rows, require_a_d
 from servecheck.conformance.dspk.drafts.noise import noise_of
 from servecheck.conformance.dspk.drafts.paired_runs import QUICK_LOOK, PairedRuns
 from servecheck.conformance.dspk.drafts.routes import LIVE_DATA_HISTORIES, ROUTES, long_decode
+from servecheck.conformance.dspk.drafts.sweep import every_slot_in_every_range
 from servecheck.conformance.dspk.drafts.walk import Walk
 from servecheck.conformance.dspk.entries import Row, entry, row_data
 from servecheck.conformance.dspk.session import Session
@@ -165,11 +166,25 @@ def _row_at_risk(run: HistoryRun, key: DraftKey, kind: int, path: random.Random)
     return path.choice((held[:1], held[-1:], sorted(run.edges.intersection(held)), at_the_wrap)[kind] or held)
 
 
+def _require_every_slot_in_every_range(session: Session, reads: bool) -> None:
+    mask = histories.masks(session)[-1]
+    for history in every_slot_in_every_range(session):
+        runs = PairedRuns(session, history, mask)
+        for index in (0, -1) if reads else ():  # a row of the prefill, and the appended one
+            require_rows(runs, {key[1]: runs.first.window_of(key)[index] for key in runs.first.drafts})
+        require_any_route(session, history, mask, first=runs.first, rule=ANY_ROUTE)
+
+
 @rule(DEAD_DATA, LIVE_DATA, ANY_ROUTE)
 @each("full_windows", {"short-windows": 0.0, "all-sizes": 0.5, "full-windows": 1.0})
 def test_random_histories(session: Session, full_windows: float, servecheck_settings: Settings) -> None:
-    """Short random histories at any position and batch size, each checked against all three rules."""
+    """Short random histories at any position and batch size, each checked against all three rules.
+
+    The case with short windows begins by taking every slot through every power-of-two range of positions.
+    """
     noise, path, reads = noise_of(session), session.case.random(), reads_rows(session)
+    if not full_windows:
+        _require_every_slot_in_every_range(session, reads)
     walks = WALKS_IF_EXACT if (exact := noise.is_exact) else WALKS if noise.repeats_exactly else WALKS_IF_NOISY
     for number in range(walks * servecheck_settings.effort):
         walk = Walk(1 + number % 3, full_windows, number, anywhere=True, used_rings=not exact and number % 4 > 0)

@@ -7,7 +7,7 @@ from servecheck.conformance.cases import Violation, each, rule
 from servecheck.conformance.dspk.entries import FILLED, GENERATION, PlannedEntry, destructive_entry, entry
 from servecheck.conformance.dspk.scenarios.events import EVENTS, Event
 from servecheck.conformance.dspk.session import Session
-from servecheck.conformance.dspk.state_machine import Campaign, Conversation, compares_drafts
+from servecheck.conformance.dspk.state_machine import Campaign, RandomConversation, compares_drafts
 from servecheck.conformance.evidence.machines import run_machine
 from servecheck.conformance.settings import Settings
 from servecheck.spec.dspk.layouts import EntryFlag
@@ -75,7 +75,7 @@ def test_random_conversations(session: Session, servecheck_settings: Settings) -
     compares_drafts(session)  # this measures the noise in sessions of its own, which must not happen in a conversation
     campaign, session.judge_decides = Campaign(session), True
     examples = CONVERSATIONS * servecheck_settings.effort
-    run_machine(lambda: Conversation(campaign), servecheck_settings.seed, examples, ACTIONS)
+    run_machine(lambda: RandomConversation(campaign), servecheck_settings.seed, examples, ACTIONS)
     if campaign.finding:
         campaign.shrink()
         raise Violation(campaign.finding)

@@ -1,9 +1,11 @@
 """Runs a Hypothesis state machine the same way everywhere, and without leaving files behind."""
 
+import sys
 import tempfile
 from collections.abc import Callable
 
 import hypothesis
+import pytest
 from hypothesis.configuration import set_hypothesis_home_dir
 from hypothesis.stateful import RuleBasedStateMachine, run_state_machine_as_test
 
@@ -25,7 +27,11 @@ def run_machine(
         report_multiple_bugs=False,
         print_blob=False,
     )
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        # Hypothesis would also draw constants from the source of every loaded module outside site-packages. Reading
+        # them takes most of a second, and the same seed would give other examples in an editable installation.
+        if providers := sys.modules.get("hypothesis.internal.conjecture.providers"):  # older versions do not do that
+            patch.setattr(providers, "is_local_module_file", lambda _: False, raising=False)
         set_hypothesis_home_dir(folder)  # keeps its caches out of the user's folder
         try:
             run_state_machine_as_test(hypothesis.seed(seed)(lambda: make_machine()), settings=settings)

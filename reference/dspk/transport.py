@@ -9,7 +9,7 @@ import ipaddress
 import socket
 import struct
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Self
 from urllib.parse import urlsplit
 
@@ -23,6 +23,7 @@ from servecheck.spec.dspk.layouts import MAX_FRAME, OFL_MAX_RESPONSE, OflKind, O
 
 SCHEMES = ("tcp", "ofl")
 _JOIN_BELOW = 1 << 16
+_PARTS_PER_CALL = 16
 
 
 class Address(NamedTuple):
@@ -120,6 +121,14 @@ class Stream:
         for part in [b"".join(parts)] if sum(map(len, parts)) < _JOIN_BELOW else parts:
             self.socket.settimeout(self.time_limit())
             self.socket.sendall(part)
+
+    def write_gathered(self, parts: Sequence[Buffer]) -> None:
+        """Write many small parts, such as the rows of a STEP, with few system calls and without joining them."""
+        for start in range(0, len(parts), _PARTS_PER_CALL):
+            group = parts[start : start + _PARTS_PER_CALL]
+            self.socket.settimeout(self.time_limit())
+            if (sent := self.socket.sendmsg(group)) < sum(map(len, group)):  # the socket's buffer is full
+                self.write(memoryview(b"".join(group))[sent:])
 
     def begin_message(self) -> None:
         self.received = 0

@@ -1,6 +1,7 @@
 """`servecheck run`."""
 
 import contextlib
+import gc
 import inspect
 import sys
 from collections.abc import Callable
@@ -22,6 +23,8 @@ from servecheck.reference.progress import Advance, ignore_progress
 from servecheck.terminal import progress, warn
 
 app = command_line()
+_ALLOCATIONS_PER_COLLECTION = 50_000
+"""With Python's default, garbage collection takes a tenth of a run's CPU time, and finds almost nothing."""
 
 
 def _with_settings(command: Callable[..., None]) -> Callable[..., None]:
@@ -72,6 +75,7 @@ def run(
         return
     outputs = {Format.JSON: json, Format.HTML: html, Format.JUNIT: junit, Format.KNOWN_FAILURES: write_known}
     check_outputs(outputs, [settings.profile])
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     with contextlib.ExitStack() as bar:
         report = runner.run(suites or (), settings, keyword=keyword, exit_first=exit_first, observer=_ProgressBar(bar))
     if write_known and report.complete:

@@ -6,4 +6,6 @@ A `history` is a sequence of requests that ends in some drafts. The named ones a
 `comparison` that the draft is the same however the rows arrived.
 """
 
+DRAFT_RULES = "dspk.draft."
+"""How the id of every rule on drafts begins."""
 DEAD_DATA, LIVE_DATA, ANY_ROUTE = "dspk.draft.dead-data", "dspk.draft.live-data", "dspk.draft.any-route"

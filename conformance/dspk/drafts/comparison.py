@@ -4,18 +4,22 @@ from collections.abc import Callable, Container
 from functools import partial
 from typing import NamedTuple, NoReturn
 
-from servecheck.conformance.cases import Violation, fail
+from servecheck.conformance.cases import Violation
 from servecheck.conformance.dspk.drafts import DEAD_DATA, LIVE_DATA
 from servecheck.conformance.dspk.drafts import history as histories
-from servecheck.conformance.dspk.drafts.distance import DraftField, draft_name, in_words, shown, widest
+from servecheck.conformance.dspk.drafts.distance import DraftField, draft_name, in_words, widest
 from servecheck.conformance.dspk.drafts.history import EVERY_ROW, UNCHANGED, DataChange, DraftKey, History, HistoryRun
 from servecheck.conformance.dspk.drafts.noise import Noise, Pair, noise_of
-from servecheck.conformance.dspk.session import Session
+from servecheck.conformance.dspk.driver.transcript import session_lines
+from servecheck.conformance.dspk.session import Session, SuspectDraft
 from servecheck.conformance.evidence.sequential import Bet
+from servecheck.reference.findings import Finding, Message
 
 SIGN_RUNS = 1, 23
 """How many amplified rows in a row have one sign. Alternating signs expose a misplaced row, long runs a lost block."""
 _MAX_SUSPECTS = 6
+NEAR_THE_NOISE = 8
+"""Up to this many times the measured rounding, a difference could be rounding that the measurement did not meet."""
 _OUTLIER_SHARE = 1 / 3
 """The share of trials in which rounding may exceed the allowed size, as when it makes a router pick another expert."""
 _FLIP_SHARE = 1 / 4
@@ -38,26 +42,37 @@ def excess(noise: Noise, pair: Pair) -> dict[DraftField, float]:
     return {field: gap / allowed[field] for field, gap in widest(*pair).items() if gap > allowed.get(field, gap)}
 
 
-def require_equal_if_exact(noise: Noise, pair: Pair, expected: str, rule: str) -> None:
+def two_conversations(pair: Pair, second: str) -> tuple[Message, ...]:
+    """The evidence for two drafts that differ. `second` says how the second conversation differs from the first."""
+    one, other = (session_lines(draft.exchange, draft.entry.slot) for draft in pair)
+    return Message("First conversation:"), *one, Message(f"Second conversation, {second}:"), *other
+
+
+def fail_for_pair(session: Session, pair: Pair, expected: str, rule: str, details: str = "") -> NoReturn:
+    """End the case because two drafts differ, with both their conversations as evidence."""
+    session.suspect_draft = SuspectDraft(rule, *pair)
+    second = "with other data outside the window" if rule == DEAD_DATA else "which sends the same window in one piece"
+    actual = f"a difference of {in_words(widest(*pair))}" + (f". {details}" if details else "")
+    raise Violation(Finding(rule, expected, actual, exchange=two_conversations(pair, second)))
+
+
+def require_equal_if_exact(session: Session, pair: Pair, expected: str, rule: str) -> None:
     """If the worker does not round at all, one pair of drafts that differ is enough to fail it."""
-    for field in (DraftField.CONFIDENCE, DraftField.Q) if noise.is_exact else ():
-        if field in excess(noise, pair):
-            _fail(noise, pair, field, expected, rule)
+    noise = noise_of(session)
+    if noise.is_exact and excess(noise, pair).keys() & {DraftField.CONFIDENCE, DraftField.Q}:
+        fail_for_pair(session, pair, expected, rule)
 
 
-def _fail(noise: Noise, pair: Pair, field: DraftField, expected: str, rule: str, times: str = "") -> NoReturn:
-    allowed, advice = "a token now and then", ""
-    if field is not DraftField.TOKENS:
-        setting = "confidence_tolerance" if field is DraftField.CONFIDENCE else "margin_tolerance"
-        allowed, advice = (
-            in_words({field: noise.allowed(pair[0])[field]}),
-            f"; a profile's {setting} sets another limit",
-        )
-    actual = (
-        f"a difference of {in_words(widest(*pair))}: {shown(pair[0])} against {shown(pair[1])}. Rounding explains "
-        f"{allowed}{times}. With this worker {noise.near(pair[0])}{advice}"
-    )
-    fail(expected, actual, rule=rule, field=f"entries[0].{field}")
+def _beyond_rounding(noise: Noise, pair: Pair, field: DraftField, bet: Bet) -> str:
+    """Say why a difference is not rounding. A tolerance is suggested only if the difference is close to the noise."""
+    if field is DraftField.TOKENS:
+        return f"Rounding may change a token now and then, but this one changed in {bet} trials"
+    sample, allowed = noise.near(pair[0]), in_words({field: noise.allowed(pair[0])[field]})
+    text = f"Rounding explains {allowed}, which {bet} trials exceeded"
+    if widest(*pair)[field] > NEAR_THE_NOISE * sample.rounding[field]:
+        return text
+    setting = "confidence_tolerance" if field is DraftField.CONFIDENCE else "margin_tolerance"
+    return f"{text}. That is close to the noise: {sample}. If it is rounding too, set {setting} in the profile"
 
 
 def _differences(noise: Noise, key: DraftKey, pair: Pair) -> dict[_Difference, float]:
@@ -72,7 +87,7 @@ def require_agreement(session: Session, experiment: Experiment, like: str, *, ru
     """Check that the experiment's pairs agree. Rounding has outliers, so a difference must recur with other data."""
     noise, suspects = noise_of(session), dict[_Difference, float]()
     for key, pair in experiment(0, None).items():
-        require_equal_if_exact(noise, pair, f"{draft_name(key, pair[0])} to be the same {like}", rule)
+        require_equal_if_exact(session, pair, f"{draft_name(key, pair[0])} to be the same {like}", rule)
         suspects |= _differences(noise, key, pair)
     likeliest, dataset = sorted(suspects, key=suspects.__getitem__)[-_MAX_SUSPECTS:], 1
     bets = {suspect: Bet(_FLIP_SHARE if suspect.flip else _OUTLIER_SHARE) for suspect in likeliest}
@@ -89,7 +104,9 @@ def require_agreement(session: Session, experiment: Experiment, like: str, *, ru
             bet.add(recurs)
             if bet.won:
                 expected = f"{draft_name(key, pairs[key][0])} to be the same {like}"
-                _fail(noise, pairs[key], suspect.field, expected, rule, f", which {bet} trials exceeded")
+                fail_for_pair(
+                    session, pairs[key], expected, rule, _beyond_rounding(noise, pairs[key], suspect.field, bet)
+                )
 
 
 def require_any_route(

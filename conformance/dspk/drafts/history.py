@@ -64,7 +64,7 @@ class HistoryRun:
         self.generation = GENERATION + _GENERATIONS * session.histories_run
         if change.dead and not mask:  # a sampled entry's generation is part of the key of its draws, so it must stay
             self.generation += 2
-        self._change, self._steps = change, 0
+        self.change, self.steps = change, 0
         data = random.Random(f"{session.case.seed}:{session.case.id}:{dataset}")
         self._token, self.key = data.getrandbits(62), data.getrandbits(30) + 1
         # The parity alternates between datasets, so a row differs in sign from what the last run left in its place.
@@ -77,16 +77,16 @@ class HistoryRun:
 
     def dead_byte(self) -> int:
         """A padding byte that differs in a run whose dead data is changed. Two of them make an ordinary bfloat16."""
-        return 0x3F if self._change.dead else 0x3C
+        return 0x3F if self.change.dead else 0x3C
 
     def anchor(self, slot: int) -> int:
         return (
-            self._token + _PRIME * slot + (17 if slot in self._change.anchors else 0)
+            self._token + _PRIME * slot + (17 if slot in self.change.anchors else 0)
         ) % self.session.terms.vocab_size
 
     def rows(self, count: int) -> list[Row]:
         """The next rows of this run. No two are the same."""
-        indices, (changed, edit, _, _, run) = range(len(self.sent), len(self.sent) + count), self._change
+        indices, (changed, edit, _, _, run) = range(len(self.sent), len(self.sent) + count), self.change
         rows = [(self._first_row + 2 * _PRIME * index + index // run) % ROW_IDS for index in indices]
         self.sent.update(zip(rows, indices, strict=True))
         self.edges.update(indices[:1], indices[-1:])
@@ -95,14 +95,15 @@ class HistoryRun:
     def entry(self, rows: int, first_pos: int = 0, *, slot: int = 0, **fields: Any) -> PlannedEntry:
         """An entry with this run's data. With 0 rows it is a rollback to `first_pos`."""
         own: dict[str, Any] = {"generation": self.generation, "anchor_token": self.anchor(slot), "mask": self.mask}
-        return entry(rows=self.rows(rows), first_pos=first_pos, slot=slot, **(own | {"seed": self.key} | fields))
+        fields = own | {"seed": self.key} | fields
+        return entry(rows=self.rows(rows), first_pos=first_pos, slot=slot, **fields)
 
     def step(self, *entries: PlannedEntry, **options: Any) -> StepReply:
-        self._steps += 1
+        self.steps += 1
         if options.get("extra_padding") and self.session.case.is_broken(LARGER_OFFSET_RULE):
             options["extra_padding"] = 0
-        reply = self.session.step(*entries, **{"margin": self.session.has_margin, "step_id": self._steps} | options)
-        made = {(self._steps, slot): draft for slot, draft in self.session.drafts.items() if draft.window}
+        reply = self.session.step(*entries, **{"margin": self.session.has_margin, "step_id": self.steps} | options)
+        made = {(self.steps, slot): draft for slot, draft in self.session.drafts.items() if draft.window}
         self.drafts = self.drafts | made if self.keeps_all_drafts else made
         return reply
 

@@ -8,14 +8,16 @@ was sent in one piece, or the row next to it. Fading is gradual, so it cannot ca
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple, NoReturn
 
-from servecheck.conformance.cases import fail
+from servecheck.conformance.cases import Violation, fail
 from servecheck.conformance.dspk.drafts import LIVE_DATA
 from servecheck.conformance.dspk.drafts.distance import draft_name, mask_of
 from servecheck.conformance.dspk.drafts.history import EVERY_ROW, DataChange, DraftKey, in_one_piece, masks
 from servecheck.conformance.dspk.drafts.noise import noise_of
 from servecheck.conformance.dspk.drafts.paired_runs import EFFECT_SEEN, QUICK_LOOK, PairedRuns
-from servecheck.conformance.dspk.session import Session, WorkerDraft
+from servecheck.conformance.dspk.driver.transcript import session_lines
+from servecheck.conformance.dspk.session import Session, SuspectDraft, WorkerDraft
 from servecheck.conformance.evidence.sequential import Bet
+from servecheck.reference.findings import Finding
 
 _FRESH_DATASETS = range(100, 340)
 """The datasets for the deciding comparison. The quick looks that led to it have used none of them."""
@@ -41,6 +43,10 @@ class RowProbe(NamedTuple):
     def change(self) -> DataChange:
         return DataChange((self.runs.first.window_of(self.key)[-1 - self.age],))
 
+    @property
+    def position(self) -> int:
+        return self.draft.entry.anchor_pos - 1 - self.age
+
     def shows_effect(self, start: int = 0) -> bool:
         return not self.runs.unaffected(self.change, [self.key], start)
 
@@ -51,7 +57,7 @@ class RowProbe(NamedTuple):
         return any(len(self.draft.window) >= rows and self.age >= age for rows, age in self.runs.noise.faint_rows)
 
     def __str__(self) -> str:
-        return f"the row at position {self.draft.entry.anchor_pos - 1 - self.age}"
+        return f"the row at position {self.position}"
 
 
 def reads_rows(session: Session) -> bool:
@@ -156,8 +162,8 @@ def _shows_effect_beside(probe: RowProbe, control: RowProbe, control_name: str) 
 
 
 def _fail_as_unread(probe: RowProbe, seen: str) -> NoReturn:
-    probe.effect(0)  # run this history once more, so that the transcript in the report is its own
-    actual = f"{seen}. With this worker {probe.runs.noise.near(probe.draft)}"
-    fail(
-        f"{probe} to affect {draft_name(probe.key, probe.draft)}", actual, rule=LIVE_DATA, field="entries[0].confidence"
-    )
+    draft, noise = probe.draft, probe.runs.noise
+    probe.runs.session.suspect_draft = SuspectDraft(LIVE_DATA, draft, position=probe.position)
+    actual = seen if noise.is_exact else f"{seen}. With this worker {noise.near(draft)}"
+    evidence = tuple(session_lines(draft.exchange, draft.entry.slot))
+    raise Violation(Finding(LIVE_DATA, f"{probe} to affect {draft_name(probe.key, draft)}", actual, exchange=evidence))

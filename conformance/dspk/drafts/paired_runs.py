@@ -8,10 +8,9 @@ import math
 import statistics
 from collections.abc import Collection, Container
 
-from servecheck.conformance.cases import fail
 from servecheck.conformance.dspk.drafts import DEAD_DATA
-from servecheck.conformance.dspk.drafts.comparison import require_agreement
-from servecheck.conformance.dspk.drafts.distance import draft_name, in_words, shown, widest
+from servecheck.conformance.dspk.drafts.comparison import fail_for_pair, require_agreement
+from servecheck.conformance.dspk.drafts.distance import draft_name
 from servecheck.conformance.dspk.drafts.history import UNCHANGED, DataChange, DraftKey, History, other_row, run_history
 from servecheck.conformance.dspk.drafts.noise import Pair, noise_of
 from servecheck.conformance.dspk.session import Session, WorkerDraft
@@ -30,16 +29,18 @@ QUICK_LOOK = 12
 
 
 class PairedRuns:
-    def __init__(self, session: Session, history: History, mask: int = 0) -> None:
+    def __init__(self, session: Session, history: History, mask: int = 0, *, own_sessions: bool = False) -> None:
+        """Runs share a session if the worker does not round, unless `own_sessions` is set."""
         self.session, self.noise, self.history, self.mask = session, noise_of(session), history, mask
-        self.first = run_history(session, history, 0, UNCHANGED, mask, self.noise.is_exact)
+        self._shared = self.noise.is_exact and not own_sessions
+        self.first = run_history(session, history, 0, UNCHANGED, mask, self._shared)
         self._unchanged = {0: self.first.drafts}
 
     def _drafts(self, dataset: int, change: DataChange) -> dict[DraftKey, WorkerDraft]:
         """Run the history. A row that is replaced by any other gets an amplified one, whose effect is easier to see."""
         if change.edit is other_row:
             change = change._replace(edit=self.noise.amplified)
-        return run_history(self.session, self.history, dataset, change, self.mask, self.noise.is_exact).drafts
+        return run_history(self.session, self.history, dataset, change, self.mask, self._shared).drafts
 
     def pairs(self, dataset: int, change: DataChange) -> dict[DraftKey, Pair]:
         """Each draft of the history, without the change and with it."""
@@ -115,13 +116,8 @@ class PairedRuns:
     def _fail_if_confirmed(self, dataset: int, change: DataChange, key: DraftKey) -> None:
         bet, pair = self.tell_apart(dataset, change, key)
         if pair:
-            actual = (
-                f"a difference of {in_words(widest(*pair))}: {shown(pair[0])} against {shown(pair[1])}. The draft "
-                f"showed which dead data was sent in {bet} tries. With this worker {self.noise.near(pair[0])}"
-            )
-            field = f"entries[0].{next((value for value, gap in widest(*pair).items() if gap), 'confidence')}"
             expected = f"{draft_name(key, pair[0])} to stay the same when only data outside its window changes"
-            fail(expected, actual, rule=DEAD_DATA, field=field)
+            fail_for_pair(self.session, pair, expected, DEAD_DATA, f"It showed which data was sent in {bet} trials")
 
         def experiment(offset: int, _: object) -> dict[DraftKey, Pair]:
             pairs = self.pairs(dataset + offset, change)

@@ -4,12 +4,13 @@ import contextlib
 import re
 import select
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple, NoReturn
 
 from servecheck.conformance.cases import Case, Violation
 from servecheck.conformance.dspk.driver.target import WorkerTarget
+from servecheck.conformance.dspk.driver.transcript import LoggedExchange, in_short, status_of
 from servecheck.conformance.dspk.judge.reply import read_reply
 from servecheck.conformance.dspk.judge.slot import SlotModel
 from servecheck.conformance.dspk.judge.worker import WorkerJudge, place
@@ -18,7 +19,7 @@ from servecheck.reference.dspk.describe import describe
 from servecheck.reference.dspk.messages import Header, Step
 from servecheck.reference.dspk.transport import Connection, OflHello, OflRefusedError
 from servecheck.reference.findings import Finding, Message
-from servecheck.reference.wire import CodecError
+from servecheck.reference.wire import Buffer, CodecError
 from servecheck.spec.dspk.layouts import HEADER, FrameStatus, Op
 from servecheck.spec.layout import fields
 from servecheck.spec.rules import Level, find_rule
@@ -26,6 +27,8 @@ from servecheck.spec.rules import Level, find_rule
 SHOWN_EXCHANGES = 6
 ECHOED_BYTES = next(field.offset for field in fields(HEADER) if field.name == "body_len")
 """The first bytes of a reply's header are a copy of the request's. This is their number."""
+MAX_LOGGED = 4096
+"""After this many exchanges the log starts anew, which bounds the memory that a long case takes."""
 ONE_REPLY = "dspk.frame.one-reply"
 _GARBLED = ("dspk.frame.header", "dspk.frame.echo", "dspk.reply.length", "pp3q.trailer.header", "pp3q.trailer.crc")
 """After a reply that breaks one of these rules, the rest of the byte stream cannot be trusted."""
@@ -57,7 +60,7 @@ def is_must(rule_id: str) -> bool:
 
 
 def with_log(finding: Finding, log: list[str]) -> Finding:
-    lines = ["(the end of the worker's log)", *log] if log else []
+    lines = ["The end of the worker's log:", *log] if log else []
     return replace(finding, exchange=(*finding.exchange, *map(Message, lines)))
 
 
@@ -76,10 +79,14 @@ class Link:
         """The handshake that the next ofl connection will send."""
         self.lost: Finding | None = None
         """Set once a reply is missing or garbled, to the finding that says so."""
-        self.transcript: deque[tuple[bytes, bytes | None] | str] = deque(maxlen=SHOWN_EXCHANGES)
+        self.transcript: deque[tuple[Buffer, bytes | None] | str] = deque(maxlen=SHOWN_EXCHANGES)
         """The latest requests with their replies, and remarks for the reader in between."""
+        self.latest: LoggedExchange | None = None
+        """The end of the log of all the case's exchanges, from which a failure can be replayed."""
+        self.judge_findings: dict[str, tuple[Finding, LoggedExchange]] = {}
+        """For each rule that a reply or the lack of one has broken, the first such finding and its exchange."""
         self._connection: Connection | None = None
-        self._connections = 0
+        self._connections = self._logged = 0
         self._last_echo: bytes | None = None
         self.deferred: Finding | None = None
         self.wrong_status: WrongStatus | None = None
@@ -137,24 +144,36 @@ class Link:
 
     def _lose(self, finding: Finding) -> NoReturn:
         self.lost = replace(self._locate(finding), exchange=tuple(self.evidence()))
+        if self.transcript and not isinstance(last := self.transcript[-1], str):
+            self._log(*last, [self.lost])
         self.disconnect()
         raise Violation(self.lost) from None
 
-    def exchange(self, frame: bytes) -> Reply:
-        raw = self.round_trip(frame)
+    def _log(self, request: Buffer, reply: bytes | None, findings: list[Finding]) -> None:
+        self._logged += 1
+        previous = self.latest if self._logged % MAX_LOGGED else None
+        self.latest = LoggedExchange(request, reply, self._connections, previous)
+        for finding in findings:
+            self.judge_findings.setdefault(finding.rule, (finding, self.latest))
+
+    def exchange(self, frame: Buffer, parts: Sequence[Buffer] = ()) -> Reply:
+        raw = self.round_trip(frame, parts)
         self.transcript.pop()
         return self.judged(frame, raw)
 
-    def round_trip(self, frame: bytes) -> bytes:
-        """Send a frame and return the reply's bytes. The exchange is recorded, but the judge does not see it."""
+    def round_trip(self, frame: Buffer, parts: Sequence[Buffer] = ()) -> bytes:
+        """Send a frame and return the reply's bytes. The exchange is recorded, but the judge does not see it.
+
+        If `parts` are given, they are sent, and `frame` only stands for them in the record.
+        """
         connection = self.connection
         self.transcript.append((frame, None))
         with self.expecting("a reply"):
             connection.stream.received = 0
-            connection.send(frame)
+            connection.stream.write_gathered(connection.wrap(*parts or [frame]))
             raw = connection.receive()
         self.transcript[-1] = frame, raw
-        earlier, self._last_echo = self._last_echo, frame[:ECHOED_BYTES]
+        earlier, self._last_echo = self._last_echo, bytes(frame[:ECHOED_BYTES])
         if raw[:ECHOED_BYTES] == earlier != self._last_echo:
             self._lose(Finding(ONE_REPLY, "the reply to this request", "a second reply to the previous one"))
         return raw
@@ -175,12 +194,13 @@ class Link:
         self.transcript.append((frame, None))
         self.judge.observe(self._connections, frame, None)
 
-    def judged(self, frame: bytes, raw: bytes) -> Reply:
+    def judged(self, frame: Buffer, raw: bytes) -> Reply:
         """Show the judge an exchange, record what it finds, and return the decoded reply."""
         self.transcript.append((frame, raw))
         if self._has_lost_session(raw):
             self.target.require_sole_client()
         malformed, statuses = self.judge.examine(self._connections, frame, raw)
+        self._log(frame, raw, malformed + statuses)
         musts = [replace(each, exchange=tuple(self.evidence())) for each in statuses if is_must(each.rule)]
         if (musts and not self.must_violation) or (statuses and not self.wrong_status):
             self.wrong_status = self._with_details((musts or statuses)[0], frame)
@@ -208,12 +228,11 @@ class Link:
 
     def _has_lost_session(self, reply: bytes) -> bool:
         """Whether the reply is NO_SESSION for the session that we opened last."""
-        if len(reply) < codec.HEADER.size or self.judge.session is None:
+        if status_of(reply) != FrameStatus.NO_SESSION or self.judge.session is None:
             return False
-        header = codec.HEADER.unpack(reply)
-        return header.status == FrameStatus.NO_SESSION and header.session == self.judge.session.id
+        return codec.HEADER.unpack(reply).session == self.judge.session.id
 
-    def _with_details(self, finding: Finding, frame: bytes) -> WrongStatus:
+    def _with_details(self, finding: Finding, frame: Buffer) -> WrongStatus:
         header, body = codec.decode_frame(frame)
         step = codec.read_step(body)[0] if header.op == Op.STEP else None
         model, index, slot = self.judge.session, None, None
@@ -235,16 +254,15 @@ class Link:
         self.judge_decides = before
 
     def evidence(self) -> list[Message]:
-        """The transcript, decoded. An accepted HELLO that is not the last exchange is shown without its fields."""
-        messages = []
-        for number, item in enumerate(self.transcript, 1):
-            if isinstance(item, str):
-                messages.append(Message(item))
-                continue
-            request = describe(item[0], reply=False)
-            reply = Message("< no reply") if item[1] is None else describe(item[1], reply=True)
-            routine = number < len(self.transcript) and "HELLO" in request.title and reply.title.endswith(" OK")
-            messages += [Message(request.title), Message(reply.title)] if routine else [request, reply]
+        """The transcript for a report. Ordinary exchanges are abbreviated, but the last reply shows every field."""
+        messages: list[Message] = []
+        for item in self.transcript:
+            messages += [Message(item)] if isinstance(item, str) else in_short(*item)
+        if self.transcript and not isinstance(last := self.transcript[-1], str):
+            if not messages[-2].title.startswith("> STEP"):
+                messages[-2] = describe(last[0], reply=False)
+            if last[1] is not None:
+                messages[-1] = describe(last[1], reply=True)
         return messages
 
     def _locate(self, finding: Finding) -> Finding:

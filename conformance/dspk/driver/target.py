@@ -20,6 +20,10 @@ RESTART_ALLOWANCES = 3
 """All restarts together may take this many times as long as one start may."""
 GRACE_SECONDS = 2.0
 """How long a worker may take to notice that a connection has closed."""
+LOG_DELAY_SECONDS = 0.02
+"""How long a line may take from the worker to our copy of its log."""
+STDERR_LINES, STDOUT_LINES_AT_DEATH = 8, 5
+"""How much of the log a finding shows. After a death it shows all the lines of stderr that are kept."""
 
 
 class TakenOverError(CannotRun):
@@ -119,6 +123,14 @@ class WorkerTarget:
         """The end of the worker's output, if we have started it."""
         return self._service.tail() if self._service else []
 
+    def errors_since(self, earlier_log: list[str]) -> list[str]:
+        """The last lines that the worker has written to stderr since `log` returned `earlier_log`."""
+        if self._service:
+            time.sleep(LOG_DELAY_SECONDS)
+        errors, earlier = ([line for line in log if line.startswith("stderr")] for log in (self.log(), earlier_log))
+        old = next(size for size in range(len(errors), -1, -1) if earlier[len(earlier) - size :] == errors[:size])
+        return errors[old:][-STDERR_LINES:]
+
     def cannot_run(self, complaint: str) -> CannotRun:
         return CannotRun("\n  ".join([complaint, *self.log()]))
 
@@ -165,7 +177,7 @@ class WorkerTarget:
     def recover(self) -> Death | None:
         """Call after a lost reply. If the worker has died, restart it where possible and return how it died."""
         how = self._death()
-        death = Death(how + self.ending(), self.log()) if how else None
+        death = Death(how + self.ending(), self._log_at_death()) if how else None
         if self.timeouts >= MAX_TIMEOUTS:
             self.gone = f"the worker has timed out {MAX_TIMEOUTS} times, so the run ends here; is --timeout too short?"
         elif death and self._restart_seconds > RESTART_ALLOWANCES * self._startup.seconds:
@@ -182,6 +194,10 @@ class WorkerTarget:
         elif death:
             self.gone = f"the worker at {self.address} is gone, so the run ends here; --worker-cmd would restart it"
         return death
+
+    def _log_at_death(self) -> list[str]:
+        stdout = [line for line in self.log() if line.startswith("stdout")]
+        return stdout[-STDOUT_LINES_AT_DEATH:] + self.log()[len(stdout) :]
 
     def _death(self) -> str:
         """Empty if the worker still answers on a new connection; otherwise what is wrong with it."""

@@ -24,7 +24,7 @@ from servecheck.spec.dspk.layouts import MAGIC, WIRE_VERSION, EntryStatus, Frame
 from servecheck.spec.rules import rules_of
 
 OK = FrameStatus.OK
-_OPS = frozenset(Op)
+_OPS, _LAST_STATUS = frozenset(Op), max(EntryStatus)
 _ACCEPT_RULES: dict[int, str] = {
     Op.HELLO: "dspk.hello.accept",
     Op.STEP: "dspk.step.accept",
@@ -274,7 +274,7 @@ class WorkerJudge:
         faults = list(step_body_findings(step, reply, terms))
         form += faults
         self.exercised.update(_REPLY_RULES, _TRAILER_RULES if terms.sampled else ())
-        if len(reply.entries) != len(step.entries) or any(r.status > max(EntryStatus) for r in reply.entries):
+        if len(reply.entries) != len(step.entries) or any(r.status > _LAST_STATUS for r in reply.entries):
             session.forget_slots()
             return
         for index, (entry, result) in enumerate(zip(step.entries, reply.entries, strict=True)):
