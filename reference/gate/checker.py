@@ -1,5 +1,6 @@
 """Runs every check on a bundle."""
 
+import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -40,6 +41,7 @@ def check_bundle(
     *,
     profile: str | Path | None = None,
     strict: bool = False,
+    min_speedup: float | None = None,
     model: str | Path | None = None,
     prompt: str | Path | None = None,
     progress: Progress = no_progress,
@@ -52,6 +54,7 @@ def check_bundle(
         profile: The name or file of the engine's profile. By default a bundle of gate schema 5 uses its own
             profile.json, and an older one the built-in profile `gem`.
         strict: Also refuse a bundle that has only warnings.
+        min_speedup: Also refuse a bundle whose speed-up is below this.
         model, prompt: Where these files are now, if not at the paths that the bundle records.
         progress: Shows the progress of hashing a large file.
 
@@ -59,11 +62,13 @@ def check_bundle(
         The findings and, if the bundle passed, its figures. A missing or malformed bundle is a finding, not an error.
 
     Raises:
-        UsageError: `directory` is an empty string, or `profile` is unknown or invalid.
+        UsageError: `directory` is an empty string, `profile` is unknown or invalid, or `min_speedup` is not above 0.
         OSError: `model` or `prompt` was given and cannot be read.
     """
     if directory == "":  # an unset variable in a script must not end up checking the current directory
         raise UsageError("the name of the bundle's directory is empty")
+    if min_speedup is not None and not 0 < min_speedup < math.inf:
+        raise UsageError(f"--min-speedup must be a factor above 0, such as 5, not {min_speedup}")
     engine, findings = None if profile is None else load_profile(profile), FindingList()
     try:
         bundle = Bundle(Path(directory), findings)
@@ -79,7 +84,7 @@ def check_bundle(
     run, moved_prompt = BenchmarkRun(bundle, findings, engine, config), Path(prompt) if prompt else None
     printed, text = check_configs(run), prompt_text(run, moved_prompt)
     samples = [check_sample(run, number, text) for number in sample_numbers(engine)]
-    check_across_samples(run, samples)
+    check_across_samples(run, samples, min_speedup)
     digests: dict[str, object] = {
         "model_digest_verified": verify_input(run, "model", Path(model) if model else None, progress),
         "prompt_digest_verified": verify_input(run, "prompt", moved_prompt, progress),

@@ -1,6 +1,7 @@
 """Captures as servers and engines really write them."""
 
 import base64
+import csv
 import gzip
 import io
 import json
@@ -140,6 +141,46 @@ def test_a_route_table_as_people_save_it(text):
     assert (picks.layers, picks.experts, picks.prompts, picks.expert_bytes()) == ([1, 2], 9, [(0, 2)], [100, 300])
 
 
+PICKS = [(token, layer, int(expert)) for token in range(20) for layer in range(3) for expert in IDS[token, layer]]
+RECORDS = [(token, layer, IDS[token, layer].tolist()) for token in range(20) for layer in range(3)]
+TEXTS = ["##ing", "#", "a,b", "\n", '"', " ", "7", "layer=1", "é"]
+
+
+def as_csv(header, cells, **dialect):
+    csv.writer(text := io.StringIO(), **dialect).writerows([header.split(), *(cells(*pick) for pick in PICKS)])
+    return text.getvalue()
+
+
+def as_lines(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+SAME_PICKS = {
+    "text-first": as_csv("text pos layer expert", lambda token, *rest: (TEXTS[token % 9], token, *rest)),
+    "text-quoted": as_csv("text pos layer expert", lambda token, *rest: (TEXTS[token % 9], token, *rest), quoting=1),
+    "text-as-token": as_csv("token_idx token layer expert", lambda token, *rest: (token, TEXTS[token % 9], *rest)),
+    "ids-beside-pos": as_csv("token pos layer expert", lambda token, *rest: (token * 7919 % 5003, token, *rest)),
+    "text-request-ids": as_csv(
+        "request_id pos layer expert", lambda token, *rest: (f"cmpl-{'za'[token // 10]}", token % 10, *rest)
+    ),
+    "camel-case": as_csv("tokenIdx layerId expertId", lambda *pick: pick),
+    "line-for-each-layer": as_lines({"layer_idx": at, "token_idx": t, "selected_ids": ids} for t, at, ids in RECORDS),
+    "lines-without-positions": as_lines({"layer": layer, "topk_ids": ids} for _, layer, ids in RECORDS),
+    "line-for-each-pick": as_lines({"pos": token, "layer": layer, "expert": each} for token, layer, each in PICKS),
+    "one-response-aborted": as_lines({"routed_experts": each} for each in (IDS[:7].tolist(), None, IDS[7:].tolist())),
+    "first-response-failed": as_lines([{"error": "busy"}, {"choices": [{"routed_experts": IDS.tolist()}]}]),
+}
+
+
+@pytest.mark.parametrize("name", SAME_PICKS)
+def test_every_form_of_capture_gives_the_same_picks(name):
+    assert read(SAME_PICKS[name]).ids.tolist() == IDS.tolist()
+
+
+def test_skipped_responses_are_counted():
+    assert read(SAME_PICKS["one-response-aborted"]).notes == ["capture: skipped 1 line without picks, from line 2"]
+
+
 def test_import_leaves_out_the_tokens_that_a_trace_cannot_hold():
     Path("routes.csv").write_text(TABLE)
     shape, (note,) = import_capture(Source("routes.csv"), Path("t.q4rt"))
@@ -160,7 +201,7 @@ def test_import_leaves_out_the_tokens_that_a_trace_cannot_hold():
         (gzip.compress(b'{"layers": [[1]]}'), {}, "unpack it first"),
         ('{"layers": [' + "[]," * 2**20 + "[]]}", {}, "line 1: more than the limit"),
         ('{"routed_experts": "a b!"}', {}, "not base64"),
-        ('{"routed_experts": "AAAAAA=="}', {"layers": 3, "top_k": 4}, "4 bytes, which are no whole tokens"),
+        ('{"routed_experts": "AAAAAA=="}', {"layers": 3, "top_k": 4}, "4 bytes, which is not a whole number"),
         ('{"routed_experts": ""}', {"layers": 3, "top_k": 4}, "no tokens"),
         ("", {}, "no tokens"),
         ("".join(HEAD), {}, "no tokens"),
@@ -173,8 +214,12 @@ def test_import_leaves_out_the_tokens_that_a_trace_cannot_hold():
         (TABLE.replace("=300", "=3,000"), {}, "line 4: expert_bytes must be a whole number"),
         (TABLE + "# layer=1 expert_bytes=7", {}, "line 16: layer 1's experts take 7 bytes, but 100"),
         (TABLE * 2, {}, "line 21: has the same step, layer and slot as line 6"),
+        (as_csv("token layer expert", lambda token, *rest: (token * 97, *rest)), {}, "look like token ids"),
+        (as_csv("token layer expert", lambda _, *rest: ("the", *rest)), {}, "add a column named pos"),
+        ('{"layers": [[1]]}\n{"layers": null}', {}, "line 2: no field 'layers'"),
+        (as_lines({"layer": layer, "picks": [1]} for layer in (0, 1, 0)), {}, "different numbers of tokens"),
         (TABLE.encode("utf-16"), {}, "not UTF-8"),
-        ("step,layer,expert\n" + "".join(f"{n},{n},1\n" for n in range(5000)), {}, "5000 rows are no trace"),
+        ("step,layer,expert\n" + "".join(f"{n},{n},1\n" for n in range(5000)), {}, "5000 rows are far too few"),
     ],
     ids=lambda value: str(value)[:20],
 )

@@ -7,44 +7,41 @@ from servecheck.reference.cache import read_trace
 from tests.support import servecheck
 
 pytestmark = pytest.mark.torch
-SHAPE = {
-    "vocab_size": 20,
-    "hidden_size": 16,
-    "intermediate_size": 16,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 2,
-}
 OFFLINE = {"HF_HUB_OFFLINE": "1"}
 
 
-def save_model(folder, kind, **settings):
-    import tokenizers
-    import torch
-    import transformers
+def save_model(*arguments, **settings):
+    from tests.cache import tiny_models
 
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, num_hidden_layers=3, initializer_range=0.3, **SHAPE, **settings)
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
-    model.save_pretrained(folder)
-    words = tokenizers.Tokenizer(
-        tokenizers.models.BPE({word: at for at, word in enumerate("abcdefghijklmnopqrst")}, [])
-    )
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
-    return model
+    return tiny_models.save_model(*arguments, **settings)
+
+
+@pytest.mark.parametrize(
+    "kind", ["deepseek_v2", "deepseek_v3", "deepseek_v4", "gpt_oss", "llama4_text", "longcat_flash", "dbrx", "zaya"]
+)
+def test_the_trace_holds_the_experts_that_the_model_really_uses(tmp_path, kind):
+    from tests.cache.tiny_models import try_family
+
+    verdict, details = try_family(kind, tmp_path)
+    assert verdict == "right", details
+
+
+@pytest.mark.parametrize(("kind", "cause"), [("doge", "real picks"), ("switch_transformers", "encoder-decoder")])
+def test_a_model_whose_picks_cannot_be_had_is_refused(tmp_path, kind, cause):
+    from tests.cache.tiny_models import try_family
+
+    verdict, details = try_family(kind, tmp_path)
+    assert (verdict, cause in details) == ("refused", True)
 
 
 @pytest.mark.parametrize(
     ("kind", "settings", "layers"),
-    [
-        ("mixtral", {"num_local_experts": 12}, 3),
-        ("granitemoe", {"num_local_experts": 12}, 3),
-        ("qwen3_moe", {"num_experts": 12, "moe_intermediate_size": 8, "mlp_only_layers": [1]}, 2),
-    ],
+    [("mixtral", {}, 5), ("granitemoe", {}, 5), ("qwen3_moe", {"mlp_only_layers": [1]}, 4)],
 )
 def test_the_trace_holds_the_models_own_routing(tmp_path, kind, settings, layers):
     import torch
 
-    model = save_model(tmp_path / "model", kind, num_experts_per_tok=2, **settings)
+    model = save_model(tmp_path / "model", kind, **settings)
     tokens = [7 * each % 20 for each in range(50)]
     (tmp_path / "text").write_text("".join(chr(ord("a") + token) for token in tokens))
     (tmp_path / "text").chmod(0o600)
@@ -66,13 +63,12 @@ def test_the_trace_holds_the_models_own_routing(tmp_path, kind, settings, layers
 def test_probabilities_are_stored_as_logits(tmp_path):
     import torch
 
-    experts = {"enable_moe_block": True, "num_experts": 12, "top_k_experts": 2, "moe_intermediate_size": 8}
-    model = save_model(tmp_path / "model", "gemma4_text", head_dim=8, hidden_size_per_layer_input=0, **experts)
+    model = save_model(tmp_path / "model", "gemma4_text")
     (tmp_path / "text").write_text("abcdefghij")
     done = servecheck("cache", "record", "model", "text", "t.q4rt", cwd=tmp_path, env=OFFLINE)
     assert "--top-k 2" in done.stdout, done.stderr
     logits = []
-    model.model.layers[0].router.proj.register_forward_hook(lambda _, __, output: logits.append(output))
+    model.layers[0].router.proj.register_forward_hook(lambda _, __, output: logits.append(output))
     with torch.no_grad():
         model(torch.arange(10)[None])
     best = logits[0].sort(descending=True).values.numpy()

@@ -7,7 +7,7 @@ family that transformers has.
 import re
 import sys
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import tokenizers
@@ -35,10 +35,28 @@ SMALL = {
     r"\w*(intermediate_size\w*|intermediate_dim|ffn_dim|_rank|d_ff)": 16,
     r"\w*heads": 2,
     r"\w*head_dim|kv_channels": 16,
-    r"qk_[rn]ope_head_dim": 8,
+    r"qk_head_dim": 32,
+    r"indexer_kv_heads|index_num_heads|n_shared_experts": 1,
 }
 """Patterns for the names of a configuration's sizes, and their values in a tiny model. The last match counts."""
-SPECIAL = {}
+GEMMA = {"enable_moe_block": True, "per_layer_config": {"4": {"head_dim": 16}}}
+SPECIAL = {
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "kv_n_heads": 2, "clip_qkv": 8.0}},
+    "deepseek_ocr2": {"mlp_layer_types": ["sparse"] * LAYERS},
+    "diffusion_gemma": GEMMA,
+    "dots3_note": {"per_layer_config": {}, "head_dim": 32, "adapter_in_dim": 32, "adapter_out_dim": 32},
+    "ernie4_5_vl_moe": {"rope_parameters": {"rope_theta": 1e4, "mrope_section": [3, 3, 2]}},
+    "gemma4_text": GEMMA,
+    "glm4v_moe": {"rope_parameters": {"rope_theta": 1e4, "mrope_section": [2, 1, 1]}},
+    "hy_v4_vl": {"rope_parameters": {"rope_theta": 1e4, "mrope_section": [3, 3, 2]}},
+    "lfm2_moe": {"layer_types": ["full_attention"] * LAYERS},
+    "mimo_v2_flash": {"head_dim": 24, "num_key_value_heads": 1},
+    "nemotron_h": {"n_groups": 1},
+    "qwen4_exp": {"indexer_budget": 4, "indexer_compress_ratio": 2},
+    "step3p7": {"sliding_window": 4},
+    "zaya": {"num_experts_per_tok": 1},
+}
+"""What some families need besides, since their defaults do not fit tiny sizes or do not run."""
 
 
 def _shrunk(config_class, special):
@@ -46,13 +64,14 @@ def _shrunk(config_class, special):
     defaults, settings = config_class(), {}
     for key, value in defaults.to_dict().items():
         sizes = [size for pattern, size in SMALL.items() if re.fullmatch(pattern, key)]
-        if isinstance(inner := getattr(defaults, key, None) if key in config_class.sub_configs else None, transformers.PreTrainedConfig):
+        inner = getattr(defaults, key, None) if key in config_class.sub_configs else None
+        if isinstance(inner, transformers.PreTrainedConfig):
             settings[key] = _shrunk(type(inner), special) | {"model_type": inner.model_type}
-        elif sizes and type(value) is int and value:
+        elif sizes and ((type(value) is int and value) or value is None):
             settings[key] = sizes[-1]
         elif key == "pad_token_id" and value:
             settings[key] = 0
-    return settings | {key: value for key, value in special.items() if hasattr(defaults, key)}
+    return settings | {key: value for key, value in special.items() if key in defaults.to_dict()}
 
 
 def save_model(folder, kind, **settings):
@@ -81,8 +100,6 @@ def experts_used(model, tokens):
 
     def watch(experts, inputs, output):
         weights = [each for each in experts.parameters() if each.ndim > 1 and len(each) % EXPERTS == 0]
-        if type(experts).__name__ == "JetMoeParallelExperts":  # Its rows are sorted by expert, and not by token.
-            return
         rows = output.reshape(-1, len(tokens), output.shape[-1]).sum(0)  # Llama 4 has a block of rows for each expert.
         used = []
         for row in rows:
@@ -90,6 +107,8 @@ def experts_used(model, tokens):
             used.append(set(gradient.reshape(EXPERTS, -1).any(1).nonzero().flatten().tolist()))
         layers.append(used)
 
+    if model.config.model_type == "jetmoe":
+        raise NotImplementedError("its experts return their rows sorted by expert, and not by token")
     hooks = [each.register_forward_hook(watch) for name, each in model.named_modules() if name.endswith(".experts")]
     model(input_ids=torch.tensor([tokens]), use_cache=False)
     for hook in hooks:
@@ -114,18 +133,23 @@ def try_family(kind, folder):
     except (InputError, UsageError) as error:
         return "refused", str(error)
     trace = read_trace(folder / "t.q4rt")
-    is_right = describe(trace, None)["valid"] and stored_picks(trace) == experts_used(model, TOKENS)
-    return "right" if is_right else "wrong", f"{recording.shape} {[each.split(': ')[1][:45] for each in recording.notes]}"
+    try:
+        is_right = describe(trace, None)["valid"] and stored_picks(trace) == experts_used(model, TOKENS)
+    except NotImplementedError as error:
+        return "unchecked", str(error)
+    return "right" if is_right else "wrong", str(recording.shape)
 
 
 def families():
     """A model type for each folder of transformers' source that defines experts."""
-    found = {}
-    for kind in sorted(MODEL_MAPPING_NAMES, key=lambda kind: (not kind.endswith("_text"), len(kind)), reverse=True):
-        found[model_type_to_module_name(kind)] = found.get(model_type_to_module_name(kind), []) + [kind]
+    text_only = {"gemma4": "gemma4_text", "muse_spark": "muse_spark_text"}
+    found = defaultdict(list)
+    for kind in sorted(MODEL_MAPPING_NAMES):
+        found[model_type_to_module_name(kind)].append(kind)
     for source in sorted((Path(transformers.__file__).parent / "models").glob("*/modeling_*.py")):
         if re.search(r"class \w*(Experts|MoE)\(", source.read_text()):
-            yield min(found.get(source.parent.name, [source.parent.name]), key=len)
+            kind = min(found.get(source.parent.name, [source.parent.name]), key=len)
+            yield text_only.get(kind, kind)
 
 
 if __name__ == "__main__":
@@ -136,7 +160,7 @@ if __name__ == "__main__":
         with tempfile.TemporaryDirectory() as scratch:
             try:
                 verdict, details = try_family(family, Path(scratch))
-            except Exception as error:
+            except Exception as error:  # noqa: BLE001
                 verdict, details = "wrong", repr(error)
         verdicts[verdict] += 1
         print(family, verdict, " ".join(details.split())[:330], flush=True)

@@ -29,7 +29,10 @@ FEW = f"rows_start_and or {STALE_CASE} or dspk.window.slide or dspk.ping or dspk
 
 def command(names):
     """A worker with each of these bugs."""
-    edits = [edit for name in names.split() for edit in EDITS.get(name) or FAULTS[name].edits]
+    return command_with([edit for name in names.split() for edit in EDITS.get(name) or FAULTS[name].edits])
+
+
+def command_with(edits):
     code = (
         f"import sys; sys.path.insert(0, {str(ROOT)!r}); from tests.mutants.dspk import faulty, variant; "
         f"faulty.FAULTS['all'] = variant.variant('', *{edits!r}); variant.serve('all')"

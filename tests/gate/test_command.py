@@ -24,6 +24,21 @@ def test_options_do_not_change_the_result(tmp_path):
     assert (document["verdict"], document["result"]) == ("passed", json.loads(plain.stdout))
 
 
+def test_a_speedup_below_1_is_a_doubt(tmp_path):
+    bundle = make_bundle(tmp_path, prefix_seconds=(30.5, 32.25, 31.375))
+    done = servecheck("gate", "check", bundle)
+    assert done.returncode == 0
+    assert "warning: gate.doubt.no-speedup: prefix-summary.json: expected a speed-up above 1, got 0.6999" in done.stderr
+    assert servecheck("gate", "check", bundle, "--strict").returncode == 1
+
+
+@pytest.mark.parametrize(("least", "code"), [(45, 0), (45.5, 1), (0, 2), ("nan", 2)])
+def test_min_speedup(tmp_path, least, code):
+    done = servecheck("gate", "check", make_bundle(tmp_path), "--min-speedup", least)
+    assert done.returncode == code
+    assert ("expected a speed-up of at least 45.5, got 45.33" in done.stderr) == (code == 1)
+
+
 def test_a_plain_check_loads_nothing_slow(tmp_path):
     script = "import sys, servecheck.cli as cli; cli.main(sys.argv[1:]); print(*sys.modules, file=sys.stderr)"
     argv = [sys.executable, "-P", "-c", script, "gate", "check", make_bundle(tmp_path)]

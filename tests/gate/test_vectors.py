@@ -24,9 +24,9 @@ def each(group):
 
 
 @each("valid")
-def test_valid_vector_has_no_finding(vector):
-    checked = check_vector(vector, strict=True)
-    assert (checked.faults, checked.result) == ((), vector.expect["result"])
+def test_valid_vector_has_no_finding_that_it_does_not_name(vector):
+    checked, doubts = check_vector(vector), {rule for rule in vector.rules if rule.startswith("gate.doubt.")}
+    assert (support.rules_of(checked), checked.result) == (doubts, vector.expect["result"])
 
 
 @each("doubtful")

@@ -8,7 +8,7 @@ from typing import Any
 from servecheck.reference.gate.bundle import SCHEMA_5
 from servecheck.vectors.gate.builder import END, FINISH, MODEL, PROGRAM, RECEIPT, ROLE, USAGE, BundleBuilder, sha256
 from servecheck.vectors.gate.edits import change, copy_file, drop, insert, put, remove, replace, rewrite, special, write
-from servecheck.vectors.gate.packing import SCHEMAS, doubtful, valid
+from servecheck.vectors.gate.packing import SCHEMAS, doubtful, passing, valid
 from servecheck.vectors.store import Vector
 
 BOM = "\ufeff"
@@ -45,7 +45,8 @@ def _edges() -> Iterator[Vector]:
     yield edge("full-context", "requiring room to spare in the context", context=6023)
     yield edge("one-token", "requiring more than one token", max_tokens=1, appended=1)
     yield edge("zero-threshold", "treating a threshold of 0 as missing", threshold=0)
-    yield edge("prefix-slower", "requiring a speed-up above 1", prefix_seconds=(25.5, 27.25, 25.125))
+    slower = "gate.accept.valid", "gate.checker.result", "gate.doubt.no-speedup"
+    yield passing("prefix-slower", slower, "requiring a speed-up above 1", prefix_seconds=(25.5, 27.25, 25.125))
     yield edge("zero-header-time", "taking 0 s for negative", put("*measurement-1.json/header_ttfb_seconds", 0))
     yield edge(
         "complete-at-first-event",
@@ -232,5 +233,6 @@ def doubtful_vectors() -> Iterator[Vector]:
     yield doubtful("marker-in-schema-1", "excused-failure", "ignoring the marker silently", marker, schema=1)
     yield doubtful("marker-below-threshold", "excused-failure", "ignoring the marker silently", marker, threshold=6001)
     yield doubtful("length-below-limit", "short-length", "not noticing a response that is cut short", *ONE_TOKEN_SHORT)
+    yield doubtful("no-speedup", "no-speedup", "passing a dead cache silently", prefix_seconds=(30.5, 32.25, 31.125))
     yield doubtful("model-absent", "unverified-input", "calling it verified", remove("../inputs/model.gguf"))
     yield doubtful("prompt-absent", "unverified-input", "calling it verified", remove("../inputs/prompt.txt"))

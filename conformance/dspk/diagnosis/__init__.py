@@ -22,7 +22,7 @@ from servecheck.conformance.dspk.driver.target import WorkerTarget
 from servecheck.conformance.dspk.driver.transcript import LoggedExchange, valid_step
 from servecheck.conformance.dspk.session import Session, SuspectDraft
 from servecheck.conformance.evidence.conditions import Search, StopSearchError
-from servecheck.reference.findings import Finding, Message
+from servecheck.reference.findings import Finding
 
 MAX_DIAGNOSES = 8
 """In one run. Only the first failure of each rule is diagnosed."""

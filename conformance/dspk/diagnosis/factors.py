@@ -201,11 +201,15 @@ class Factors:
         target, rows = conversation.target, conversation.target.n_rows
         if not 0 < rows <= (most := min(session.window, session.step_rows)):
             return
+        if conversation.position == target.anchor_pos - 1 and rows == 1 < most and self._is_about_the_newest_row():
+            self._note("for the newest row of the window")
+            return
         grown = (
             partial(shrinking.resized, conversation, target.slot, span(target)[1], front, session.terms.max_model_len)
             for front in (False, True)
         )
         makers = [partial(lambda grow, count: grow(count - rows), grow) for grow in grown]
+        makers.append(self._with_rows_ahead)
         counts = sorted({rows, rows + 1, *_around_powers_of_two(most + 1, most), *range(9)} & {*range(rows, most + 1)})
         failing, tried = self._failing(counts, *makers)
         if len(failing) == len(tried) and rows <= (2 if crosses_boundary else 1):
@@ -217,6 +221,21 @@ class Factors:
         if rows == 1 and target.first_pos >= 1 and len(conversation.requests) == 1:
             by_window = not self._search.fails(self._after_more_rows())
         self._note(f"when the number of rows in the {'window' if by_window else 'entry'} is {amount}")
+
+    def _with_rows_ahead(self, count: int) -> Conversation | None:
+        """A conversation of one STEP, with the target grown to `count` rows at its front. Its own rows do not move."""
+        conversation = self._conversation
+        first_pos = conversation.target.anchor_pos - count
+        if len(conversation.requests) > 1 or first_pos < 0:
+            return None
+        return conversation.with_fields(conversation.target_key, first_pos=first_pos, n_rows=count)
+
+    def _is_about_the_newest_row(self) -> bool:
+        """Whether the target's only row stays unread if another row is put before it, while that row is read."""
+        ahead = self._with_rows_ahead(2)
+        if not ahead or not self._search.fails(ahead):
+            return False
+        return not self._search.fails(ahead._replace(position=ahead.target.first_pos))
 
     def _in_two_pieces(self) -> Iterator[Conversation | None]:
         """The conversation with the first half of the target's rows in a STEP of their own."""

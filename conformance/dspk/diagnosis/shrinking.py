@@ -88,9 +88,8 @@ def _simplify_fields(search: Search[Conversation], terms: Terms, needs_margins: 
     search.simplify(
         search.failing.with_each_entry(lambda e: e._replace(generation=GENERATION + ranks.index(e.generation)))
     )
-    for (
-        slot
-    ) in search.failing.slots():  # move the other slots to the target's positions, so that all can shift together
+    # Move the other slots to the target's positions, so that all can shift together.
+    for slot in search.failing.slots():
         first = next(each.wire for (_, own), each in search.failing.entries().items() if own == slot)
         if slot != search.failing.slot:
             distance = span(search.failing.target)[0] - span(first)[0]

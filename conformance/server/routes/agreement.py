@@ -125,8 +125,8 @@ class Agreement:
         if noise.has_logprobs and has_overlap(history) and suspect.size > noise.outlier_limit:
             bets.append(anywhere)
         if noise.has_logprobs and suspect.size > noise.gross_limit:
-            # Counting the first trial keeps this test going through a few clean ones. ODDS allows for it: a run has
-            # no more first trials than the number of tests that it assumes.
+            # The trial that raised the suspicion counts as a success, so that a few clean trials do not end this test.
+            # That is fair, because the false-alarm rate is worked out as if this test ran for every history.
             gross.add(True)
             bets.append(gross)
         only, unreached, ties = None if anywhere in bets else place, 0, set[frozenset[str]]()

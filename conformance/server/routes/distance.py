@@ -110,10 +110,8 @@ def _ending_gap(one: Reading, other: Reading) -> float:
     """For two replies whose tokens agree as far as the shorter one goes."""
     shorter, longer = sorted((one.tokens, other.tokens), key=len)
     if len(shorter) == len(longer):
-        if len(one.choice.tokens) != len(
-            other.choice.tokens
-        ):  # one runs over its limit, which is another rule's matter
-            return 0.0
+        if len(one.choice.tokens) != len(other.choice.tokens):
+            return 0.0  # one of them exceeds its limit, which another rule reports
         is_same = (one.choice.text, one.choice.finish_reason) == (other.choice.text, other.choice.finish_reason)
         return 0.0 if is_same else MISMATCH
     # The shorter one may have ended with an end token that the server does not list, and that was nearly as likely.

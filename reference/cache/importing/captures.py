@@ -79,7 +79,8 @@ def read_lines(
         if not found:
             skipped.append(number)
             keys = printable(", ".join(row), 200)
-            no_field = no_field or InputError(f"{place}: no field '{field}' with picks; give --field, one of: {keys}")
+            hint = "holds no tokens" if picks_in(row, field) else f"no field '{field}'; give --field, one of: {keys}"
+            no_field = no_field or InputError(f"{place}: {hint}")
         has_token_lines |= any(_depth(value) == 2 for _, value in found)
         if no_field and has_token_lines:
             raise no_field

@@ -7,7 +7,7 @@ from servecheck.reference.gate.bundle import BenchmarkRun
 from servecheck.reference.gate.checks import copies, host, measurements, requests
 from servecheck.reference.gate.checks.logs import check_log
 from servecheck.reference.gate.checks.streams import Response, check_stream
-from servecheck.reference.gate.checks.summaries import check_summaries
+from servecheck.reference.gate.checks.summaries import check_speedup, check_summaries
 from servecheck.reference.gate.checks.timing import check_times
 from servecheck.reference.gate.findings import Field
 
@@ -43,9 +43,10 @@ def _check_response(run: BenchmarkRun, name: str, measurement: Field) -> tuple[R
     return response, check_times(run, response, measurement)
 
 
-def check_across_samples(run: BenchmarkRun, samples: Sequence[CheckedSample]) -> None:
+def check_across_samples(run: BenchmarkRun, samples: Sequence[CheckedSample], min_speedup: float | None) -> None:
     cold, prefix = [each.cold for each in samples], [each.prefix for each in samples]
     check_summaries(run, cold, prefix)
+    check_speedup(run, cold, prefix, min_speedup)
     measurements.check_distinct(run, cold)
     measurements.check_distinct(run, prefix)
     measurements.check_no_extra_samples(run)

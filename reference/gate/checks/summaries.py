@@ -1,4 +1,4 @@
-"""Checks that summary.json and prefix-summary.json agree with the measurement files."""
+"""Checks that summary.json and prefix-summary.json agree with the measurement files, and judges the speed-up."""
 
 from collections.abc import Sequence
 
@@ -23,6 +23,20 @@ def check_summaries(run: BenchmarkRun, cold: Sequence[Field], prefix: Sequence[F
         if all(counts := [measurement[key] for measurement in prefix]):
             distinct = Field("the raw measurements", sorted({each.value for each in counts}))
             findings.equal("gate.summary.token-lists", prefix_summary[key], distinct)
+
+
+def check_speedup(run: BenchmarkRun, cold: Sequence[Field], prefix: Sequence[Field], least: float | None) -> None:
+    times = [[measurement["first_visible_event_seconds"] for measurement in phase] for phase in (cold, prefix)]
+    if not all(times[0] + times[1]):
+        return
+    uncached, cached = (mean([each.value for each in phase]) for phase in times)
+    at, speedup = Field("prefix-summary.json"), uncached / cached
+    actual = f"{speedup:.4g}: the first token came after {uncached:.4g} s cold, and {cached:.4g} s with the prefix"
+    rule, expected = "gate.doubt.no-speedup", "a speed-up above 1"
+    if is_too_low := least is not None and speedup < least:
+        rule, expected = "gate.summary.min-speedup", f"a speed-up of at least {least:g}"
+    if is_too_low or speedup <= 1:
+        run.findings.add(rule, at, expected, actual)
 
 
 def _check_samples(run: BenchmarkRun, summary: Field, measurements: Sequence[Field]) -> None:

@@ -37,6 +37,9 @@ def check(
     binary: Annotated[str | None, typer.Argument(metavar="[BINARY]", help="The server's executable, to hash.")] = None,
     profile: Profile = None,
     strict: Strict = False,
+    min_speedup: Annotated[
+        float | None, typer.Option(metavar="FACTOR", help="Refuse a bundle whose speed-up is below this.")
+    ] = None,
     model: Model = None,
     prompt: Prompt = None,
     json: Json = None,
@@ -50,7 +53,14 @@ def check(
     outputs = {Format.JSON: json, Format.HTML: html, Format.JUNIT: junit}
     check_outputs(outputs, [binary, profile, model, prompt])
     checked = check_bundle(
-        directory, binary, profile=profile, strict=strict, model=model, prompt=prompt, progress=progress
+        directory,
+        binary,
+        profile=profile,
+        strict=strict,
+        min_speedup=min_speedup,
+        model=model,
+        prompt=prompt,
+        progress=progress,
     )
     check_outputs(outputs, checked.files)
     if json or html or junit:
@@ -63,7 +73,7 @@ def check(
             _write_report(json, json_text(findings_document(checked)), checked.files)
         for path, write in (html, report_html), (junit, report_junit):
             if path:
-                _write_report(path, write(gate_report(checked)), checked.files)
+                _write_report(path, write(gate_report(checked, min_speedup)), checked.files)
     print_findings(checked)
     if not checked.passed:
         raise typer.Exit(1)

@@ -57,7 +57,7 @@ def json_text(document: dict[str, Any]) -> str:
     return masked(json.dumps(document, indent=1)) + "\n"
 
 
-def gate_report(checked: CheckedBundle) -> Report:
+def gate_report(checked: CheckedBundle, min_speedup: float | None = None) -> Report:
     """A case for each finding. The other rules are listed only for a pass, since one fault can hide another."""
     report = Report(Settings(strict=checked.strict), targets={"gate": checked.directory})
     seen: Counter[str] = Counter()
@@ -74,6 +74,8 @@ def gate_report(checked: CheckedBundle) -> Report:
         for rule in rules_of("gate").values():
             if rule.id in skipped:
                 report.cases.append(CaseResult(rule.id, (rule.id,), Status.NOT_APPLICABLE, reason="no evidence for it"))
+            elif rule.id == "gate.summary.min-speedup" and min_speedup is None:
+                report.cases.append(CaseResult(rule.id, (rule.id,), Status.NOT_APPLICABLE, reason="no limit was given"))
             elif rule.side == "bundle" and not any(finding.rule == rule.id for finding in checked.faults):
                 report.cases.append(CaseResult(rule.id, (rule.id,), Status.PASSED))
         columns = [name for key, spread in LATENCIES.items() for name in (f"mean_{key}", spread)]

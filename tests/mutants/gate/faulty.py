@@ -111,7 +111,7 @@ def quotes_the_prompt(directory):
 FAULTS = {
     f"skips-{rule.id.removeprefix('gate.')}": Fault(rule.id, overlooking(lambda found, _, off=rule.id: found == off))
     for rule in rules_of("gate").values()
-    if rule.side == "bundle"
+    if rule.side == "bundle" and not rule.exempt
 }
 FAULTS |= {
     f"skips-{part}{number}": Fault(rule, overlooking(lambda _, at, start=f"{part}{number}": at.file.startswith(start)))
