@@ -3,6 +3,7 @@
 import sys
 import tempfile
 from collections.abc import Callable
+from typing import Any
 
 import hypothesis
 import pytest
@@ -34,6 +35,7 @@ def run_machine(
             patch.setattr(providers, "is_local_module_file", lambda _: False, raising=False)
         set_hypothesis_home_dir(folder)  # keeps its caches out of the user's folder
         try:
-            run_state_machine_as_test(hypothesis.seed(seed)(lambda: make_machine()), settings=settings)
+            seeded: Any = hypothesis.seed(seed)(lambda: make_machine())  # any function will do in place of a class
+            run_state_machine_as_test(seeded, settings=settings)
         finally:
             set_hypothesis_home_dir(None)

@@ -123,8 +123,10 @@ def test_stop_string_with(server: ServerSession, chat: bool, field: str) -> None
     def late(source: StopSource) -> list[Stops]:
         return source.stops(source.runs(2)[4:])
 
-    make = partial(endpoint.request, max_tokens=REPLY_TOKENS + 2, **fields)
-    until_decided(server, [with_stops(server, lambda: make(server.words(6)), late)])
+    def make() -> Request:
+        return endpoint.request(server.words(6), max_tokens=REPLY_TOKENS + 2, **fields)
+
+    until_decided(server, [with_stops(server, make, late)])
 
 
 @rule(CUT, NOTHING_LOST, REASON)

@@ -126,7 +126,8 @@ class Stream:
         """Write many small parts, such as the rows of a STEP, with few system calls and without joining them."""
         for start in range(0, len(parts), _PARTS_PER_CALL):
             group = parts[start : start + _PARTS_PER_CALL]
-            self.socket.settimeout(self.time_limit())
+            seconds = self.time_limit()
+            self.socket.settimeout(seconds)
             if (sent := self.socket.sendmsg(group)) < sum(map(len, group)):  # the socket's buffer is full
                 self.write(memoryview(b"".join(group))[sent:])
 

@@ -37,4 +37,4 @@ def test_tap(capsys):
 def test_trace(capsys, monkeypatch):
     monkeypatch.chdir(ROOT)
     trace.main(["--requests", "20"])
-    assert capsys.readouterr().out.count("MiB") == 2
+    assert capsys.readouterr().out.count("MiB") == 4

@@ -51,10 +51,10 @@ def test_report_states_the_noise(name, repeats_exactly):
     assert f"{noise['shape_confidence']:.2g} in confidence" in noise["summary"]
 
 
-def test_failure_gives_the_difference_the_noise_and_the_setting_that_lifts_it(tmp_path):
+def test_a_failure_far_above_the_noise_gives_both_and_suggests_no_tolerance(tmp_path):
     (finding,) = run("transformer-single-row-one-late", SHORT_APPENDS).cases[0].findings
-    for part in ("a difference of 0.0", "another batch shape by 0.0", "_tolerance"):
-        assert part in finding.actual
+    assert "a difference of 0.0" in finding.actual and "Rounding explains 0.0" in finding.actual
+    assert "_tolerance" not in finding.actual
     lenient = tiny_with(tmp_path, confidence_tolerance=0.2, margin_tolerance=1)
     assert run("transformer-single-row-one-late", SHORT_APPENDS, lenient).exit_code == 0
 

@@ -54,9 +54,10 @@ def test_failure_names_rule_place_exchange_and_command():
     assert done.stdout[done.stdout.index("FAILED  ") :].splitlines()[:3] == [
         "FAILED  dspk.generation.stale-beats-new-gen (MUST)",
         "  An entry whose generation is older than its slot's is refused, even with NEW_GEN.",
-        "  expected STALE_GENERATION, got OK (STEP seq 3, slot 0)",
+        "  expected STALE_GENERATION, got PARTIAL_WINDOW with 1 row "
+        "(STEP seq 3, slot 0; only for an entry that has a stale generation and has NEW_GEN)",
     ]
-    assert ">>> status=OK <<<" in done.stdout
+    assert ">>> status=PARTIAL_WINDOW <<<" in done.stdout
     repeat = next(line for line in done.stdout.splitlines() if line.startswith("  repeat: "))
     again = servecheck(*shlex.split(repeat)[2:])
     assert again.returncode == 1

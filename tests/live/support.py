@@ -17,7 +17,17 @@ from servecheck.spec.rules import rules_of
 from tests.support import SERVECHECK
 
 TINY = load_profile("tiny")
-_NEED_THE_ENGINE = "true-draft", "window", "deadline", "hang-up", "recovers", "survives", "backoff", "breaker"
+_NEED_THE_ENGINE = (
+    "true-draft",
+    "window",
+    "window-status",
+    "deadline",
+    "hang-up",
+    "recovers",
+    "survives",
+    "backoff",
+    "breaker",
+)
 WIRE_RULES = {rule.id for rule in rules_of("dspk").values() if rule.side == "client"}.difference(
     f"dspk.client.{name}" for name in (*_NEED_THE_ENGINE, "finite-rows", "nonzero-rows")
 )

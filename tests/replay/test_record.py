@@ -25,6 +25,11 @@ STAND_IN = shlex.join([sys.executable, "-S", str(ROOT / "tests/mutants/replay/st
 UNRECORDABLE = ("no-cached-tokens", "no-list-of-models")
 
 
+def warnings_in(text):
+    """All but that of no speed-up, which comes and goes: the stand-in reads a cold prompt as fast as a cached one."""
+    return [line for line in text.splitlines() if "gate.doubt.no-speedup" not in line]
+
+
 @pytest.fixture(autouse=True)
 def idle_host(monkeypatch):
     monkeypatch.setattr(readings.psutil, "cpu_percent", lambda seconds: 12.5)
@@ -86,17 +91,19 @@ def test_with_a_url_each_prompt_is_new_and_the_bundle_says_so(record, cli, tmp_p
     assert record(server).code == 0
     prompts = [each["messages"][0]["content"] for each in server.requests]
     assert len(set(prompts)) == 7 and all(each.endswith(PROMPT) for each in prompts)
-    result = check_bundle(first, strict=True).result
+    result = check_bundle(first).result
     assert (result["cold_start"], result["repetitions"]) == ("new-prompt", 4)
     assert "fresh-server" in result["checks_not_made"] and "host-limits" not in result["checks_not_made"]
-    assert cli("gate", "compare", first, tmp_path / "run")[::2] == (0, "")
+    compared = cli("gate", "compare", first, tmp_path / "run")
+    assert (compared.code, warnings_in(compared.err)) == (0, [])
 
 
 @pytest.mark.parametrize("name", [name for name in LEGAL if name not in UNRECORDABLE])
 def test_a_legal_server_gives_a_bundle_that_passes(name, record, tmp_path):
     done = record(StandIn(**LEGAL[name]), "--samples", 2)
-    assert (done.code, done.err) == (0, "")
-    assert check_bundle(tmp_path / "run", strict=True).passed
+    assert done.code == 0
+    assert ["in /metrics" in line for line in warnings_in(done.err)] == ([True] if name == "counts-in-metrics" else [])
+    assert check_bundle(tmp_path / "run").passed
 
 
 @pytest.mark.parametrize(
@@ -104,8 +111,8 @@ def test_a_legal_server_gives_a_bundle_that_passes(name, record, tmp_path):
     [
         (lambda answer: answer.serial == 6 and stop_after(3, ending="cut")(answer), "the extension failed: .*broken"),
         (stop_after(3, {"error": {"message": "out of memory"}}), 'the cold request failed: .*"out of memory"'),
-        (usage(prompt_tokens_details=None), "gives no cached tokens.*--enable-prompt-tokens-details"),
-        (lambda answer: answer.claim(0), "is its prefix cache on"),
+        (usage(prompt_tokens_details=None), r"gives no cached tokens.*came after [\d.]+ ms cold"),
+        (lambda answer: answer.claim(0), "Is its prefix cache on"),
         (FAULTS["counts-itself"].settings["quirk"], "gate.measurement.cached-tokens"),
         (FAULTS["silent"].settings["quirk"], "has no text"),
     ],

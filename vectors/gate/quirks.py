@@ -32,6 +32,13 @@ def _reusing(tokens: int, appended: int | None = None) -> tuple[Edit, ...]:
     )
 
 
+def _counted(pattern: str, before: int, after: int) -> Edit:
+    return put(f"{pattern}/hit_counter", {"name": "cached_tokens_total", "before": before, "after": after})
+
+
+COUNTED_HITS = NO_CACHED, _counted("prefix-measurement-?.json", 500, 6500)
+
+
 def _timings(prompt_ms: float, predicted_ms: float = 200) -> Edit:
     return put(f"prefix-stream-2.sse/{USAGE}/timings", {"prompt_ms": prompt_ms, "predicted_ms": predicted_ms})
 
@@ -86,6 +93,7 @@ def valid_vectors() -> Iterator[Vector]:
         ("least", "requiring a model, a context or a host receipt", *unknown, *no_receipts),
         ("kv-size", "listing a check that was made under checks_not_made", *kv_size),
         ("log-as-evidence", "requiring cached tokens although the log shows the hit", *only_logs),
+        ("counter-as-evidence", "requiring cached tokens although a counter shows the hit", *COUNTED_HITS),
         ("host-limit", "refusing a load at its limit", put(f"{GATE}/host_policy", {f"max_{BUSY}": 5}), *sensors),
         ("uneven-hits", "requiring all samples to hit alike", *shorter, *lists),
         ("streamed-model", "requiring the name that was asked for", *other_name),
@@ -147,6 +155,20 @@ def invalid_vectors() -> Iterator[Vector]:
         ("kv-without-context", "config.kv-bytes", "skipping the check", KV_TERMS, write(PRINTED, '{"kv_bytes":1}')),
         ("no-log", "files.present", "not reading the bundle's own profile", LOG_TEXTS),
         ("no-hit-evidence", "measurement.hit-evidence", "accepting a hit without evidence", NO_CACHED),
+        (
+            "counter-disagrees",
+            "measurement.cached-tokens",
+            "trusting any counter",
+            *COUNTED_HITS,
+            _counted(PREFIX, 0, 9),
+        ),
+        (
+            "counter-shows-warm",
+            "measurement.cached-tokens",
+            "accepting a warm cache",
+            *COUNTED_HITS,
+            _counted(COLD, 0, 9),
+        ),
         ("cold-is-warm", "measurement.cached-tokens", "accepting a warm cache", put(f"{COLD}/{CACHED}", 16)),
         ("same-times", "measurement.own-times", "accepting identical samples", *IDENTICAL_TIMES),
         ("no-cold-request", "files.present", "reading the prefix request only", remove("request-2.json")),

@@ -208,7 +208,7 @@ class Factors:
             partial(shrinking.resized, conversation, target.slot, span(target)[1], front, session.terms.max_model_len)
             for front in (False, True)
         )
-        makers = [partial(lambda grow, count: grow(count - rows), grow) for grow in grown]
+        makers: list[Maker] = [partial(lambda grow, count: grow(count - rows), grow) for grow in grown]
         makers.append(self._with_rows_ahead)
         counts = sorted({rows, rows + 1, *_around_powers_of_two(most + 1, most), *range(9)} & {*range(rows, most + 1)})
         failing, tried = self._failing(counts, *makers)

@@ -34,7 +34,7 @@ def check_cold(run: BenchmarkRun, measurement: Field) -> None:
         slack, shared = RANDOM_LINE_TOKENS, max(PREAMBLE_TOKENS, int(tokens.value) // 2)
     if abs(tokens.value - wanted.value) > slack:
         run.findings.add("gate.measurement.prompt-tokens", tokens, f"{wanted} +/- {slack}" if slack else str(wanted))
-    for cached in _cached(measurement):
+    for cached in filter(None, _cached(run, measurement)):
         if not (type(cached.value) in (int, float) and 0 <= cached.value <= shared):
             run.findings.add("gate.measurement.cached-tokens", cached, f"at most {shared} for a cold prompt")
 
@@ -47,7 +47,7 @@ def check_prefix(run: BenchmarkRun, measurement: Field, cold: Field) -> None:
     )
     _check_response(run, measurement)
     findings.equal("gate.measurement.prompt-tokens", measurement["usage"]["prompt_tokens"], _sum(reused, appended))
-    for cached in (counts := _cached(measurement)):
+    for cached in (counts := _cached(run, measurement)):
         findings.equal("gate.measurement.cached-tokens", cached, reused)
     if not counts and "log" not in run.profile.value and (at := measurement["usage"][DETAILS]["cached_tokens"]):
         findings.add("gate.measurement.hit-evidence", at, "a count of cached tokens, as no log shows the cache hit")
@@ -62,9 +62,17 @@ def check_prefix(run: BenchmarkRun, measurement: Field, cold: Field) -> None:
             findings.add("gate.measurement.prompt-tokens", appended, f"more than {prompt} in all", str(extended))
 
 
-def _cached(measurement: Field) -> list[Field]:
-    usage = measurement["usage"]
-    return [each for each in (usage[DETAILS]["cached_tokens"], usage["cached_tokens"]) if each.optional]
+def _cached(run: BenchmarkRun, measurement: Field) -> list[Field]:
+    """The counts of cached tokens in the usage or, if it has none, the rise of the server's counter."""
+    usage, counter = measurement["usage"], measurement["hit_counter"]
+    counts = [each for each in (usage[DETAILS]["cached_tokens"], usage["cached_tokens"]) if each.optional]
+    if counts or not (run.is_schema_5 and counter.optional):
+        return counts
+    if not (counter["before"] and counter["after"]):
+        return [Field.unreadable(measurement.file)]
+    rise = Field(measurement.file, counter["after"].value - counter["before"].value)
+    rise.pointer = counter.pointer
+    return [rise]
 
 
 def _sum(one: Field, other: Field) -> Field:

@@ -19,7 +19,7 @@ from servecheck.reference.gate.checks.digests import BINARY_DIGEST_FILE, sha256_
 from servecheck.reference.gate.checks.host import BUSY
 from servecheck.reference.gate.record import readings
 from servecheck.reference.gate.record.folder import staged_bundle
-from servecheck.reference.gate.record.sampling import RecordedSample, take
+from servecheck.reference.gate.record.sampling import NeedsOtherLimitField, RecordedSample, TokenLimit, take
 from servecheck.reference.gate.record.writing import GATE, documents, encoded
 from servecheck.reference.openai.client import is_local, run
 from servecheck.reference.openai.quoting import without_key
@@ -95,6 +95,8 @@ def record(
                 (staged / BINARY_DIGEST_FILE).write_text(f"{_digest(program, progress)}\n")
         if options.model and (doubt := samples[0].model.doubt):
             warn(f"{doubt}, and may have used another")
+        if counter := samples[0].prefix.counter:
+            warn(f"the usage gives no cached tokens, so they are taken from {counter[0].name} in /metrics")
         files = documents(samples, settings)
         write_files(
             staged, {PROMPT_FILE: data} | {name: _without_secrets(encoded(each)) for name, each in files.items()}
@@ -111,6 +113,7 @@ class _Recorder:
         self, server: str | ServerStarter, options: RecordOptions, prompt: str, warn: Callable[[str], None]
     ) -> None:
         self._server, self._options, self._prompt, self._warn = server, options, prompt, warn
+        self._limit = TokenLimit(options.max_tokens)
         self.programs: set[Path | None] = set()
         """The executables that listened for the samples. None stands for one that could not be identified."""
         self._shares_host = not isinstance(server, str) or is_local(server)
@@ -120,7 +123,11 @@ class _Recorder:
     def sample(self, number: int, folder: Path) -> RecordedSample:
         """Take one sample, and write its streams, its server log and its host readings into `folder`."""
         for attempt in range(1, ATTEMPTS + 1):
-            sample, files = self._attempt(number)
+            try:
+                sample, files = self._attempt(number)
+            except NeedsOtherLimitField as needed:
+                self._limit = needed.limit
+                continue
             if not (sample.cold.came_at_once or sample.prefix.came_at_once):
                 write_files(folder, {name: _without_secrets(data) for name, data in files.items()})
                 return sample
@@ -140,9 +147,7 @@ class _Recorder:
         prompt = f"{secrets.randbelow(10**12):012}\n{self._prompt}" if isinstance(server, str) else self._prompt
         with nullcontext(server) if isinstance(server, str) else server(log) as url:
             self.programs.add(None if isinstance(server, str) else readings.listening_program(url))
-            sample = run(
-                partial(take, url, options.model, prompt, options.extension, options.max_tokens, options.timeout)
-            )
+            sample = run(partial(take, url, options.model, prompt, options.extension, self._limit, options.timeout))
         files[f"stream-{number}.sse"] = bytes(sample.cold.reply.stream)
         files[f"prefix-stream-{number}.sse"] = bytes(sample.prefix.reply.stream)
         if not isinstance(server, str):

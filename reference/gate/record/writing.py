@@ -30,7 +30,7 @@ def documents(samples: Sequence[RecordedSample], settings: dict[str, Any]) -> di
 
     cold, prefix = [_measurement(s.cold, engine) for s in samples], [_measurement(s.prefix, engine) for s in samples]
     for number, (sample, before, after) in enumerate(zip(samples, cold, prefix, strict=True), 1):
-        after[REUSED] = sample.prefix.usage.cached_tokens
+        after[REUSED] = sample.prefix.cached_tokens
         after[APPENDED] = sample.prefix.usage.prompt_tokens - after[REUSED]
         files |= {f"request-{number}.json": sample.cold.request, f"prefix-request-{number}.json": sample.prefix.request}
         files |= {f"measurement-{number}.json": before, f"prefix-measurement-{number}.json": after}
@@ -47,21 +47,23 @@ def _context(model: Model) -> dict[str, int]:
 
 
 def _measurement(exchange: Exchange, engine: str) -> dict[str, Any]:
-    request, reply, _ = exchange
+    request, reply, _, counter = exchange
+    readings = counter and {"name": counter[0].name, "before": counter[0].tokens, "after": counter[1].tokens}
     return {
         "schema_version": 1,
         "engine": engine,
         "model": request["model"],
-        "requested_max_tokens": request["max_tokens"],
+        "requested_max_tokens": request.get("max_tokens") or request["max_completion_tokens"],
         "http_code": reply.status,
         "header_ttfb_seconds": reply.headers_at - reply.sent,
-        "first_visible_event_seconds": (reply.first_token or reply.ended) - reply.sent,
+        "first_visible_event_seconds": exchange.first_token_seconds,
         "completion_seconds": reply.ended - reply.sent,
         "visible_event_count": reply.visible_events,
         "finish_reason": reply.finish_reason,
         "usage": reply.raw_usage,
         "response": {"id": reply.id, "created": reply.created},
         "event_seconds": [moment - reply.sent for moment in reply.event_times],
+        **({"hit_counter": readings} if readings else {}),
     }
 
 

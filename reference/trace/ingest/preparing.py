@@ -58,8 +58,9 @@ def _read(rows: Iterable[Row], writer: BundleWriter) -> dict[int, int]:
             row.refuse("chat_id", "is missing; for a plain log of prompts, use `trace import --format prompts`")
         chat_id, lengths = sessions.add(row), (row.length("input_length"), row.integer("output_length"))
         if writer.eligibility.admits(*lengths):
-            rest = row.integers("hash_ids"), row.fraction("sampling_u"), row.prompt()
-            writer.spool.append(SpooledRow(row.line, index, chat_id, row.number("timestamp"), *lengths, *rest))
+            hash_ids, sampling_u, prompt = row.integers("hash_ids"), row.fraction("sampling_u"), row.prompt()
+            arrival = row.number("timestamp")
+            writer.spool.append(SpooledRow(row.line, index, chat_id, arrival, *lengths, hash_ids, sampling_u, prompt))
     return sessions.roots()
 
 

@@ -29,7 +29,7 @@ def schedule(timings: Iterable[Timing], sessions: list[int]) -> tuple[list[float
     timings = list(timings)
     start = min((timing.time for timing in timings if timing.time is not None), default=0.0)
     arrivals: list[float] = []
-    waits, last_turns = {}, {}
+    waits, last_turns = dict[int, Wait](), dict[tuple[int, int], int]()
     for index, ((time, delay, agent), session) in enumerate(zip(timings, sessions, strict=True)):
         previous, last_turns[session, agent] = last_turns.get((session, agent)), index
         if previous is None:

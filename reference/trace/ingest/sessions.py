@@ -94,7 +94,7 @@ class ImportedSessions:
     def _by_parents_and_names(self) -> list[int]:
         """Join the trees of chats that have a session name in common, by union-find."""
         roots = self._by_parents()
-        joined_to, root_of_name = {root: root for root in roots}, {}
+        joined_to, root_of_name = {root: root for root in roots}, dict[str, int]()
 
         def find(root: int) -> int:
             while joined_to[root] != root:

@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any, NoReturn, cast
+from typing import IO, Any, NoReturn
 
 from servecheck.reference.errors import InputError
 from servecheck.reference.files import MAX_LINE_BYTES, decode_text, parse_json
@@ -172,9 +172,9 @@ class SourceFile:
             advance(len(chunk))
 
         with path.open("rb") as file:
-            stream = io.BufferedReader(_ObservedStream(file, listen), _BUFFER_BYTES)
+            stream: io.BufferedReader[Any] = io.BufferedReader(_ObservedStream(file, listen), _BUFFER_BYTES)
             if stream.peek(1).startswith(_GZIP_MAGIC):
-                stream = io.BufferedReader(cast(_ObservedStream, gzip.GzipFile(fileobj=stream)), _BUFFER_BYTES)
+                stream = io.BufferedReader(gzip.GzipFile(fileobj=stream), _BUFFER_BYTES)
             try:
                 yield stream
             except (EOFError, zlib.error, gzip.BadGzipFile) as error:

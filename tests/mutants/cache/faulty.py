@@ -178,8 +178,11 @@ FAULTS = {
         ("silent-cliff", "plan.cliff", "    return found", "    return []"),
     ),
     **_faults(
+        "reference/cache/importing/route_csv.py",
+        ("columns-by-place", "plan.table-columns", "[header.names.index(alias) for alias in header.used.values()]", "[['turn', 'phase', 'step', 'layer', 'slot', 'expert'].index(each) for each in header.used]"),
+    ),
+    **_faults(
         ROUTES,
-        ("columns-by-place", "plan.table-columns", "names.index(alias)", "list(COLUMNS).index(column)"),
         ("gaps-are-expert-0", "plan.table-gaps", "shape[2]), NO_PICK,", "shape[2]), 0,"),
         ("only-the-first-prompt", "plan.table-turns", "if phase[first] == PROMPT]", "if phase[first] == PROMPT][:1]"),
     ),
