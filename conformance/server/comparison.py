@@ -68,6 +68,13 @@ def compare(server: ServerSession, baseline: Answer, request: Request, judge: Ju
     return True
 
 
+def compare_together(server: ServerSession, baseline: Answer, requests: Sequence[Request], judge: Judge) -> bool:
+    """Like `compare` for each request, but quicker: all are sent at once, and only those that differ again alone."""
+    answers = server.ask_all(requests)
+    differing = (each.request for each in answers if any(judge(baseline, each, index) for index in baseline.by_index))
+    return all(compare(server, baseline, request, judge) for request in differing)
+
+
 def _outcome(answer: Answer, index: int) -> object:
     choice = answer.by_index[index]
     count = answer.usage.completion_tokens if answer.usage and answer.request.n == 1 else None

@@ -9,7 +9,7 @@ from servecheck.conformance.server.spelling import REPLACEMENT
 from servecheck.reference.openai.discovery import Endpoint
 from servecheck.reference.openai.request import Request
 
-SEARCH_SECONDS = 10
+SEARCH_SECONDS, SECOND_ENDING_SECONDS = 10, 1
 SEARCH_ROUNDS, SEARCH_TOKENS = 6, 16
 RARE_TEXTS = ("\U0001f682", "\U0001f99a", "鱻", "龘", "ǯ", "Ѭ", "\U0001f9ff", "ꙮ")
 """Characters of 2, 3 and 4 bytes that few tokenizers have a token for. A trained model goes on repeating them."""
@@ -40,9 +40,9 @@ def wide_characters(text: str) -> list[str]:
 
 def ending_requests(server: ServerSession, endpoint: Endpoint) -> Iterator[Request]:
     """Requests whose reply the model ends by itself, without end. The case is undecided if none is found."""
-    if not (answers := endpoint.natural_endings(2, SEARCH_SECONDS * server.effort)):
+    if not endpoint.natural_endings(1, SEARCH_SECONDS * server.effort):
         undecided("the model ended none of its short replies by itself")
-    return cycle(answer.request for answer in answers)
+    return cycle(answer.request for answer in endpoint.natural_endings(2, SECOND_ENDING_SECONDS * server.effort))
 
 
 def wide_requests(server: ServerSession, endpoint: Endpoint) -> list[Request]:

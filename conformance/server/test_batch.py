@@ -202,16 +202,9 @@ def test_more_tokens_at_once_than_the_pool_holds(server: ServerSession) -> None:
         return tuple(checked.get(at, call).together for at, call in enumerate(others))
 
     length, tokens = (min(240, agreement.room // 8), 48) if agreement.is_thorough else (agreement.room // 32, 12)
+    checked = (3, 8, 14, 15) if agreement.is_thorough else (15,)
     histories = [
-        pressure(
-            length,
-            tokens,
-            {
-                at: check(f"{at}", Words(f"{at}", length), tokens=tokens)
-                for at in (3, 8, 14, 15)
-                if agreement.is_thorough or at == 15
-            },
-        )
+        pressure(length, tokens, {at: check(f"{at}", Words(f"{at}", length), tokens=tokens) for at in checked})
     ]
     if agreement.is_thorough:
         last = {15: rescore("15", Words("15", 1010), tokens=80, at=(4, 40, 79))}

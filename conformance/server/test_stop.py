@@ -14,6 +14,7 @@ from servecheck.conformance.server import stops
 from servecheck.conformance.server.comparison import (
     both_endpoints,
     compare,
+    compare_together,
     confirm_on_new_prompts,
     long_replies,
     settled_text,
@@ -43,8 +44,13 @@ def streaming_modes(server: ServerSession) -> tuple[bool, ...]:
     return (False,) if is_wrong else (False, True)
 
 
-def with_stops(server: ServerSession, make_request: Callable[[], Request], *makers: MakeStops) -> Callable[[], bool]:
-    """A trial that sends a new request without stop strings, and then with each `stop` value, whole and streamed."""
+def with_stops(
+    server: ServerSession, make_request: Callable[[], Request], *makers: MakeStops, alone: bool = False
+) -> Callable[[], bool]:
+    """A trial that sends a new request without stop strings, and then with each `stop` value, whole and streamed.
+
+    With `alone` they are sent one at a time. That is slower, but an engine may speculate only for a lone request.
+    """
 
     def trial() -> bool:
         baseline = server.ask(request := make_request())
@@ -57,10 +63,10 @@ def with_stops(server: ServerSession, make_request: Callable[[], Request], *make
             if not any(REPLACEMENT in stop or stop in baseline.first.reasoning for stop in each.stops)
             and (not isinstance(each.stop, str) or server.endpoint(each.chat).accepts(stop=stops.ABSENT))
         ]
-        modes = streaming_modes(server)
-        return bool(tried) and all(
-            compare(server, baseline, each.but(stream=mode), judge_stops) for each in tried for mode in modes
-        )
+        tried = [each.but(stream=mode) for each in tried for mode in streaming_modes(server)]
+        if alone:
+            return bool(tried) and all(compare(server, baseline, each, judge_stops) for each in tried)
+        return bool(tried) and compare_together(server, baseline, tried, judge_stops)
 
     return trial
 
@@ -71,8 +77,9 @@ def plain_and_scored(server: ServerSession, endpoint: Endpoint, *makers: MakeSto
     def request(words: int, logprobs: int | None) -> Request:
         return endpoint.request(server.words(words), **{"max_tokens": REPLY_TOKENS, "logprobs": logprobs, **fields})
 
-    forms = partial(request, 6, None), partial(request, 20, optional_logprobs(endpoint))
-    until_decided(server, [with_stops(server, form, *makers) for form in forms])
+    plain, scored = partial(request, 6, None), partial(request, 20, optional_logprobs(endpoint))
+    is_main = endpoint is server.endpoint()
+    until_decided(server, [with_stops(server, plain, *makers, alone=is_main), with_stops(server, scored, *makers)])
 
 
 @rule(CUT, NOTHING_LOST, REASON)

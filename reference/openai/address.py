@@ -61,9 +61,9 @@ class ServerAddress(NamedTuple):
     @property
     def proxy(self) -> URL | None:
         """The proxy that HTTP_PROXY, HTTPS_PROXY, ALL_PROXY and NO_PROXY choose. Loopback is reached directly."""
-        url, proxies = URL(self.api), urllib.request.getproxies()
+        url, proxies = URL(self.api), {} if self.is_loopback else urllib.request.getproxies()
         chosen = proxies.get(url.scheme) or proxies.get("all")
-        if not chosen or self.is_loopback or urllib.request.proxy_bypass(f"{url.host}:{url.port}"):
+        if not chosen or urllib.request.proxy_bypass(f"{url.host}:{url.port}"):
             return None
         try:
             proxy = URL(chosen if "://" in chosen else f"http://{chosen}")
