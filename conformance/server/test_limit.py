@@ -25,6 +25,8 @@ from servecheck.reference.openai.request import Request
 
 MAX_TOKENS, MAX_COMPLETION_TOKENS = "server.limit.max-tokens", "server.limit.max-completion-tokens"
 REASON, PROMPT, CONTEXT = "server.limit.reason", "server.limit.prompt", "server.limit.context"
+EQUALLY_LONG_REPLIES, LEAST_HIDDEN_LIMIT = 5, 48
+"""A model does not end so many different replies at one length, if that is at least this many tokens."""
 LONGEST_LIMIT = 9
 RUNAWAY_EVENTS = 48
 """A stream with a limit of a few tokens is cancelled after this many events."""
@@ -105,12 +107,21 @@ def test_limit_of_each_choice(server: ServerSession, chat: bool) -> None:
 def test_large_limit(server: ServerSession) -> None:
     """Some servers have a limit of their own, such as 128 or 256 tokens, that they apply without saying so."""
     endpoint = server.endpoint()
-    limit, goes_on = endpoint.room(330) - 60, bool(endpoint.ignore_eos)
-    answer = server.ask(endpoint.request(server.words(6), max_tokens=limit, stream=True, ignore_eos=goes_on))
-    if goes_on and answer.first.finish_reason == STOP:
-        server.fail(
-            REASON, "the finish reason length, since ignore_eos is set and there is no stop string", STOP, answer
-        )
+    limit, goes_on = endpoint.room(330) - 60, endpoint.ignore_eos in (Support.HONOURED, Support.UNKNOWN)
+    answers: list[Answer] = []
+    for _ in range(EQUALLY_LONG_REPLIES):
+        answer = server.ask(endpoint.request(server.words(6), max_tokens=limit, stream=True, ignore_eos=goes_on))
+        if answer.first.finish_reason != STOP:
+            return
+        if endpoint.ignore_eos:
+            expected = "the finish reason length, since ignore_eos is set and there is no stop string"
+            server.fail(REASON, expected, STOP, answer)
+        counts = {each.usage.completion_tokens if each.usage else 0 for each in (*answers, answer)}
+        if len(counts) > 1 or min(counts) < LEAST_HIDDEN_LIMIT or answer.text in (each.text for each in answers):
+            return
+        answers.append(answer)
+    actual = f"{len(answers)} different replies that all stop after {min(counts)} tokens"
+    server.fail(REASON, f"a reply to go on until an end token or its limit of {limit}", actual, *answers[:2])
 
 
 @rule(MAX_COMPLETION_TOKENS)

@@ -330,5 +330,6 @@ class Endpoint:
 
 
 def _ends_early(answer: Answer) -> bool:
-    length = answer.usage.completion_tokens if answer.usage else 0
-    return answer.ok and bool(answer.text) and answer.first.finish_reason == STOP and length < ENDING_TOKENS
+    """The count decides if there is one, since a faulty server may give an end token the finish reason `length`."""
+    is_short = answer.usage.completion_tokens < ENDING_TOKENS if answer.usage else answer.first.finish_reason == STOP
+    return answer.ok and bool(answer.text) and is_short
