@@ -18,6 +18,8 @@ MAX_LINE = 1 << 16
 MAX_TITLE_LINES = 10
 _PADDING = ' \t\n",;|'
 """What a spreadsheet may put around a comment, and all that an empty row consists of."""
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")
+"""Such as #REF!. It stands for a cell's value, and does not begin a comment."""
 _FACT = re.compile(r"""(?:^|[\s#,;"])(layer|expert_bytes|n_expert)\s*=\s*([^\s;"]*)""", re.IGNORECASE)
 
 Lines = Iterator[tuple[int, str]]
@@ -86,7 +88,7 @@ def _numbered_lines(text: IO[str], name: str) -> Lines:
 
 
 def _is_comment(line: str) -> bool:
-    return line.lstrip(_PADDING).startswith("#")
+    return (text := line.lstrip(_PADDING)).startswith("#") and not _SPREADSHEET_ERROR.match(text)
 
 
 def _is_row_of_token_text(cells: list[str], places: list[int]) -> bool:

@@ -20,7 +20,8 @@ PICKS_KEYS = (
 
 def is_route_line(row: dict[str, Any]) -> bool:
     """Whether this line belongs to a single layer, unlike a line that holds all layers of a token or a response."""
-    return any(normal_name(key) in COLUMNS["layer"] and isinstance(value, int | str) for key, value in row.items())
+    layers = (value for key, value in row.items() if normal_name(key) in COLUMNS["layer"])
+    return any(isinstance(value, int | float | str) for value in layers)
 
 
 def read_route_lines(lines: Iterable[tuple[int, dict[str, Any]]], name: str, field: str | None) -> Picks:
