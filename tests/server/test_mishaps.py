@@ -128,3 +128,13 @@ def test_plain_pytest_runs_the_suite_and_a_second_run_has_new_prompts(tmp_path):
         assert "2 passed" in done.stdout, done.stdout
         prompts.append({body["prompt"] for body in bodies if "prompt" in body})
     assert prompts[0] and not prompts[0] & prompts[1]
+
+
+def test_a_server_without_logprobs_is_judged_by_its_tokens():
+    report = run("the_same_prompt_again[completions]", server_cmd=command("ids-without-logprobs"))
+    assert set(statuses(report).values()) == {"passed"}
+
+
+def test_tokens_that_a_stream_holds_back_and_never_lists_are_no_fault():
+    server = command("events-without-text-lose-their-logprobs")
+    assert run("neighbours_with_other_settings[completions]", server_cmd=server, effort=3).exit_code == 0

@@ -1,5 +1,6 @@
 """How far apart two answers are, position by position."""
 
+import itertools
 import math
 import re
 from collections.abc import Sequence
@@ -39,6 +40,10 @@ def read(answer: Answer, choice: Choice, with_logprobs: bool) -> Reading:
     tokens = choice.tokens[:limit]
     counted = answer.usage.completion_tokens if answer.usage and answer.request.n == 1 else limit
     plain = next((at for at, token in enumerate(tokens) if not is_plain(token.label)), len(tokens))
+    if answer.request.stops and len(tokens) != counted:
+        # Ollama lists no token for which it has held back all the text, as the possible start of a stop string.
+        spelled = itertools.accumulate(token.label for token in tokens)
+        return Reading(choice, tokens[: len(list(itertools.takewhile(choice.text.startswith, spelled)))], False)
     if len(tokens) in (limit, counted) or (plain == len(tokens) and choice.finish_reason == "stop"):
         return Reading(choice, tokens, True)
     # A missing token is part of a character, and so comes right before one that is not plain; or its place is unknown.

@@ -93,7 +93,9 @@ class Noise:
                         self.baselines_hit |= (usage.cached_tokens or 0) > usage.prompt_tokens / 2
                 answers.append(trial.reading(trial.answers[history[0].name]))
             for other in answers[1:]:
-                self._unrelated[form] += gaps(answers[0], other, greedy=False, same_limit=False)[:1]
+                # Without logprobs, any token that differs counts, since a chat model opens many replies alike.
+                found = gaps(answers[0], other, greedy=not self.has_logprobs, same_limit=False)
+                self._unrelated[form] += found[:1] if self.has_logprobs else found[-1:]
         self._rounds += rounds
         self._derive_limits()
 

@@ -66,6 +66,9 @@ LEGAL = {
         ),
         responses("list(PIECES[token])", "list(_LABELS[token].encode())"),
     ),
+    "events-without-text-lose-their-logprobs": variant(
+        "", before(app, _SEND_UPDATE, "if not (update.text or update.finish_reason): continue")
+    ),
     "reasoning-model": variant("", *reasoning(0)),
     "busy-now-and-then": variant(
         "", before(requests, "prompt = _prompt(", 'if random.random() < 0.02: raise Refusal("busy", status=429)')
