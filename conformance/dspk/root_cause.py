@@ -178,7 +178,10 @@ def _send_used_and_fresh_seq(session: Session, event: Action | None = None) -> N
 def _send_alone(
     session: Session, state: SlotState, wire: Entry, ahead: int = 0, new_gen: bool = False, event: Action | None = None
 ) -> None:
-    """Load the window `state` into slot 0, send the event, and then an entry with only the positions of `wire`."""
+    """Rebuild the window `state` in slot 0, send the request `event` if there is one, and then the failing entry.
+
+    That entry keeps the positions of `wire`, and has default values in its other fields.
+    """
     if state.rows:
         session.load(state.rows, state.lo)
     elif ahead or event:  # an empty slot that has a generation

@@ -104,7 +104,8 @@ def test_n_out_above_n(session: Session) -> None:
     if session.sampled:
         not_applicable("a sampled session should refuse such an n_out")
     for n_out in sorted({min(session.num_spec + 1, 255), 255}):
-        session.restart()  # the comparison below leaves newer generations behind
+        # The comparison below raises the slots' generations, so start each round in a new session.
+        session.restart()
         assert session.step(entry(n_out=n_out)).entries[0].status in APPLIED
         _with_n_out(session, [n_out])
 
@@ -178,9 +179,9 @@ def _require_every_slot_in_every_range(session: Session, reads: bool) -> None:
 @rule(DEAD_DATA, LIVE_DATA, ANY_ROUTE)
 @each("full_windows", {"short-windows": 0.0, "all-sizes": 0.5, "full-windows": 1.0})
 def test_random_histories(session: Session, full_windows: float, servecheck_settings: Settings) -> None:
-    """Short random histories at any position and batch size, each checked against all three rules.
+    """Short random histories at any position and batch size, checked against the three rules on a draft's content.
 
-    The case with short windows begins by taking every slot through every power-of-two range of positions.
+    The case with short windows first tries each slot at positions from 2^k to 2^(k+1), for every k.
     """
     noise, path, reads = noise_of(session), session.case.random(), reads_rows(session)
     if not full_windows:

@@ -1,4 +1,4 @@
-"""What a case of the server suite is written with."""
+"""The `server` fixture's value, through which a case sends requests and reports findings."""
 
 import json
 import random

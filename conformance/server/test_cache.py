@@ -103,7 +103,7 @@ def test_long_hits_and_long_suffixes(server: ServerSession, chat: bool) -> None:
 @HIT
 @both_endpoints
 def test_a_cached_prefix_that_is_used_many_times(server: ServerSession, chat: bool) -> None:
-    """One user of a prefix must not change it for the next, nor cut off what follows it."""
+    """A request that reuses a cached prefix must not alter it for later requests, or drop the cached text after it."""
     agreement, block = Agreement(server, chat), block_of(server)
 
     def histories() -> Iterator[History]:
@@ -138,7 +138,7 @@ def test_hits_with_other_settings(server: ServerSession, chat: bool) -> None:
 @HIT
 @both_endpoints
 def test_a_hit_on_its_own_reply(server: ServerSession, chat: bool) -> None:
-    """The last token of a reply was never read by the model, and rejected drafts have been in the blocks."""
+    """Reuse a reply as a prompt. Its last token has no KV cache entry, and its blocks have held rejected drafts."""
     agreement, block = Agreement(server, chat), block_of(server)
 
     def conversation(total: int, tokens: int, dropped: int = 0, **settings: Any) -> History:
@@ -169,7 +169,7 @@ def twins(first: tuple[Part, ...], second: tuple[Part, ...]) -> History:
 @PREFIX_ONLY
 @both_endpoints
 def test_a_prompt_that_differs_in_one_token(server: ServerSession, chat: bool) -> None:
-    """The token is at each kind of place in a block, which finds a key that leaves some of the block out."""
+    """One token differs, at the start, middle or end of a block. This finds a cache key that omits part of a block."""
     agreement, block = Agreement(server, chat), block_of(server)
 
     def changed(at: int, length: int, count: int = 1) -> History:
@@ -248,7 +248,7 @@ def test_a_prefill_that_is_cancelled_half_way(server: ServerSession, chat: bool)
 @IN_FLIGHT
 @both_endpoints
 def test_a_prefix_whose_other_user_leaves(server: ServerSession, chat: bool) -> None:
-    """If the blocks were freed with the first user, the newcomers would overwrite them."""
+    """Two requests share a prefix and the first one ends. If that freed the blocks, new requests would overwrite them."""
     agreement, shared = Agreement(server, chat), Words("shared", 2 * block_of(server))
     stays = check("stays", shared, Words("a", 3), tokens=28)
     newcomers = [send(f"new {at}", Words(f"{at}", 40), tokens=2, delay=0.01 * at).meanwhile for at in (1, 2)]
@@ -263,7 +263,7 @@ def test_a_prefix_whose_other_user_leaves(server: ServerSession, chat: bool) -> 
 
 @rule("server.cache.eviction")
 def test_prompts_after_their_eviction(server: ServerSession) -> None:
-    """The flood overlaps a long reply whose prefix another request has used and left."""
+    """Many new prompts fill the cache while a long reply runs, whose prefix a finished request had also used."""
     agreement, block = Agreement(server), block_of(server)
     length = min(FLOOD_PROMPT, agreement.room // 4)
     scale = min(max(agreement.share, 1), 4) if agreement.is_thorough else agreement.share / 2

@@ -18,7 +18,10 @@ EDGES = 16, 32, 64, 128, 256, 512, 1024
 
 
 def decoding(server: ServerSession, *, as_text: bool = False) -> tuple[Agreement, float]:
-    """With the temperature for most replies. Sampled ones loop less than greedy ones, and have more drafts rejected."""
+    """The case's experiments, and the temperature for most of their replies.
+
+    Sampled replies repeat themselves less than greedy ones, and have more speculative drafts rejected.
+    """
     agreement = Agreement(server, as_text=True) if as_text else Agreement(server, chat=False)
     if not agreement.form.can_continue:
         not_applicable("a reply cannot be sent back as a prompt without a template, and without ids or logprobs")
@@ -57,7 +60,7 @@ def test_decoding_every_short_length(server: ServerSession) -> None:
 
 @AS_PROMPT
 def test_decoding_across_an_edge(server: ServerSession) -> None:
-    """The reply crosses the edge. As prompts, its tokens end just before the edge, on it, and just after it."""
+    """The reply runs across a power-of-two position. It is compared just before that position, at it, and after it."""
     agreement, temperature = decoding(server)
 
     def crossing(edge: int) -> History:

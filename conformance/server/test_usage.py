@@ -98,7 +98,10 @@ def test_prompt_count_has_every_message(server: ServerSession) -> None:
 @rule(COMPLETION)
 @both_endpoints
 def test_count_after_a_stop_string(server: ServerSession, chat: bool) -> None:
-    """The count is used as a limit: one token fewer must not reach the stop string, and one more must reach the cut."""
+    """Checks the reported count by sending it as `max_tokens`.
+
+    With one token fewer the reply must end before the stop string. With one more it must have the whole text.
+    """
     endpoint = server.endpoint(chat)
 
     def trial() -> Finding | bool:

@@ -74,10 +74,10 @@ class BlockingClient:
         defaults: Mapping[bool, Mapping[str, Any]] | None = None,
         timeout: float | None = None,
     ) -> list[Answer]:
-        """Sends at most 16 at a time, and returns the answers in the requests' order. A failure is in its answer.
+        """Sends at most 16 at a time, and returns the answers in the requests' order. A failed request raises nothing.
 
-        `defaults` are members for every body, by the request's `chat`. A 429 or a 503 is retried after a pause.
-        Raises UsageError if the server keeps answering 429.
+        `defaults[True]` has extra JSON fields for the body of each chat request, and `defaults[False]` for the others.
+        A 429 or a 503 is retried after a pause. Raises UsageError if the server keeps answering 429.
         """
         answers = [
             Answer(each, self.address.url(each.path), each.body(self.model, (defaults or {}).get(each.chat)))

@@ -1,4 +1,7 @@
-"""Builds traces and keep maps. It uses only `Random.random`, the one method that is stable across Python versions."""
+"""Builds router traces, and keep maps, which list the experts that are left in a pruned model.
+
+It uses only `Random.random`, the one method that gives the same numbers in every Python version.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from random import Random

@@ -25,9 +25,9 @@ from servecheck.conformance.evidence.conditions import Search, StopSearchError
 from servecheck.reference.findings import Finding
 
 MAX_DIAGNOSES = 8
-"""In one run. Only the first failure of each rule is diagnosed."""
+"""The most failures that are diagnosed in one run. Only the first failure of each rule is diagnosed."""
 SMALL_CONVERSATION = 4
-"""Up to this many entries and rows, no simpler form of a failure is looked for."""
+"""If a failing conversation has at most this many entries and rows, no simpler symptom is looked for."""
 SUFFIX_LENGTHS = 1, 2, 4, 16, 64, 512
 """How many of the latest requests are replayed, until the failure recurs."""
 
@@ -85,12 +85,13 @@ def _diagnose(finding: Finding, symptom: Symptom, start: Conversation) -> Diagno
 
 
 def _shrunk(symptom: Symptom, start: Conversation) -> Conversation | None:
-    """The shortest conversation with the symptom, which is also the last one sent. None if it does not always show."""
+    """Shrink the conversation while it still fails, and send the result last. None if the failure is not repeatable."""
     with Search(start, symptom.shows_in) as search:
         if not search.is_repeatable():
             return None
         shrink(search, symptom.session.terms, symptom.needs_margins)
-    with Search(search.failing, symptom.shows_in) as check:  # chance may have led the search astray
+    # A trial may have failed by chance during shrinking, so check that the result fails every time.
+    with Search(search.failing, symptom.shows_in) as check:
         return search.failing if check.is_repeatable() else None
     return None
 
@@ -105,7 +106,10 @@ def _failing_suffix(
 
 
 def _reply_failure(trials: Session, session: Session, finding: Finding) -> tuple[Symptom, Conversation] | None:
-    """For a finding about one reply: the judge's own finding on it, which the case may have put under another rule."""
+    """The symptom and the conversation to start shrinking from, for a finding about a single reply.
+
+    It starts from the judge's own finding on that reply, since the case may have reported it under another rule.
+    """
     request = finding.where.partition(", slot")[0]
     about_it = (each for each in session.judge_findings.values() if each[0].where.partition(", slot")[0] == request)
     original, exchange = session.judge_findings.get(finding.rule) or next(about_it, (None, None))
@@ -114,7 +118,8 @@ def _reply_failure(trials: Session, session: Session, finding: Finding) -> tuple
     is_status = original.rule not in session.format_rules and is_must(original.rule) and bool(original.field)
     symptom, named = symptoms.WrongReply(trials, original, is_status), re.search(r", slot (\d+)$", original.where)
     start = _failing_suffix(symptom, exchange, int(named[1]) if named else step.entries[-1].slot)
-    if start and not named:  # the whole STEP fails, so make the target an entry that it cannot do without
+    # The finding names no slot, so remove entries until only those that the failure needs are left.
+    if start and not named:
         with Search(start, symptom.shows_in) as search:
             search.drop_parts(
                 lambda each: each.last.entries,
@@ -133,7 +138,8 @@ def _draft_failure(trials: Session, suspect: SuspectDraft) -> tuple[Symptom, Con
         symptom = symptoms.DeadDataRead(trials) if suspect.rule == DEAD_DATA else symptoms.UnreadRow(trials)
         start = _failing_suffix(symptom, draft.exchange, slot, suspect.position)
         return (symptom, start) if start else None
-    # Compare within the slot first. If that shows nothing, the slot matters, and a third one says which side is wrong.
+    # First compare the draft with one from the same slot. If they agree, the fault depends on the slot. Comparing each
+    # of the two drafts with one from a third slot then shows which of them is wrong.
     route, plain = symptoms.RouteMatters(trials), suspect.other or draft
     other_slot = plain.entry.slot
     third = next((each for each in range(trials.slots) if each not in (slot, other_slot)), other_slot)

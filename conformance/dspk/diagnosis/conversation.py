@@ -20,7 +20,7 @@ EntryKey = tuple[int, int]
 
 
 class StepRequest(NamedTuple):
-    """A well-formed STEP. The rows' contents are left open."""
+    """A well-formed STEP without the data of its rows, which is generated each time that it is sent."""
 
     entries: tuple[PlannedEntry, ...]
     margin: bool = False
@@ -38,7 +38,7 @@ class OtherRequest(NamedTuple):
     name: str
     frame: bytes = b""
     seq_ahead: int = 0
-    """1 for a fresh seq. Otherwise how far, as 0 or less, its seq was from the last one that the worker accepted."""
+    """1 if the request had a new seq. If it reused an old one: its seq minus the last accepted seq, so 0 or less."""
     own_session: bool = True
     status: int | None = None
 
@@ -71,7 +71,7 @@ class Conversation(NamedTuple):
     """If the failure is that a row has no effect, the position of that row."""
 
     def send(self, s: HistoryRun) -> None:
-        """Send the requests. This method can be used as a history."""
+        """Send the requests. The method has the signature of a `History`, so experiments on drafts can run it."""
         for index, request in enumerate(self.requests):
             if isinstance(request, StepRequest):
                 entries = [self._filled(s, index, each) for each in request.entries]
@@ -82,7 +82,10 @@ class Conversation(NamedTuple):
                 request.send(s.session)
 
     def _filled(self, s: HistoryRun, index: int, planned: PlannedEntry) -> PlannedEntry:
-        """The entry with the run's rows. A run that changes dead data also gets other generations and anchor tokens."""
+        """Give the entry this run's row data.
+
+        If the run varies the data that a draft must ignore, the generation and the anchor token are varied too.
+        """
         wire, vocabulary = planned.wire, s.session.terms.vocab_size
         wire = wire._replace(generation=(wire.generation + s.generation - GENERATION) & U32_MAX)
         if s.change.dead and (index, wire.slot) != self.target_key and 0 <= wire.anchor_token < vocabulary:
@@ -117,7 +120,7 @@ class Conversation(NamedTuple):
         return list(dict.fromkeys(slot for _, slot in self.entries()))
 
     def with_requests(self, requests: Sequence[Request]) -> "Conversation | None":
-        """The same with other requests, up to the last one that has the target's slot. None if none has it."""
+        """A copy with these requests, cut off after the last STEP that has an entry for `slot`. None if there is none."""
         kept = [each for each in requests if not isinstance(each, StepRequest) or each.entries]
         while kept and not (isinstance(kept[-1], StepRequest) and self.slot in (e.wire.slot for e in kept[-1].entries)):
             kept.pop()
@@ -136,7 +139,7 @@ class Conversation(NamedTuple):
         )
 
     def with_fields(self, key: EntryKey, **fields: Any) -> "Conversation | None":
-        """The same with some fields of one entry changed."""
+        """A copy in which some fields of one entry are changed."""
         entries = self.entries()
         planned = entries[key]._replace(mask=fields.pop("mask", entries[key].mask))
         return self.with_entries(entries | {key: planned._replace(wire=planned.wire._replace(**fields))})
@@ -153,7 +156,7 @@ class Conversation(NamedTuple):
         return self._replace(requests=tuple(map(edited, self.requests)))
 
     def in_slots(self, moves: Mapping[int, int]) -> "Conversation":
-        """The same in other slots. `moves` must give a new slot for each one that is used."""
+        """A copy that uses other slots. `moves` maps each slot in use to its new slot."""
         moved = self.with_each_entry(lambda wire: wire._replace(slot=moves[wire.slot]))
         requests = (
             ResetRequest(sum(1 << new for old, new in moves.items() if each.mask >> old & 1) & U32_MAX)

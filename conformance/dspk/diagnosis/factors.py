@@ -28,7 +28,7 @@ _SLOT_RELATIONS: dict[str, Callable[[int, int], bool]] = {
 
 
 class Factors:
-    """Adds conditions to a search whose conversation is already as plain as it can be."""
+    """Finds the conditions that a failure needs, and adds them to a search whose conversation is fully shrunk."""
 
     def __init__(self, search: Search[Conversation], session: Session, needs_margins: bool) -> None:
         self._search, self._session, self._needs_margins = search, session, needs_margins
@@ -51,7 +51,10 @@ class Factors:
         self._row_count(positions.crosses_boundary)
 
     def _failing(self, values: Iterable[int], *makers: Maker) -> tuple[list[int], list[int]]:
-        """The values that fail in at least one of several ways of applying them, and all the values that were tried."""
+        """Try each value with each of `makers`, which build a conversation from it.
+
+        Returns the values for which some conversation fails, and all the values for which one could be built.
+        """
         made = {value: list(dict.fromkeys(filter(None, (make(value) for make in makers)))) for value in values}
         tried = [value for value, candidates in made.items() if candidates]
         return [value for value in tried if any(map(self._search.fails, made[value]))], tried
@@ -83,7 +86,7 @@ class Factors:
         found += [f"has {name} {getattr(wire, name)}" for name in ("k_window", "n_out") if getattr(wire, name)]
         if self._session.sampled and not planned.mask:
             found.append("is greedy (mask 0)")
-        # A rollback needs two rows before it in any case, so that number tells nothing.
+        # Mention the entry's row count only above the minimum: one row, or two if the failing entry rolls one back.
         if wire.n_rows > (1 if self._conversation.target.n_rows else 2) and not is_target:
             found.append(f"has several rows{_least(wire.n_rows, 'row')}")
         return " and ".join(found)
@@ -112,7 +115,7 @@ class Factors:
                         self._note(f"after an earlier STEP{size} in which {whose} has {named or 'an entry'}")
 
     def _batch(self) -> None:
-        """The other entries of the last STEP, their number, and the target's place among them."""
+        """Note whether the failure depends on the last STEP's other entries, on their number, or on their order."""
         conversation = self._conversation
         entries, (last, _) = conversation.last.entries, conversation.target_key
         own = next(index for index, each in enumerate(entries) if each.wire.slot == conversation.slot)
@@ -175,7 +178,7 @@ class Factors:
                 self._note(wording.format(numbers_in_words(failing, tried)))
 
     def _values(self) -> None:
-        """The options and numbers that shrinking could not make plain."""
+        """Note the STEP options and field values that the failure needs, which shrinking could not reset to defaults."""
         conversation, search = self._conversation, self._search
         target, key = conversation.target, conversation.target_key
         if conversation.last.margin and not self._needs_margins:
@@ -196,7 +199,10 @@ class Factors:
             search.vary("when the generation is {}", generations, partial(shrinking.with_generation, conversation))
 
     def _row_count(self, crosses_boundary: bool) -> None:
-        """Shrinking has shown that fewer rows pass. Try more, and tell the entry's size from the window's."""
+        """Note for which numbers of rows the failure shows, and whether the entry's rows count or the whole window's.
+
+        Only larger numbers are tried, since shrinking has already shown that smaller ones pass.
+        """
         conversation, session = self._conversation, self._session
         target, rows = conversation.target, conversation.target.n_rows
         if not 0 < rows <= (most := min(session.window, session.step_rows)):
@@ -223,7 +229,10 @@ class Factors:
         self._note(f"when the number of rows in the {'window' if by_window else 'entry'} is {amount}")
 
     def _with_rows_ahead(self, count: int) -> Conversation | None:
-        """A conversation of one STEP, with the target grown to `count` rows at its front. Its own rows do not move."""
+        """A copy in which the failing entry has `count` rows, with the extra ones before its own.
+
+        None if the conversation has more than one STEP, or if there is no room for them.
+        """
         conversation = self._conversation
         first_pos = conversation.target.anchor_pos - count
         if len(conversation.requests) > 1 or first_pos < 0:
@@ -231,14 +240,14 @@ class Factors:
         return conversation.with_fields(conversation.target_key, first_pos=first_pos, n_rows=count)
 
     def _is_about_the_newest_row(self) -> bool:
-        """Whether the target's only row stays unread if another row is put before it, while that row is read."""
+        """Whether the worker ignores only the newest row: with a second row put before it, that one is read."""
         ahead = self._with_rows_ahead(2)
         if not ahead or not self._search.fails(ahead):
             return False
         return not self._search.fails(ahead._replace(position=ahead.target.first_pos))
 
     def _in_two_pieces(self) -> Iterator[Conversation | None]:
-        """The conversation with the first half of the target's rows in a STEP of their own."""
+        """A copy in which the first half of the failing entry's rows is sent in a separate, earlier STEP."""
         conversation = self._conversation
         planned = conversation.entries()[conversation.target_key]
         wire, half = planned.wire, planned.wire.n_rows // 2
@@ -248,7 +257,7 @@ class Factors:
             yield rest.with_requests([*rest.requests[:-1], rest.last._replace(entries=(first,)), rest.last])
 
     def _after_more_rows(self) -> Conversation | None:
-        """The conversation with a STEP before it that brings the row below the target's."""
+        """A copy with an earlier STEP that sends one row, just before the first position of the failing entry."""
         conversation = self._conversation
         planned = conversation.entries()[conversation.target_key]
         start = planned.wire.first_pos

@@ -12,7 +12,11 @@ QUICK_OFFSETS = 1, 2, 3, 5, 8, 13, 21, 34, 55, 89, -1, -2
 
 
 class PositionSearch:
-    """All positions move together. They are named by one of them: the unread row's, or else the target's first."""
+    """Shifts all positions of a failing conversation by the same amount, and notes which shifts still fail.
+
+    The report gives one position for each shift. If the failure is that a row has no effect on the draft, it is that
+    row's position. Otherwise it is the first position of the failing entry.
+    """
 
     def __init__(self, search: Search[Conversation], terms: Terms) -> None:
         self._search, self._terms, conversation = search, terms, search.failing
@@ -49,7 +53,7 @@ class PositionSearch:
         self._note_range(1, reach=window)
 
     def _note_remainders(self, base: int, period: int) -> bool:
-        """Scan the positions from `base` up to the next with the same remainder. Returns whether only some fail."""
+        """Try each position from `base` to `base + period`. If only some fail, note their remainders and return True."""
         offsets = [offset % period for offset in (*QUICK_OFFSETS, period // 2)]
         if all(self._fails_at(base + offset) for offset in offsets):
             return False
@@ -81,7 +85,10 @@ class PositionSearch:
         return ""
 
     def _note_range(self, step: int, reach: int = 0) -> None:
-        """Find how far the failure extends to either side, in multiples of `step`. It ends within any `reach`."""
+        """Note the range of positions in which the failure shows, trying only shifts that are multiples of `step`.
+
+        `reach` is one more distance to try on either side, at which the failure is expected to be gone.
+        """
         origin = self._origin
         lowest, highest = self._lowest + (origin - self._lowest) % step, self._highest - (self._highest - origin) % step
         # Probe each power-of-two range at a position with the same remainder, as the fault may also depend on that.

@@ -58,7 +58,10 @@ def _drop_entries(search: Search[Conversation]) -> None:
 
 
 def _merge_appends(search: Search[Conversation], terms: Terms) -> None:
-    """Replace all that comes before the target by one entry that brings the same window, and then that entry too."""
+    """Try to replace all requests before the failing entry with one entry that builds the same window.
+
+    Then try to send that window in the failing entry itself.
+    """
     conversation = search.failing
     before, outcome = expected_outcomes(conversation, terms)[conversation.target_key]
     target = conversation.entries()[conversation.target_key]
@@ -97,7 +100,10 @@ def _simplify_fields(search: Search[Conversation], terms: Terms, needs_margins: 
 
 
 def _plainer_fields(search: Search[Conversation], key: EntryKey, terms: Terms) -> Iterator[dict[str, Any]]:
-    """Changes that each take one special feature from an entry. Each is based on what the ones before it have left."""
+    """Yield changes that each reset one field of an entry to its ordinary value.
+
+    The caller applies each change before the next one is computed.
+    """
 
     def wire() -> Entry:
         return search.failing.entries()[key].wire
@@ -130,7 +136,10 @@ def with_generation(conversation: Conversation, generation: int) -> Conversation
 
 
 def _remove_positions(search: Search[Conversation], slot: int, longest: int) -> None:
-    """Shorten each stretch between two ends of entries. Either the positions after it move down, or those before up."""
+    """Remove as many of the slot's positions as the failure allows, between each two neighbouring entry boundaries.
+
+    The gap is closed by moving the later positions down, or else the earlier ones up.
+    """
 
     def stretches() -> list[tuple[int, int]]:
         conversation = search.failing

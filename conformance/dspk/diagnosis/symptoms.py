@@ -30,7 +30,7 @@ from servecheck.reference.findings import Finding, Message
 MAX_RESTARTS = 25
 MAX_ROWS_PROBED = 128
 ROUTE_TRIALS = 4
-"""With a worker that rounds, two routes count as different if they differ in all but one of this many datasets."""
+"""For a worker that rounds, a difference must show with all but one of this many sets of random rows."""
 
 
 class Symptom(ABC):
@@ -46,7 +46,8 @@ class Symptom(ABC):
         session = self.session
         session.judge, session.judge_findings = WorkerJudge(), {}
         shown = False
-        with contextlib.suppress(Violation, pytest.skip.Exception):  # another failure, or the worker's limits
+        # A different failure, or a request beyond the worker's limits, does not count as this failure.
+        with contextlib.suppress(Violation, pytest.skip.Exception):
             shown = self._test(conversation)
         if session.lost:
             session.lost = None
@@ -69,7 +70,7 @@ def _mask(conversation: Conversation) -> int:
 
 
 class WrongReply(Symptom):
-    """The judge objects to the reply, or there is none."""
+    """The reply breaks a rule, or there is no reply."""
 
     def __init__(self, session: Session, original: Finding, is_status: bool) -> None:
         super().__init__(session)
@@ -137,7 +138,10 @@ class UnreadRow(_DraftSymptom):
         return True
 
     def find_in(self, conversation: Conversation) -> Conversation | None:
-        """The conversation with the position of an unread row, if one is found where bugs tend to lose rows."""
+        """Look for a row that has no effect on the draft, first at the edges of entries and of the ring buffer.
+
+        Returns the conversation with that row's position, or None.
+        """
         end, window = conversation.target.anchor_pos, self.session.window
         edges = [end - end % window, end - end % window - 1]
         for start, stop in (span(each.wire) for each in conversation.entries().values()):
@@ -188,7 +192,10 @@ class DeadDataRead(_DraftSymptom):
 
 
 class RouteMatters(_DraftSymptom):
-    """The draft differs from that of the same window sent in one piece, into `slot` or else the same slot."""
+    """The draft differs from the one that the same rows give when a single entry sends them all.
+
+    That entry goes to `slot`, or to the same slot if `slot` is None.
+    """
 
     slot: int | None = None
 

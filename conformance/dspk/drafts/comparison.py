@@ -16,10 +16,13 @@ from servecheck.conformance.evidence.sequential import Bet
 from servecheck.reference.findings import Finding, Message
 
 SIGN_RUNS = 1, 23
-"""How many amplified rows in a row have one sign. Alternating signs expose a misplaced row, long runs a lost block."""
+"""How many consecutive amplified rows have the same sign.
+
+Alternating signs make a misplaced row visible, and long runs of one sign a lost block of rows.
+"""
 _MAX_SUSPECTS = 6
 NEAR_THE_NOISE = 8
-"""Up to this many times the measured rounding, a difference could be rounding that the measurement did not meet."""
+"""A tolerance is suggested for a difference of up to this many times the measured rounding."""
 _OUTLIER_SHARE = 1 / 3
 """The share of trials in which rounding may exceed the allowed size, as when it makes a router pick another expert."""
 _FLIP_SHARE = 1 / 4
@@ -76,7 +79,10 @@ def _beyond_rounding(noise: Noise, pair: Pair, field: DraftField, bet: Bet) -> s
 
 
 def _differences(noise: Noise, key: DraftKey, pair: Pair) -> dict[_Difference, float]:
-    """What exceeds rounding, with how suspicious it is. A changed token is least so: rounding often does that."""
+    """The differences that exceed rounding, each with a score of how suspicious it is.
+
+    A changed token gets the lowest score, since rounding often changes one.
+    """
     found = {_Difference(key, field, 0.0): size for field, size in excess(noise, pair).items()}
     if found.pop(_Difference(key, DraftField.TOKENS, 0.0), None):
         found[_Difference(key, DraftField.TOKENS, widest(*pair)[DraftField.TOKENS])] = 0.0
@@ -118,9 +124,9 @@ def require_any_route(
     rule: str = "",
     sign_runs: tuple[int, ...] = SIGN_RUNS[:1],
 ) -> None:
-    """Compare each draft of the history with that of the same window sent in one piece.
+    """Compare each draft of the history with the draft that the same rows give when a single entry sends them all.
 
-    `first` is an unchanged run of dataset 0, if the caller has one already.
+    If the caller has already run the history with dataset 0 and no change, it can pass that run as `first`.
     """
     noise = noise_of(session)
 

@@ -20,7 +20,7 @@ from servecheck.conformance.evidence.sequential import Bet
 from servecheck.reference.findings import Finding
 
 _FRESH_DATASETS = range(100, 340)
-"""The datasets for the deciding comparison. The quick looks that led to it have used none of them."""
+"""The seeds of the data for the deciding comparison. The screening that raised the suspicion used other seeds."""
 _CLEAR_EFFECT = 1.5
 """With a noisy worker, a single trial counts as showing an effect from this many times the noise."""
 _DATASETS_TRIED = 8
@@ -125,9 +125,9 @@ def _counts(probe: RowProbe) -> bool:
 
 
 def _contrasts(probe: RowProbe) -> Iterator[tuple[RowProbe, RowProbe, str]]:
-    """Yield at most one pair of a row without an effect and a similar row with one, and a name for the latter."""
+    """Look for a row without an effect and a similar row that has one. Yields that pair, with a name for the second."""
     rows, n_out, margin = len(probe.draft.window), probe.draft.entry.n_out, bool(probe.draft.margin)
-    # Ask for no more than the probe's draft has: further positions or margins could show effects that it cannot.
+    # Request no more draft positions or margins than the suspect draft has, so that the comparison is fair.
     plain = PairedRuns(probe.runs.session, lambda s: s.send(rows, n_out=n_out, margin=margin), mask_of(probe.draft))
     if (control := RowProbe(plain, plain.first.last_key(), probe.age)).shows_effect():
         yield probe, control, "the same row of a window that is sent in one piece from position 0"

@@ -22,7 +22,7 @@ from servecheck.reference.dspk.profile import Profile
 
 CONFIDENCE, MARGIN, Q, TOKENS = DraftField
 DATASETS, FEW_DATASETS = 12, 4
-"""How many windows of each size are measured, and how many in a first look that may show the worker to be exact."""
+"""How many windows of each size are measured, and after how many a worker without any rounding is recognised."""
 _LEAST_NOISE = {CONFIDENCE: 1 / 256, MARGIN: 1 / 32, Q: 1 / 64, TOKENS: 0.0}
 """The least noise to assume, as a share of the distance between unrelated drafts: about a bfloat16's last bit."""
 _MOST_NOISE = {CONFIDENCE: 0.15, MARGIN: 0.4, Q: 0.3, TOKENS: 1.0}
@@ -189,7 +189,10 @@ class Noise:
         self.reads_rows: bool | None = None
         """Whether the rows' effect stands out from the noise. None until a case has found that out."""
         self.faint_rows: list[tuple[int, int]] = []
-        """Pairs of a window size and a row's age. From both on, cases have found a row's effect lost in rounding."""
+        """Pairs of a window size and a row's age at which a case found that rounding hides the row's effect.
+
+        The same is then assumed for larger windows and older rows.
+        """
 
     def _around(self, draft: WorkerDraft) -> list[NoiseSample]:
         """The samples whose window sizes are nearest to the draft's, from above and from below."""

@@ -23,7 +23,10 @@ EFFECT_SEEN, _NO_EFFECT = 1.0, -2.4
 _EQUAL_SCORE = _NO_EFFECT / 8
 """The score of a trial in which the drafts are equal. Rounding can hide an effect, so it takes eight of these."""
 _LOG_THRESHOLD, _LOWEST_SCORE = 0.5, -1.0
-"""With a noisy worker, a trial speaks for an effect above e^0.5 times the noise. One trial scores at least -1."""
+"""With a noisy worker, a trial counts in favour of an effect if it moves the draft by over e^0.5 times the noise.
+
+No trial scores less than -1.
+"""
 QUICK_LOOK = 12
 """The most datasets that `unaffected` tries."""
 
@@ -128,5 +131,5 @@ class PairedRuns:
 
 
 def _comparable(draft: WorkerDraft, other: WorkerDraft | None) -> bool:
-    """Whether both have the same positions. They may not, since a worker may keep or drop a window after BAD_ENTRY."""
+    """Whether two drafts' windows cover the same positions. After BAD_ENTRY a worker may keep or drop its window."""
     return bool(other and len(draft.window) == len(other.window) and draft.entry.anchor_pos == other.entry.anchor_pos)

@@ -1,7 +1,7 @@
-"""Histories that take every slot through every power-of-two range of positions.
+"""Request sequences that use each slot at positions from 0 to 2, from 2 to 4, from 4 to 8, and so on.
 
-A fault may need one slot and one range, as when an index into a buffer that all slots share overflows. Random
-histories meet only some of these pairs.
+A fault may need one slot and one such range, as when an index into a buffer that all slots share overflows. Random
+sequences would try only some of these combinations.
 """
 
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ def _prefill_and_append(slots: range, first_pos: int, s: HistoryRun) -> None:
 
 
 def every_slot_in_every_range(session: Session) -> Iterator[History]:
-    """For each range from 2^k to 2^(k+1), as few histories as cover all slots. Their rows lie inside it if they fit."""
+    """For each range of positions from 2^k to 2^(k+1), yield histories that together send rows there in every slot."""
     longest, choice = session.terms.max_model_len, session.case.random()
     together = max(1, min(session.batch, session.step_rows // (ROWS - 1)))
     for low in 0, *(1 << bits for bits in range(1, (longest - 1).bit_length())):

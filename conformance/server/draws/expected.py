@@ -33,7 +33,10 @@ class Reporting(NamedTuple):
 
 class Expected(NamedTuple):
     labels: list[str]
-    """The plain candidates that every order keeps, the likeliest first. The tests use only draws of one of these."""
+    """The ordinary-text candidates that may be drawn in whatever order the settings are applied, the likeliest first.
+
+    The statistical tests use only the draws that picked one of these.
+    """
     probabilities: list[float]
     """Their chances, given that one of them is drawn. These depend neither on the order nor on unlisted tokens."""
     ends_at_the_cut: bool

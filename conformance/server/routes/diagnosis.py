@@ -38,7 +38,8 @@ def require_agreement(agreement: Agreement, histories: Iterable[History]) -> Non
 class Diagnosis:
     def __init__(self, agreement: Agreement, failure: Failure) -> None:
         self._agreement, self._failure = agreement, failure
-        # Rounding alone must not keep the search going, so a variant has to show a good part of the proved gap.
+        # While shrinking, a variant counts as failing only if its gap is a good part of the original one, so that
+        # rounding alone cannot count.
         self._least_gap = max(agreement.noise.limit, min(failure.comparison.size, 1) / 3)
         self._evidence = [(failure.history, failure.trial, failure.comparison)]
         with Search(failure.history, self._fails, seconds=_SHRINK_SECONDS) as search:
@@ -74,7 +75,7 @@ class Diagnosis:
 
     @property
     def likeliest_rule(self) -> str:
-        """The rule of the route that the shrunk history still takes."""
+        """The rule to blame, judged by what the shrunk requests still need: the cache, overlap, or neither."""
         history = self._search.failing
         if _SHARED_CACHE in self._search.conditions:
             return HIT

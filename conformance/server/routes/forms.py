@@ -80,7 +80,7 @@ class Form:
         return request.but(salt=salt if self.takes_salt else None, extra=extra)
 
     def prompt(self, turns: Sequence[tuple[str, Sequence[Piece]]]) -> Prompt:
-        """From pairs of a role and its tokens."""
+        """Build a prompt from pairs of a chat role and that message's tokens."""
         if self.chat:
             messages = [{"role": role, "content": "".join(map(str, pieces))} for role, pieces in turns if pieces]
             return messages if self._takes_system else [each for each in messages if each["role"] != "system"]

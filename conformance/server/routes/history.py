@@ -1,6 +1,7 @@
-"""An experiment as data: which requests are sent, in what order, and which answers are checked.
+"""Describes an experiment as a history: which requests are sent, in what order, and which answers are checked.
 
-A history names its texts and leaves their words open. So it can be repeated with prompts that the server has not seen.
+Prompts are given as named placeholders with a length. Each trial fills them with new random words, so an experiment can
+be repeated with prompts that the server has not seen.
 """
 
 from collections.abc import Iterator, Mapping
@@ -27,7 +28,7 @@ class Reply(NamedTuple):
 
 
 class Turn(NamedTuple):
-    """On chat, the parts after this one form a new message with this role. On completions it stands for nothing."""
+    """Starts a new chat message with this role. It is ignored on the completions endpoint."""
 
     role: str
 
@@ -98,7 +99,7 @@ History = tuple[Call, ...]
 
 
 def send(name: str, *prompt: Part, tokens: int = 1, **settings: Any) -> Call:
-    """A call that only sets the scene."""
+    """A call whose answer is not checked. It fills the cache, or runs beside a checked call."""
     return Call(name, prompt, tokens, settings=settings)
 
 
@@ -108,7 +109,7 @@ def check(name: str, *prompt: Part, tokens: int = 4, **settings: Any) -> Call:
 
 
 def rescore(name: str, *prompt: Part, tokens: int, at: Any, **settings: Any) -> Call:
-    """A call whose reply must be scored, at these positions, as it is when it comes as a prompt."""
+    """A call whose logprobs at these positions must match those for a prompt that ends with the same tokens."""
     return Call(name, prompt, tokens, Check.AS_PROMPT, settings=settings, positions=tuple(at))
 
 

@@ -65,7 +65,7 @@ _PLANS = st.builds(
 
 @dataclass
 class MachineSearch:
-    """What outlives one run of the machine."""
+    """The state that all runs of the state machine share."""
 
     agreement: Agreement
     failure: Failure | None = None

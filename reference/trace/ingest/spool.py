@@ -12,7 +12,7 @@ class KnownPrefix(NamedTuple):
     tokens: int
     block_size: int
     owner: int
-    """The tokens after that are shared only between prompts with the same owner."""
+    """A number for the prompt's session or request. Tokens beyond the ids are shared only if this number is equal."""
 
 
 class SpooledRow(NamedTuple):
