@@ -17,6 +17,7 @@ from itertools import chain, repeat
 import pytest
 
 from servecheck.conformance.cases import undecided
+from servecheck.conformance.server.routes.setup import setup_of
 from servecheck.conformance.server.session import ServerSession
 from servecheck.conformance.server.spelling import REPLACEMENT
 from servecheck.reference.findings import Finding
@@ -34,6 +35,10 @@ Judge = Callable[[Answer, Answer, int], Finding | None]
 both_endpoints = pytest.mark.parametrize("chat", [False, True], ids=["completions", "chat"])
 
 
+def is_slow(server: ServerSession) -> bool:
+    return setup_of(server).is_slow
+
+
 def settled_text(choice: Choice) -> str:
     """A reply that ends inside a character may drop its bytes or show U+FFFD for them, so neither is compared."""
     return choice.text.rstrip(REPLACEMENT)
@@ -41,7 +46,7 @@ def settled_text(choice: Choice) -> str:
 
 def long_replies(server: ServerSession, endpoint: Endpoint) -> Callable[[], Request]:
     """Makes requests for long replies. A noisy server repeats no long reply, so each is shorter than the one before."""
-    lengths = chain((80, 40, 24), repeat(16))
+    lengths = chain((32,) if is_slow(server) else (80, 40, 24), repeat(16))
     return lambda: endpoint.request(server.words(6), max_tokens=next(lengths))
 
 
@@ -83,10 +88,11 @@ def _outcome(answer: Answer, index: int) -> object:
 
 def until_decided(server: ServerSession, trials: Sequence[Callable[[], bool]], reason: str = UNSTEADY) -> None:
     """Runs each trial until it returns True. A trial takes a new prompt each time, and returns False if that one does
-    not suit it. The case is undecided if no trial succeeds.
+    not suit it. The case is undecided if no trial succeeds. With a slow server, one success is enough.
     """
-    decided = [any(trial() for _ in range(MOST_PROMPTS)) for trial in list(trials) * server.effort]
-    if not any(decided):
+    ordered = server.case.random().sample(trials, len(trials)) * server.effort
+    decided = (any(trial() for _ in range(MOST_PROMPTS)) for trial in ordered)
+    if not any(decided if is_slow(server) else list(decided)):
         undecided(reason)
 
 
@@ -95,7 +101,7 @@ def confirm_on_new_prompts(server: ServerSession, trial: Callable[[], Finding | 
 
     The trial returns a finding, or True if all was well, or False if the prompt did not suit it.
     """
-    passes, seen = 0, Counter[str]()
+    passes, seen, wanted = 0, Counter[str](), 1 if is_slow(server) else rounds * server.effort
     for _ in range(MOST_PROMPTS * rounds * server.effort):
         if isinstance(result := trial(), Finding):
             seen[result.rule] += 1
@@ -103,7 +109,7 @@ def confirm_on_new_prompts(server: ServerSession, trial: Callable[[], Finding | 
                 return server.case.note(result)
         elif result:
             passes += 1
-            if passes >= (MOST_PROMPTS if seen else rounds * server.effort):
+            if passes >= (MOST_PROMPTS if seen else wanted):
                 break
     if not passes:
         undecided(UNSTEADY)

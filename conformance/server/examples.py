@@ -65,6 +65,6 @@ def _search_wide(server: ServerSession, endpoint: Endpoint) -> list[Request]:
             for width in {len(char.encode(errors="replace")) for char in wide_characters(answer.text)}:
                 by_width.setdefault(width, []).append(answer.request.but(logprobs=None))
         seconds += max(answer.seconds for answer in answers)
-        if by_width.keys() >= {2, 3, 4} or (by_width and seconds > SEARCH_SECONDS / 2):
+        if by_width.keys() >= {2, 3, 4} or seconds > SEARCH_SECONDS * server.effort * (0.5 if by_width else 2):
             break
     return [request for width in sorted(by_width, reverse=True) for request in by_width[width][:2]]

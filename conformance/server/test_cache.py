@@ -248,7 +248,7 @@ def test_a_prefill_that_is_cancelled_half_way(server: ServerSession, chat: bool)
 @IN_FLIGHT
 @both_endpoints
 def test_a_prefix_whose_other_user_leaves(server: ServerSession, chat: bool) -> None:
-    """Two requests share a prefix and the first one ends. If that freed the blocks, new requests would overwrite them."""
+    """Two requests share a prefix and the first one ends. If that freed the blocks, others would overwrite them."""
     agreement, shared = Agreement(server, chat), Words("shared", 2 * block_of(server))
     stays = check("stays", shared, Words("a", 3), tokens=28)
     newcomers = [send(f"new {at}", Words(f"{at}", 40), tokens=2, delay=0.01 * at).meanwhile for at in (1, 2)]

@@ -16,6 +16,7 @@ from servecheck.conformance.server.comparison import (
     compare,
     compare_together,
     confirm_on_new_prompts,
+    is_slow,
     long_replies,
     settled_text,
     until_decided,
@@ -63,7 +64,11 @@ def with_stops(
             if not any(REPLACEMENT in stop or stop in baseline.first.reasoning for stop in each.stops)
             and (not isinstance(each.stop, str) or server.endpoint(each.chat).accepts(stop=stops.ABSENT))
         ]
-        tried = [each.but(stream=mode) for each in tried for mode in streaming_modes(server)]
+        modes = streaming_modes(server)
+        if is_slow(server):  # each value is sent in only one mode, and the first as a stream
+            tried = [each.but(stream=mode) for each, mode in zip(tried, cycle(reversed(modes)))]
+        else:
+            tried = [each.but(stream=mode) for each in tried for mode in modes]
         if alone:
             return bool(tried) and all(compare(server, baseline, each, judge_stops) for each in tried)
         return bool(tried) and compare_together(server, baseline, tried, judge_stops)

@@ -7,7 +7,14 @@ from typing import Any
 import pytest
 
 from servecheck.conformance.cases import not_applicable, rule, undecided
-from servecheck.conformance.server.comparison import both_endpoints, compare, long_replies, settled_text, until_decided
+from servecheck.conformance.server.comparison import (
+    both_endpoints,
+    compare,
+    is_slow,
+    long_replies,
+    settled_text,
+    until_decided,
+)
 from servecheck.conformance.server.evidence import finding, quote, side_by_side
 from servecheck.conformance.server.examples import (
     ending_requests,
@@ -132,7 +139,7 @@ def test_characters_split_over_tokens(server: ServerSession, chat: bool) -> None
     endpoint = server.endpoint(chat)
     requests, logprobs = wide_requests(server, endpoint), optional_logprobs(endpoint)
     decided, garbled = False, 0
-    for request in requests:
+    for request in requests[:: 2 if is_slow(server) else 1]:
         whole = server.ask(request)
         garbled += REPLACEMENT in settled_text(whole.first)
         if wide_characters(whole.text):
@@ -165,7 +172,7 @@ def test_several_choices(server: ServerSession, chat: bool, draws: str) -> None:
     if draws == "greedy":
         until_decided(server, [stream_and_whole(server, new_request(server, endpoint, n=2))])
         return
-    make = new_request(server, endpoint, n=3, temperature=1, max_tokens=16)
+    make = new_request(server, endpoint, n=3, temperature=1, max_tokens=6 if is_slow(server) else 16)
     # Sampled choices differ, so text or tokens that go to the wrong choice show.
     server.ask_all([make().but(logprobs=optional_logprobs(endpoint), stream=stream) for stream in (False, True)])
     if seed_repeats(server, endpoint):
@@ -197,4 +204,4 @@ def test_streams_side_by_side(server: ServerSession, chat: bool) -> None:
     """Under load a server merges tokens into one chunk, and may send a chunk to the wrong stream."""
     endpoint = server.endpoint(chat)
     make = new_request(server, endpoint, stream=True, temperature=1, logprobs=optional_logprobs(endpoint))
-    server.ask_all([make().but(max_tokens=6 + 2 * number) for number in range(12)])
+    server.ask_all([make().but(max_tokens=6 + 2 * number) for number in range(4 if is_slow(server) else 12)])

@@ -120,7 +120,7 @@ class Conversation(NamedTuple):
         return list(dict.fromkeys(slot for _, slot in self.entries()))
 
     def with_requests(self, requests: Sequence[Request]) -> "Conversation | None":
-        """A copy with these requests, cut off after the last STEP that has an entry for `slot`. None if there is none."""
+        """A copy with these requests, up to the last STEP that has an entry for `slot`. None if there is none."""
         kept = [each for each in requests if not isinstance(each, StepRequest) or each.entries]
         while kept and not (isinstance(kept[-1], StepRequest) and self.slot in (e.wire.slot for e in kept[-1].entries)):
             kept.pop()

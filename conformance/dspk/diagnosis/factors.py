@@ -178,7 +178,7 @@ class Factors:
                 self._note(wording.format(numbers_in_words(failing, tried)))
 
     def _values(self) -> None:
-        """Note the STEP options and field values that the failure needs, which shrinking could not reset to defaults."""
+        """Note the STEP options and field values that the failure needs, which shrinking could not reset."""
         conversation, search = self._conversation, self._search
         target, key = conversation.target, conversation.target_key
         if conversation.last.margin and not self._needs_margins:

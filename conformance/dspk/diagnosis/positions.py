@@ -53,7 +53,7 @@ class PositionSearch:
         self._note_range(1, reach=window)
 
     def _note_remainders(self, base: int, period: int) -> bool:
-        """Try each position from `base` to `base + period`. If only some fail, note their remainders and return True."""
+        """Try each position from `base` to `base + period`. If only some fail, note them and return True."""
         offsets = [offset % period for offset in (*QUICK_OFFSETS, period // 2)]
         if all(self._fails_at(base + offset) for offset in offsets):
             return False

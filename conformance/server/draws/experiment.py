@@ -35,6 +35,7 @@ class Experiment:
         if (self.endpoint.logprobs or 0) < LEAST_CANDIDATES:
             not_applicable("the server reports no distribution here, so a bias in its draws cannot be seen")
         setup = setup_of(server)
+        setup.require_time_for(setup.forms[chat])
         self.share = setup.share(setup.forms[chat])
         if self.endpoint not in _reportings:
             _reportings[self.endpoint] = self._probe_reporting()

@@ -51,6 +51,7 @@ class Agreement:
         server.endpoint(chat)
         self.server, self.setup = server, setup_of(server)
         self.form = self.setup.text if as_text else self.setup.main if chat is None else self.setup.forms[chat]
+        self.setup.require_time_for(self.form)
         self.room, self.share = self.setup.room(self.form), self.setup.share(self.form)
         self.noise = self.setup.noise(server, self.form)
         self.sections = [rule.split(".")[1] for rule in server.case.rules]
@@ -185,7 +186,10 @@ class Agreement:
         if noise.baselines_hit:
             summary += " No field keeps a request from the cache, so some wrong cached blocks would look right."
         if (share := self.setup.share(self.setup.main)) < 1:
-            summary += f" The server is slow, so it got {share:.0%} of the experiments; --effort raises that."
+            summary += f" The server is slow, so it got {share:.0%} of the experiments"
+            summary += (
+                ", on one endpoint only; --effort raises that." if self.setup.is_slow else "; --effort raises that."
+            )
         sizes = {name.replace(" ", "_"): size for name, size in noise.by_route().items()}
         name = "server_noise" if noise.has_logprobs else "server_token_noise"
         case.figures[name] = {"summary": summary, "limit": noise.limit, "signal": noise.signal, **sizes}

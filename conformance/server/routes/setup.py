@@ -3,6 +3,7 @@
 from functools import cached_property
 from weakref import WeakKeyDictionary
 
+from servecheck.conformance.cases import not_applicable
 from servecheck.conformance.server.routes.forms import Form
 from servecheck.conformance.server.routes.noise import Noise
 from servecheck.conformance.server.session import ServerSession
@@ -13,7 +14,7 @@ LONGEST = 2048
 """The most tokens of prompt and reply in any experiment."""
 _FAST_SECONDS_PER_TOKEN = 0.005
 """A server that generates at least this fast gets every experiment. A slower one gets a share, in proportion."""
-_LEAST_SHARE = 0.2
+_LEAST_SHARE, _SLOW_BELOW_SHARE = 0.1, 0.2
 _OTHER_ENDPOINT_SHARE = 0.2
 """Both endpoints lead to one engine, so the second gets only this share of the first one's experiments."""
 _TIMED_REQUESTS, _TIMED_TOKENS = 5, 8
@@ -50,6 +51,16 @@ class Setup:
         """The share of the experiments that is run with this form. Above 1, some are run more than once."""
         on_endpoint = 1 if form.endpoint is self.main.endpoint else _OTHER_ENDPOINT_SHARE
         return self._speed_share * on_endpoint * self._effort
+
+    @property
+    def is_slow(self) -> bool:
+        """Whether a token takes so long, over 25 ms at effort 1, that the cases on text and counts send less too."""
+        return self.share(self.main) < _SLOW_BELOW_SHARE
+
+    def require_time_for(self, form: Form) -> None:
+        """A slow server gets the experiments on one endpoint only, since both lead to the same engine."""
+        if self.is_slow and form.endpoint is not self.main.endpoint:
+            not_applicable(f"the server is slow, so this is tested on {self.main.endpoint.name} only; see --effort")
 
     def noise(self, server: ServerSession, form: Form) -> Noise:
         if form.has_logprobs not in self._noises:
