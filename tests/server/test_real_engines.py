@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 
-from servecheck.conformance.known import KnownFailures
 from tests.replay import llama
 from tests.support import rules_with, run_suite
 
@@ -20,28 +19,21 @@ def model(tmp_path_factory):
     return folder / "tiny.gguf"
 
 
-def require_exactly_the_known_failures(tmp_path, engine, *target):
+def known_failures_shown(tmp_path, engine, *target):
+    """No other rule may fail. Some of the known faults show only with some prompts."""
     known = Path(__file__).parent / "known_failures" / f"{engine}.txt"
     code, report = run_suite(tmp_path, "server", *target, "--known-failures", known, timeout=3600)
-    assert (rules_with(report, "failed"), rules_with(report, "known")) == (set(), set(KnownFailures.read(known).places))
-    assert code == 0
+    assert (code, rules_with(report, "failed")) == (0, set())
+    return rules_with(report, "known")
 
 
 def test_llama_cpp(model, tmp_path):
-    words = [
-        llama.pinned_program("llama-server"),
-        "-m",
-        str(model),
-        "--host",
-        "127.0.0.1",
-        "-t",
-        "1",
-        "-c",
-        str(CONTEXT),
-    ]
-    require_exactly_the_known_failures(tmp_path, "llama.cpp", "--server-cmd", shlex.join(words) + " --port {port}")
+    program = shlex.join([llama.pinned_program("llama-server"), "-m", str(model)])
+    command = f"{program} --host 127.0.0.1 -t 1 -c {CONTEXT} --port {{port}}"
+    assert "server.stop.nothing-lost" in known_failures_shown(tmp_path, "llama.cpp", "--server-cmd", command)
 
 
 def test_ollama(model, tmp_path):
     with llama.ollama_serving(model, tmp_path, CONTEXT) as url:
-        require_exactly_the_known_failures(tmp_path, "ollama", "--server", url)
+        shown = known_failures_shown(tmp_path, "ollama", "--server", url)
+    assert shown >= {"server.limit.prompt", "server.limit.max-completion-tokens"}

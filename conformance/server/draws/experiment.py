@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 from servecheck.conformance.cases import not_applicable, undecided
 from servecheck.conformance.evidence.draws import odds_in_words
 from servecheck.conformance.server.draws.expected import Reporting
-from servecheck.conformance.server.draws.judge import PROOF, DrawJudge
+from servecheck.conformance.server.draws.judge import GREEDY, PROOF, DrawJudge
 from servecheck.conformance.server.routes.distance import LOWEST_LOGPROB
 from servecheck.conformance.server.routes.setup import setup_of
 from servecheck.conformance.server.session import ServerSession
@@ -73,6 +73,8 @@ class Experiment:
                 case.rests_on(*(rule for rule, fails in case.broken.items() if fails and ".sampling." in rule))
                 actual = f"{strongest.seen} ({self.judge.draws} draws, {odds_in_words(strongest.log_ratio)})"
                 expected = "independent draws from the reported distribution, as the request's settings shape it"
+                if strongest.rule == GREEDY:
+                    expected = "the likeliest token at temperature 0, with no repetition penalty"
                 self.server.fail(strongest.rule, expected, actual, strongest.example or answers[-1])
             if asked >= planned * (_EXTENSION if strongest.log_ratio > _SUSPICIOUS else 1):
                 return

@@ -59,17 +59,21 @@ class _Events:
     def __init__(self, odds: Array) -> None:
         self._odds, self._chances, self._happened = odds, list[float](), list[bool]()
         self.example: Answer | None = None
+        self._detail = ""
 
-    def add(self, chance: float, happened: bool, answer: Answer | None = None) -> None:
+    def add(self, chance: float, happened: bool, answer: Answer | None = None, detail: str = "") -> None:
+        """`answer` and `detail` show the event in a report, if it has happened."""
         self._chances.append(chance)
         self._happened.append(happened)
-        self.example = answer if happened else self.example
+        if happened:
+            self.example, self._detail = answer, detail
 
     def log_ratio(self) -> float:
         return float(draws.event_log_ratios(np.array(self._chances), np.array(self._happened), self._odds).max())
 
     def __str__(self) -> str:
-        return f"{sum(self._happened)} times in {len(self._chances)} draws, against {sum(self._chances):.0f} by chance"
+        count = f"{sum(self._happened)} times in {len(self._chances)} draws, against {sum(self._chances):.0f} by chance"
+        return f"{count}, such as {self._detail}" if self._detail else count
 
 
 class DrawJudge:
@@ -134,7 +138,8 @@ class DrawJudge:
                 # The listed value counts, in case the token's own one belongs to another position.
                 is_below = token.top.get(token.label, min(logprob, bounds.lowest_listed - 2 * TIE)) < lowest
                 seen = f"a token that is too unlikely for {settings}"
-                self._event(rule, seen).add(_SLIP_CHANCE, is_below and is_plain(token.label), answer)
+                detail = f"{token.label!r} with the logprob {logprob:.2f}, where the least allowed is {lowest:.2f}"
+                self._event(rule, seen).add(_SLIP_CHANCE, is_below and is_plain(token.label), answer, detail)
         if bounds.unlisted:
             events = self._event(DISTRIBUTION, "a token from beyond the listed candidates", _LESS_OFTEN)
             events.add(_UNLISTED_TOLERANCE * bounds.unlisted, logprob < bounds.lowest_listed)
