@@ -25,7 +25,8 @@ from servecheck.reference.openai.answer import Answer, Choice
 from servecheck.reference.openai.discovery import Endpoint
 from servecheck.reference.openai.request import Request
 
-REPEATS = 9
+REPEATS, REPEATS_OF_A_FAILED_RULE = 9, 2
+"""Once a rule fails the run, a further finding cannot change the verdict, and so needs less proof."""
 CONFIRMING_PROMPTS, MOST_PROMPTS = 3, 8
 UNSTEADY = "no prompt gave a reply that suits this case and stays the same when it is sent again"
 
@@ -57,9 +58,10 @@ def compare(server: ServerSession, baseline: Answer, request: Request, judge: Ju
     noted = {found.rule for found in server.case.findings}
     if all(found.rule in noted for found in suspects.values()):
         return True
-    is_decided = True
+    has_failed = all(server.case.broken.get(found.rule) for found in suspects.values())
+    is_decided, repeats = True, REPEATS_OF_A_FAILED_RULE if has_failed else REPEATS
     # The request itself goes first: if it is right this time, the question is settled with one more request.
-    for is_baseline in [False, *server.fresh.sample([True, False] * REPEATS, 2 * REPEATS)]:
+    for is_baseline in [False, *server.fresh.sample([True, False] * repeats, 2 * repeats)]:
         again = server.ask(baseline.request if is_baseline else request)
         for index in list(suspects):
             if is_baseline and _outcome(again, index) != _outcome(baseline, index):
