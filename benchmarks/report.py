@@ -32,18 +32,20 @@ def main(arguments=None) -> None:
     parser.add_argument("--requests", type=int, default=12_000)
     args = parser.parse_args(arguments)
     with tempfile.TemporaryDirectory() as scratch:
-        bundle, output = Path(scratch, "bundle"), ("--output", Path(scratch, "export"))
+        bundle = Path(scratch, "bundle")
         if not (trace := args.trace):
             write_trace(trace := Path(scratch, "trace.jsonl"), args.requests)
         commands = {
             "import": ("import", "--format", "mooncake", "--trace", trace, "--output-root", bundle),
             "verify": ("verify", bundle),
             "report": ("report", bundle),
-            "export to Frontier": ("export", bundle, "--format", "frontier", *output),
-            "export to Mooncake": ("export", bundle, "--format", "mooncake", *output),
+            "export to Frontier": ("export", bundle, "--format", "frontier", "--output", Path(scratch, "a.csv")),
+            "export to Mooncake": ("export", bundle, "--format", "mooncake", "--output", Path(scratch, "a.jsonl")),
         }
         for name, words in commands.items():
-            base = args.baseline and cost_of(*args.baseline, "trace", *words)
+            # The other release works on a bundle of its own, since it may not know this one's format.
+            its_words = (Path(scratch, "theirs") if word == bundle else word for word in words)
+            base = args.baseline and cost_of(*args.baseline, "trace", *its_words)
             for more in [(), ("--capacities",)] if name == "report" else [()]:
                 cost = cost_of(*SERVECHECK, "trace", *words, *more)
                 line = f"{' '.join([name, *more])}: {cost.seconds:.1f} s, {cost.mebibytes:.0f} MiB"
