@@ -12,6 +12,7 @@ import shutil
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -186,13 +187,18 @@ def test_an_output_never_replaces_an_input(home, line):
     before = state(home)
     done = attempt(home, [*SERVECHECK, *words(line)])
     assert (done.returncode, state(home) == before) == (2, True)
-    assert "is an input" in done.stderr
+    assert "would be lost" in done.stderr
+
+
+def is_whole_report(path, data):
+    endings = {".xml": b"</testsuites>", ".html": b"</html>", ".json": b"\n}"}
+    return (ending := endings.get(Path(path).suffix)) is not None and data.rstrip().endswith(ending)
 
 
 def test_the_model_that_a_bundle_names_is_an_input_too(tmp_path):
     servecheck("gate", "unpack", "schema-4", tmp_path)
     model = json.loads((tmp_path / "bundle/gate-config.json").read_text())["model"]
-    assert "is an input" in servecheck("gate", "check", tmp_path / "bundle", "--json", model).stderr
+    assert "would be lost" in servecheck("gate", "check", tmp_path / "bundle", "--json", model).stderr
 
 
 @pytest.mark.parametrize("line", LINES, ids=name)
@@ -207,6 +213,8 @@ def test_ctrl_c_at_a_file_operation_leaves_whole_files_only(samples, tmp_path, l
             break
         assert (done.returncode, done.stderr.splitlines()[-1]) == (INTERRUPTED, "servecheck: error: interrupted")
         for path, data in state(home).items():
+            if line.startswith("run") and is_whole_report(path, data):  # it may hold only the results so far
+                continue
             # Times and paths in a report vary, so a whole one is told by its size.
             assert data == finished[path] or len(data) == pytest.approx(len(finished[path]), rel=0.1), path
         count += 1 + count // 4

@@ -58,7 +58,7 @@ FAULTS = {
         ("magic-refused", "file.any-magic", "if tokens > MAX_TOKENS", "if wrong_magic"),
         ("256-experts-at-most", "file.basic-shapes", "MAX_DIMENSION = 0xFFFF", "MAX_DIMENSION = 256"),
         ("512-experts-at-most", "file.large-shapes", "MAX_DIMENSION = 0xFFFF", "MAX_DIMENSION = 512"),
-        ("no-layers-divides", "refuse.header", "if not 0 < count", "if not 0 <= count"),
+        ("no-layers-divides", "refuse.header", "if not 0 < count", "if not 0 < 1 / layers * count or not 0 < count"),
         ("silent-cut", "warn.cut-short", "elif len(data) > end and not header.tokens", "elif False"),
         ("silent-magic", "warn.magic", "if (header.magic, header.version) != (MAGIC, FORMAT_VERSION)", "if False"),
     ),
