@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import pytest
 
 from servecheck.conformance.cases import Case, Violation, require
-from servecheck.conformance.dspk.drafts import DRAFT_RULES
+from servecheck.conformance.dspk.drafts import ANY_ROUTE, DEAD_DATA, LIVE_DATA
 from servecheck.conformance.dspk.driver.link import WrongStatus, is_must
 from servecheck.conformance.dspk.entries import FILLED, GENERATION, entry
 from servecheck.conformance.dspk.judge.slot import SlotState
@@ -96,9 +96,11 @@ def _merge_draft_faults(case: Case) -> None:
     One bug usually breaks several of these rules: a row in the wrong cell is unread, exposes a dead row, and depends on
     the route.
     """
-    if first := next((rule for rule, fails in case.broken.items() if fails and rule.startswith(DRAFT_RULES)), ""):
+    related = DEAD_DATA, LIVE_DATA, ANY_ROUTE
+    if first := next((rule for rule, fails in case.broken.items() if fails and rule in related), ""):
         for index, finding in enumerate(case.findings):
-            if finding.rule != first and finding.rule.startswith(DRAFT_RULES) and is_must(first):
+            # Dead data is the more specific cause, so it is still reported after a mere difference between routes.
+            if finding.rule != first and finding.rule in related and (first, finding.rule) != (ANY_ROUTE, DEAD_DATA):
                 case.findings[index] = replace(finding, rule=first)
                 case.in_passing.add(first)
 

@@ -83,7 +83,9 @@ def gap(one: Token, other: Token, *, greedy: bool) -> float:
         moves += [max(0, value - min(unlisted.values())) for label, value in listed.items() if label not in unlisted]
     size = math.sqrt(sum(move * move for move in moves) / len(moves))
     if flipped:
-        size = max(size, abs(_lead(mine, one.label, other.label) + _lead(theirs, other.label, one.label)) / 2)
+        leads = _lead(mine, one.label, other.label), _lead(theirs, other.label, one.label)
+        # A negative lead means that an answer has picked the token that its own logprobs rank lower.
+        size = max(size, abs(sum(leads)) / 2, -min(leads))
     return min(size, MISMATCH)
 
 
