@@ -37,7 +37,7 @@ def test_a_high_temperature_gives_variety(server: ServerSession, chat: bool) -> 
 
     def trial() -> list[Answer]:
         request = endpoint.request(server.words(4), temperature=1.5)
-        return same_texts(server, [request.but(temperature=0), request])
+        return same_texts(server, [request.but(temperature=0), request], alone=True)
 
     expected = "another text in B, at temperature 1.5, than the greedy one in A"
     require_rare(server, trial, 0.3, TEMPERATURE, expected, "the same text")

@@ -21,13 +21,15 @@ def variety(answers: list[Answer]) -> int:
     return len({answer.first.reasoning + answer.text for answer in answers})
 
 
-def same_texts(server: ServerSession, requests: list[Request]) -> list[Answer]:
+def same_texts(server: ServerSession, requests: list[Request], *, alone: bool = False) -> list[Answer]:
     """The answers if two of their choices have the same text, or else none.
 
-    A model may begin every reply alike, so equal short replies are asked for again at length.
+    A model may begin every reply alike, so equal short replies are asked for again at length. With `alone`, the
+    requests are sent one at a time, since in a batch rounding may make two greedy texts differ.
     """
     for tokens in _SHORT_REPLY, _LONG_REPLY:
-        answers = server.ask_all([request.but(max_tokens=tokens) for request in requests])
+        sized = [request.but(max_tokens=tokens) for request in requests]
+        answers = list(map(server.ask, sized)) if alone else server.ask_all(sized)
         texts = [choice.reasoning + choice.text for answer in answers for choice in answer.choices]
         if len(set(texts)) == len(texts):
             return []

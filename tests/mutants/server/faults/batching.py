@@ -74,6 +74,8 @@ FAULTS = {
         PREEMPTION,
         *positions_off(f"{SHIFTED} * work.decodes"),
         before(engine, "self.counters.update(preemptions=1)", "sequence.shifted = 1"),
+        # With the default pool only long prompts are preempted, after which a shift by one is lost in the rounding.
+        options="--pool-tokens 4096",
     ),
     "adapter-of-first-in-batch": variant(ADAPTERS, model("layer.qkv[work.adapter]", "layer.qkv[batch[0].adapter]")),
 }
