@@ -202,8 +202,8 @@ def test_more_tokens_at_once_than_the_pool_holds(server: ServerSession) -> None:
         return tuple(checked.get(at, call).together for at, call in enumerate(others))
 
     length, tokens = (min(240, agreement.room // 8), 48) if agreement.is_thorough else (agreement.room // 32, 12)
-    # A pool that holds one context preempts about the seventh request, and a larger pool a later one.
-    checked = (6, 7, 9, 12, 15) if agreement.is_thorough else (15,)
+    # Which requests are preempted depends on the size of the pool and on the order in which they arrive.
+    checked = range(1, AT_ONCE) if agreement.is_thorough else (15,)
     histories = [
         pressure(length, tokens, {at: check(f"{at}", Words(f"{at}", length), tokens=tokens) for at in checked})
     ]

@@ -73,7 +73,7 @@ FAULTS = {
     "resumed-at-wrong-position": variant(
         PREEMPTION,
         *positions_off(f"{SHIFTED} * work.decodes"),
-        before(engine, "self.counters.update(preemptions=1)", "sequence.shifted = 16"),
+        before(engine, "self.counters.update(preemptions=1)", "sequence.shifted = 1"),
         options="--pool-tokens 4096",
     ),
     "adapter-of-first-in-batch": variant(ADAPTERS, model("layer.qkv[work.adapter]", "layer.qkv[batch[0].adapter]")),
