@@ -166,7 +166,8 @@ def test_an_existing_folder_is_filled_and_never_replaced(cli, prompt, tmp_path, 
     before = folder.stat()
     monkeypatch.chdir(folder)
     with StandIn().running() as url:
-        assert cli("gate", "record", ".", "--prompt", prompt, "--url", url, "--samples", 2).code == 0
+        options = "--url", url, "--samples", 2, "--max-tokens", 4  # too few events to be taken for a buffered burst
+        assert cli("gate", "record", ".", "--prompt", prompt, *options).code == 0
     assert (folder.stat().st_ino, folder.stat().st_mode) == (before.st_ino, before.st_mode)
     assert check_bundle(".").passed
 
