@@ -2,7 +2,7 @@
 
 import json
 import sys
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +11,8 @@ from servecheck.reference.text import printable
 
 if TYPE_CHECKING:
     from jsonschema_rs import ValidationError
+
+_QUICK_BOUND = 2**63 - 1
 
 
 class Schema:
@@ -24,8 +26,12 @@ class Schema:
         def read(uri: str) -> Any:
             return json.loads((folder / uri.rpartition("/")[2]).read_bytes())
 
-        whole = jsonschema_rs.dereference(read(f"{name}.schema.json"), retriever=read)
-        self.contents = json.loads(json.dumps(whole), object_hook=_with_number_range)
+        whole = json.dumps(jsonschema_rs.dereference(read(f"{name}.schema.json"), retriever=read))
+        # JSON parsers disagree about numbers beyond the range of a double, so none is allowed.
+        self.contents = json.loads(whole, object_hook=partial(_with_number_range, sys.float_info.max))
+        # Comparing a number with a bound beyond 64 bits takes 20 times as long, so a narrower range is tried first.
+        narrower = json.loads(whole, object_hook=partial(_with_number_range, _QUICK_BOUND))
+        self._quick_validator = jsonschema_rs.Draft202012Validator(narrower)
         # With a mask, an error's message does not quote the value, which could be private or huge.
         self._validator = jsonschema_rs.Draft202012Validator(self.contents, mask="the value")
         self._error_type = jsonschema_rs.ValidationError
@@ -33,6 +39,8 @@ class Schema:
     def errors(self, document: Any, *, first_only: bool = False) -> list["ValidationError"]:
         """The document's errors. Finding all takes time for each one, so use `first_only` for a large document."""
         try:
+            if self._quick_validator.is_valid(document):
+                return []
             if not first_only:
                 return list(self._validator.iter_errors(document))
             self._validator.validate(document)
@@ -47,10 +55,10 @@ class Schema:
 load_schema = cache(Schema)
 
 
-def _with_number_range(part: dict[str, Any]) -> dict[str, Any]:
-    """Limit every number to the range of a double, because JSON parsers disagree about larger ones."""
+def _with_number_range(bound: float, part: dict[str, Any]) -> dict[str, Any]:
+    """Give a part of a schema that describes a number these bounds, unless it has its own."""
     is_number = any(name in part.get("type", ()) for name in ("number", "integer"))
-    return {"minimum": -sys.float_info.max, "maximum": sys.float_info.max} | part if is_number else part
+    return {"minimum": -bound, "maximum": bound} | part if is_number else part
 
 
 def schema_fault(contract: str, name: str, document: Any) -> str | None:
