@@ -6,6 +6,7 @@ import secrets
 from functools import cached_property
 from typing import NamedTuple
 
+from servecheck.reference.openai.client import Unreachable
 from servecheck.reference.openai.discovery import Discovery, Support
 from servecheck.reference.openai.prompts import random_words
 
@@ -52,7 +53,10 @@ class CacheDiscovery:
 
     def counter(self) -> HitCounter | None:
         """Reads the server's count of cached tokens now, if it has one. This sends no prompt."""
-        samples = [each for each in _SAMPLE.findall(self._metrics()) if each[0] in HIT_COUNTERS]
+        try:
+            samples = [each for each in _SAMPLE.findall(self._metrics()) if each[0] in HIT_COUNTERS]
+        except Unreachable:  # a gateway may drop a request for /metrics
+            return None
         ours = [each for each in samples if _MODEL_LABEL.findall(each[1]) == [self._server.client.model]]
         for name in HIT_COUNTERS:
             try:

@@ -1,7 +1,6 @@
 """Takes one sample from a running server: a cold request, and then the same chat with one more turn."""
 
 import asyncio
-import contextlib
 import json
 from http import HTTPStatus
 from typing import Any, NamedTuple
@@ -92,7 +91,8 @@ class _Chat:
         limit = self._limit
         request = {"model": self._model.name, "messages": turns, limit.field: limit.tokens, "temperature": 0}
         request |= {"stream": True, "stream_options": {"include_usage": True}}
-        reply, before = Reply(limit.tokens, turns[0]["content"], keep_stream=True), await self._hit_counter()
+        before = await asyncio.to_thread(self.cache.counter)
+        reply = Reply(limit.tokens, turns[0]["content"], keep_stream=True)
         await self._client.stream(CHAT, json.dumps(request).encode(), reply)
         if is_refused := reply.status in (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY):
             field = await asyncio.to_thread(lambda: self._discovery.chat.limit_field)
@@ -104,10 +104,5 @@ class _Chat:
             raise (UsageError if is_refused else InputError)(f"the {what} failed: {reply.flaw}")
         if reply.first_token is None:
             raise InputError(f"the answer to the {what} has no text, so there is no first token to time")
-        after = await self._hit_counter() if before and reply.usage.cached_tokens is None else None
+        after = await asyncio.to_thread(self.cache.counter) if before and reply.usage.cached_tokens is None else None
         return Exchange(request, reply, reply.usage, (before, after) if before and after else None)
-
-    async def _hit_counter(self) -> HitCounter | None:
-        with contextlib.suppress(UsageError):  # a gateway may drop a request for /metrics
-            return await asyncio.to_thread(self.cache.counter)
-        return None

@@ -132,10 +132,10 @@ def send(workload: Workload, url: str, options: ReplayOptions, advance: Advance 
 
 
 def _attempt(replay: Replay, requests: Iterable[TraceRequest], advance: Advance, *, may_adapt: bool) -> Replay:
-    before = replay.server.hit_counter()
+    before = replay.server.cache.counter()
     try:
         run(partial(_Sender(replay, advance, may_adapt).send_all, requests))
-        if before and (after := replay.server.hit_counter()) and after.tokens >= before.tokens:
+        if before and (after := replay.server.cache.counter()) and after.tokens >= before.tokens:
             replay.counted_hits = after._replace(tokens=after.tokens - before.tokens)
     except KeyboardInterrupt:
         replay.interrupted = True

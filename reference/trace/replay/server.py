@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from servecheck.reference.errors import UsageError
 from servecheck.reference.openai.blocking import BlockingClient
-from servecheck.reference.openai.caching import CacheDiscovery, HitCounter
+from servecheck.reference.openai.caching import CacheDiscovery
 from servecheck.reference.openai.client import CHAT, COMPLETIONS
 from servecheck.reference.openai.discovery import Discovery, Support
 from servecheck.reference.openai.reply import Reply
@@ -52,11 +52,6 @@ class ReplayServer:
         meta = self.model.listed.get("meta")
         size = meta.get("n_vocab") if isinstance(meta, dict) else None
         return size if isinstance(size, int) and size >= MIN_VOCABULARY else DEFAULT_VOCABULARY
-
-    def hit_counter(self) -> HitCounter | None:
-        with contextlib.suppress(UsageError):  # a gateway may drop a request for /metrics
-            return self.cache.counter()
-        return None
 
     def discover_form(self) -> bool:
         """Find out by trial which endpoint and fields the server accepts. Returns whether that changed `form`."""
