@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import pytest
 
 from servecheck.conformance.cases import Case, Violation, require
-from servecheck.conformance.dspk.drafts import ANY_ROUTE, DEAD_DATA, LIVE_DATA
+from servecheck.conformance.dspk.drafts import CONSEQUENCES
 from servecheck.conformance.dspk.driver.link import WrongStatus, is_must
 from servecheck.conformance.dspk.entries import FILLED, GENERATION, entry
 from servecheck.conformance.dspk.judge.slot import SlotState
@@ -87,20 +87,14 @@ def find_root_cause(session: Session) -> None:
             session.crash, session.worker_log = control.crash, control.worker_log
         control.disconnect()
     case.in_passing = {each.rule for each in case.findings} - session.rules_under_test()
-    _merge_draft_faults(case)
+    _merge_consequences(case)
 
 
-def _merge_draft_faults(case: Case) -> None:
-    """Count a wrong draft as a repeat of an earlier one that fails the run under another rule.
-
-    One bug usually breaks several of these rules: a row in the wrong cell is unread, exposes a dead row, and depends on
-    the route.
-    """
-    related = DEAD_DATA, LIVE_DATA, ANY_ROUTE
-    if first := next((rule for rule, fails in case.broken.items() if fails and rule in related), ""):
+def _merge_consequences(case: Case) -> None:
+    """Count a finding as a repeat of an earlier failure if that one's rule explains it."""
+    if first := next((rule for rule, fails in case.broken.items() if fails and rule in CONSEQUENCES), ""):
         for index, finding in enumerate(case.findings):
-            # Dead data is the more specific cause, so it is still reported after a mere difference between routes.
-            if finding.rule != first and finding.rule in related and (first, finding.rule) != (ANY_ROUTE, DEAD_DATA):
+            if finding.rule in CONSEQUENCES[first]:
                 case.findings[index] = replace(finding, rule=first)
                 case.in_passing.add(first)
 

@@ -9,3 +9,9 @@ A `history` is a sequence of requests that ends in some drafts. The named ones a
 DRAFT_RULES = "dspk.draft."
 """How the id of every rule on drafts begins."""
 DEAD_DATA, LIVE_DATA, ANY_ROUTE = "dspk.draft.dead-data", "dspk.draft.live-data", "dspk.draft.any-route"
+CONSEQUENCES = {DEAD_DATA: {LIVE_DATA, ANY_ROUTE}, LIVE_DATA: {DEAD_DATA, ANY_ROUTE}, ANY_ROUTE: {LIVE_DATA}}
+"""For a broken rule, the others that the same bug usually breaks.
+
+A row in the wrong cell is unread, exposes a dead row, and depends on the route. A mere difference between routes does
+not explain dead data, which is the more specific cause.
+"""
