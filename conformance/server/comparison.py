@@ -92,9 +92,12 @@ def until_decided(server: ServerSession, trials: Sequence[Callable[[], bool]], r
     """Runs each trial until it returns True. A trial takes a new prompt each time, and returns False if that one does
     not suit it. The case is undecided if no trial succeeds. With a slow server, one success is enough.
     """
-    ordered = server.case.random().sample(trials, len(trials)) * server.effort
-    decided = (any(trial() for _ in range(MOST_PROMPTS)) for trial in ordered)
-    if not any(decided if is_slow(server) else list(decided)):
+    is_decided = False
+    for trial in server.case.random().sample(trials, len(trials)) * server.effort:
+        is_decided |= any(trial() for _ in range(MOST_PROMPTS))
+        if is_decided and is_slow(server):
+            break
+    if not is_decided:
         undecided(reason)
 
 

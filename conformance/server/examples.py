@@ -10,6 +10,8 @@ from servecheck.reference.openai.discovery import Endpoint
 from servecheck.reference.openai.request import Request
 
 SEARCH_SECONDS, SECOND_ENDING_SECONDS = 10, 1
+WIDE_SEARCH_SECONDS, FURTHER_WIDTHS_SECONDS = 20, 5
+"""How long to look for any character of several bytes, and how long for the other widths once one is found."""
 SEARCH_ROUNDS, SEARCH_TOKENS = 6, 16
 RARE_TEXTS = ("\U0001f682", "\U0001f99a", "鱻", "龘", "ǯ", "Ѭ", "\U0001f9ff", "ꙮ")
 """Characters of 2, 3 and 4 bytes that few tokenizers have a token for. A trained model goes on repeating them."""
@@ -65,6 +67,7 @@ def _search_wide(server: ServerSession, endpoint: Endpoint) -> list[Request]:
             for width in {len(char.encode(errors="replace")) for char in wide_characters(answer.text)}:
                 by_width.setdefault(width, []).append(answer.request.but(logprobs=None))
         seconds += max(answer.seconds for answer in answers)
-        if by_width.keys() >= {2, 3, 4} or seconds > SEARCH_SECONDS * server.effort * (0.5 if by_width else 2):
+        allowed = FURTHER_WIDTHS_SECONDS if by_width else WIDE_SEARCH_SECONDS
+        if by_width.keys() >= {2, 3, 4} or seconds > allowed * server.effort:
             break
     return [request for width in sorted(by_width, reverse=True) for request in by_width[width][:2]]

@@ -55,6 +55,8 @@ def with_stops(
 
     def trial() -> bool:
         baseline = server.ask(request := make_request())
+        if len({choice.text for choice in baseline.choices}) > 1:  # rounding has parted the greedy choices
+            return False
         source = StopSource(settled_text(baseline.first), str(request.prompt), server.fresh)
         tried = [request.but(stop=value) for make in makers for value in make(source)]
         # Engines differ on whether a stop string applies to reasoning, and on what it means for half a character.
@@ -150,16 +152,10 @@ def test_stop_string_in_equal_choices(server: ServerSession, chat: bool) -> None
     def request() -> Request:
         return endpoint.request(server.words(6), max_tokens=REPLY_TOKENS, n=2)
 
-    def trial() -> bool:
-        baseline = server.ask(request())
-        if len({choice.text for choice in baseline.choices}) > 1 or baseline.first.reasoning:
-            return False
-        source = StopSource(settled_text(baseline.first), "", server.fresh)
-        values = stops.across_tokens(source) + stops.held_to_the_end(source)[1:2] + stops.at_the_end(source)[:1]
-        tried = [baseline.request.but(stop=each, stream=mode) for each in values for mode in streaming_modes(server)]
-        return bool(tried) and all(compare(server, baseline, each, judge_stops) for each in tried)
+    def some_of_each(source: StopSource) -> list[Stops]:
+        return stops.across_tokens(source) + stops.held_to_the_end(source)[1:2] + stops.at_the_end(source)[:1]
 
-    until_decided(server, [trial])
+    until_decided(server, [with_stops(server, request, some_of_each, alone=True)])
 
 
 @rule(NOTHING_LOST, CUT, REASON)
