@@ -126,8 +126,7 @@ class Stream:
         """Write many small parts, such as the rows of a STEP, with few system calls and without joining them."""
         for start in range(0, len(parts), _PARTS_PER_CALL):
             group = parts[start : start + _PARTS_PER_CALL]
-            seconds = self.time_limit()
-            self.socket.settimeout(seconds)
+            self.socket.settimeout(self.time_limit())
             if (sent := self.socket.sendmsg(group)) < sum(map(len, group)):  # the socket's buffer is full
                 self.write(memoryview(b"".join(group))[sent:])
 

@@ -27,6 +27,12 @@ STAYS_CONNECTED = client(
 )
 
 
+def write_limit(seconds):
+    """An edit that gives each write this limit, in place of the time that is left in the round."""
+    sending = "\n            self.socket.sendall"
+    return transport("settimeout(self.time_limit())" + sending, f"settimeout({seconds})" + sending)
+
+
 SENDS_ROWS_WHILE_PROBING = engine("if update.draft or not probing", "")
 LARGE_BUFFER = before(
     transport, "sock.setsockopt(socket.IPPROTO_TCP", "sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 8 << 20)"
@@ -254,14 +260,12 @@ TIME = {
         before(engine, "answers = self._attempt(", "self._ends_at = time.monotonic() + self._policy.deadline"),
     ),
     "no-deadline-to-connect": variant("deadline", engine("host=host), self._left()", "host=host), 5")),
-    "no-deadline-to-write": variant("deadline", transport("settimeout(self.time_limit())", "settimeout(4)")),
-    "own-write-limit-with-a-large-buffer": variant(
-        "deadline", LARGE_BUFFER, transport("settimeout(self.time_limit())", "settimeout(1)")
-    ),
+    "no-deadline-to-write": variant("deadline", write_limit("4")),
+    "own-write-limit-with-a-large-buffer": variant("deadline", LARGE_BUFFER, write_limit("1")),
     "deadline-for-each-send": variant(
         "deadline",
         LARGE_BUFFER,
-        transport("settimeout(self.time_limit())", "settimeout(self.timeout)"),
+        write_limit("self.timeout"),
         transport("self.socket.sendall(part)", "while part: part = memoryview(part)[self.socket.send(part) :]"),
     ),
     "new-deadline-after-a-large-write": variant(
