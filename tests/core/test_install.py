@@ -75,7 +75,15 @@ def test_the_wheel_holds_one_package_with_all_its_data(sources):
     assert sorted(name for name in wanted - names if "__pycache__" not in name) == []
 
 
-@pytest.mark.parametrize("installed", ["wheel", "sdist", "git"], indirect=True)
+@pytest.mark.parametrize("installed", ["sdist", "git"], indirect=True)
+def test_other_sources_install_the_wheels_files(installed, sources, venv, tmp_path):
+    """The C core is compiled anew, so it is tested by the suites that use it."""
+    [site], wheel = venv.glob("lib/*/site-packages"), zipfile.ZipFile(sources["wheel"])
+    names = [name for name in wheel.namelist() if name.startswith("servecheck/") and not name.endswith((".so", "/"))]
+    assert names and [name for name in names if (site / name).read_bytes() != wheel.read(name)] == []
+    call(*installed("servecheck"), "run", "cache", "trace", "--strict", cwd=tmp_path)
+
+
 def test_every_suite_passes(installed, tmp_path):
     output = call(*installed("servecheck"), "run", "--strict", "--html", "report.html", cwd=tmp_path)
     assert all(f"{suite}: the reference" in output for suite in SUITES)

@@ -45,6 +45,14 @@ def test_a_server_that_kept_only_part_of_the_last_replay_is_warm_too(replay, wit
     assert replay(with_text, server, *ONE_BY_ONE).code == 2
 
 
+def test_requests_that_overlap_cannot_all_have_got_their_hit_from_each_other(replay, tmp_path):
+    bundle = traces.imported(tmp_path, traces.plain_rows(*[([0, 1, 2], 48, 1)] * 4))
+    server = StandIn(first_token_seconds=0.5)
+    cold, warm = (replay(bundle, server, "--concurrency", 4, "--seed", 1) for _ in range(2))
+    assert (cold.code, warm.code, warm.report["figures"]["void"]) == (0, 2, ["warm"])
+    assert "every request found at least 32 tokens cached" in warm.err
+
+
 @pytest.mark.parametrize("name", ["counts-itself", "a-block-too-many", "more-than-the-prompt", "hit-at-the-start"])
 def test_a_seed_excuses_no_false_count(name, replay, without_text):
     done = replay(without_text, StandIn(**FAULTS[name].settings), *ONE_BY_ONE, "--seed", 1)

@@ -73,6 +73,7 @@ class _Examiner:
         try:
             if self._claims:
                 self._explain_overclaims()
+                self._check_that_one_was_cold()
             elif self._replay.counted_hits:
                 self._check_counter(self._replay.counted_hits.tokens)
             elif self._may_probe:
@@ -97,6 +98,15 @@ class _Examiner:
                 )
                 overclaims = {}
         self._state.false_claims = overclaims
+
+    def _check_that_one_was_cold(self) -> None:
+        """Requests that overlap can each explain the others' hits, but one of them must have been read first."""
+        state, replay = self._state, self._replay
+        if state.warm_evidence or state.false_claims or len(self._claims) < len(replay.sent):
+            return
+        all_hit = all(claim > replay.added_tokens(index) + WARM_UP_TOKENS for index, claim in self._claims.items())
+        if all_hit and self._could_have_run_before():
+            state.warm_evidence = f"every request found at least {min(self._claims.values())} tokens cached"
 
     def _claims_hits_on_new_prompts(self) -> bool:
         """Whether the server also reports cached tokens for prompts that nobody can have sent before."""
