@@ -18,6 +18,11 @@ def test_broken_should_fails_no_case_of_the_whole_suite():
     assert done.returncode == 0, done.stdout
 
 
+def test_a_worker_is_not_blamed_for_the_connection_that_our_search_for_other_clients_displaces():
+    settings = Settings(worker_cmd=command("wants-hello-again"), profile="tiny")
+    assert runner.run(["dspk"], settings, keyword="last_seq_outlives").exit_code == 0
+
+
 @pytest.mark.parametrize(
     ("name", "keyword"),
     [

@@ -86,6 +86,8 @@ class Link:
         self.judge_findings: dict[str, tuple[Finding, LoggedExchange]] = {}
         """For each rule that a reply or the lack of one has broken, the first such finding and its exchange."""
         self._connection: Connection | None = None
+        self._is_displaced = False
+        """Looking for another client takes a connection of its own, for which a tcp worker closes the open one."""
         self._connections = self._logged = 0
         self._last_echo: bytes | None = None
         self.deferred: Finding | None = None
@@ -102,6 +104,8 @@ class Link:
 
     @property
     def connection(self) -> Connection:
+        if self._is_displaced:
+            self.disconnect()
         if self._connection is None:
             with self.expecting("a connection"):
                 self._connection = self.target.connect(self.ofl_hello)
@@ -114,7 +118,7 @@ class Link:
 
     def abandon(self) -> Connection | None:
         """Return the current connection without closing it. The next request opens a new one."""
-        connection, self._connection = self._connection, None
+        connection, self._connection, self._is_displaced = self._connection, None, False
         self.transcript.append("(a new connection)")
         return connection
 
@@ -199,6 +203,7 @@ class Link:
         self.transcript.append((frame, raw))
         if self._has_lost_session(raw):
             self.target.require_sole_client()
+            self._is_displaced = self.target.address.scheme == "tcp"
         malformed, statuses = self.judge.examine(self._connections, frame, raw)
         self._log(frame, raw, malformed + statuses)
         musts = [replace(each, exchange=tuple(self.evidence())) for each in statuses if is_must(each.rule)]
