@@ -1,5 +1,6 @@
 """`servecheck bench`. The clock is a fake that the worker advances, so no test depends on the machine's speed."""
 
+import gc
 import socket
 import tracemalloc
 from dataclasses import replace
@@ -226,13 +227,15 @@ def test_a_soak_takes_flat_memory(serve, clock):
         clock.ms += 7
 
     def note_memory(share):
-        held[int(4 * share)] = tracemalloc.get_traced_memory()[0]
+        if (quarter := int(4 * share)) not in held:
+            gc.collect()
+            held[quarter] = tracemalloc.get_traced_memory()[0]
 
     worker, held = timed_connection.TimedConnection(Settings(worker=serve(OnStep(TINY, event)), profile="tiny")), {}
     tracemalloc.start()
     report = Bench(worker, 50).run(None, 42, note_memory, ping=False)
     tracemalloc.stop()
-    assert (report.exit_code, held[3] - held[0] < 100_000) == (0, True)
+    assert (report.exit_code, held[4] - held[1] < 100_000) == (0, True), held
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ a worker that becomes noisier over time cannot excuse itself.
 import random
 import time
 from collections.abc import Iterator
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -49,7 +50,12 @@ class DecayCheck:
         self._worker, self._engine, self._began = worker, engine, time.monotonic()
         self.checks = self._checked_at = 0
         self._compared = 0
-        self._first, self._perturbed = self._drafts(), self._drafts(perturbed=True)
+        self._first: _Drafts = {}
+        self._perturbed: _Drafts = {}
+        # The two take turns, so that a decay which begins meanwhile is not taken for noise.
+        for first, perturbed in zip(self._batches(), self._batches(perturbed=True), strict=True):
+            self._first |= first
+            self._perturbed |= perturbed
         self.finding: Finding | None = None
         # A worker that has decayed before the soak may ignore its rows already. Its drafts would then never change.
         if self._are_like_the_first(self._perturbed) and self._are_like_the_first(self._drafts(other_rows=True)):
@@ -116,26 +122,32 @@ class DecayCheck:
         pairs = [(one, other) for origin, one in self._first.items() if one and (other := drafts[origin])]
         return bool(pairs) and not any(any(each) for pair in pairs for each in gaps(*pair).values())
 
-    def _drafts(self, *, perturbed: bool = False, other_rows: bool = False) -> _Drafts:
-        drafts: _Drafts = {}
-        session, tracker = self._worker.session, OriginTracker()
-        for number, entries in enumerate(self._probes(), 1):
-            step = session.build(*(e._replace(rows=None) if other_rows else e for e in entries), step_id=session.seq)
-            answered = drafts_from(self._worker, step, perturbed=perturbed)
-            drafts |= {origin: answered.get(index) for index, origin in enumerate(tracker.of(step, f"probe {number}"))}
-        return drafts
+    def _drafts(self, *, other_rows: bool = False) -> _Drafts:
+        return {origin: draft for batch in self._batches(other_rows=other_rows) for origin, draft in batch.items()}
 
-    def _probes(self) -> Iterator[list[PlannedEntry]]:
-        """The entries of each STEP. They are the same every time, except for their generations."""
+    def _batches(self, *, perturbed: bool = False, other_rows: bool = False) -> Iterator[_Drafts]:
+        """Send the probes, and yield the drafts of each batch of prefills together with those of its decodes."""
         session, source = self._worker.session, random.Random(self._worker.settings.seed)
-        engine, slots = self._engine.with_random(source), range(session.batch)
-        max_rows = min(session.window, session.step_rows // session.batch)
-        for number in range(max(_MIN_PREFILLS, -(-_PROBE_DRAFTS // (session.batch * (1 + _DECODE_ROUNDS))))):
-            # Each slot alternates between full windows and short ones, in which one wrong row shows most clearly.
-            full = slots[number % 2 :: 2]
-            sizes = [max_rows if slot in full else min(source.randint(1, SHORT_WINDOW), max_rows) for slot in slots]
-            yield [engine.prefill(slot, sizes[slot], engine.any_position()) for slot in slots]
-            for _ in range(max_rows, session.window if full else 0, max_rows):  # if one STEP cannot fill the windows
-                yield [engine.decode(slot, max_rows) for slot in full]
-            for _ in range(_DECODE_ROUNDS):
-                yield [engine.decode(slot, source.randint(1, min(session.num_spec + 1, max_rows))) for slot in slots]
+        engine, tracker, numbers = self._engine.with_random(source), OriginTracker(), count(1)
+        for batch in range(max(_MIN_PREFILLS, -(-_PROBE_DRAFTS // (session.batch * (1 + _DECODE_ROUNDS))))):
+            drafts: _Drafts = {}
+            for entries in self._probes(batch, engine, source):
+                planned = (each._replace(rows=None) if other_rows else each for each in entries)
+                step = session.build(*planned, step_id=session.seq)
+                answered = drafts_from(self._worker, step, perturbed=perturbed)
+                origins = tracker.of(step, f"probe {next(numbers)}")
+                drafts |= {origin: answered.get(index) for index, origin in enumerate(origins)}
+            yield drafts
+
+    def _probes(self, batch: int, engine: SimulatedEngine, source: random.Random) -> Iterator[list[PlannedEntry]]:
+        """The entries of each STEP of one batch. They are the same every time, except for their generations."""
+        session = self._worker.session
+        slots, max_rows = range(session.batch), min(session.window, session.step_rows // session.batch)
+        # Each slot alternates between full windows and short ones, in which one wrong row shows most clearly.
+        full = slots[batch % 2 :: 2]
+        sizes = [max_rows if slot in full else min(source.randint(1, SHORT_WINDOW), max_rows) for slot in slots]
+        yield [engine.prefill(slot, sizes[slot], engine.any_position()) for slot in slots]
+        for _ in range(max_rows, session.window if full else 0, max_rows):  # if one STEP cannot fill the windows
+            yield [engine.decode(slot, max_rows) for slot in full]
+        for _ in range(_DECODE_ROUNDS):
+            yield [engine.decode(slot, source.randint(1, min(session.num_spec + 1, max_rows))) for slot in slots]
