@@ -73,6 +73,7 @@ class ServerSession:
         endpoints = {request.chat: self.endpoint(request.chat) for request in requests}
         defaults = {chat: endpoint.neutral_sampling for chat, endpoint in endpoints.items()}
         answers = self.target.client.send_all([_adapted(each, endpoints[each.chat]) for each in requests], defaults)
+        self._track_cancels(answers)
         for answer in answers:
             if answer.ok:
                 self._judge(answer)
@@ -93,6 +94,11 @@ class ServerSession:
     ) -> NoReturn:
         """Like `note`, but ends the case."""
         raise Violation(finding(rule, expected, actual, *answers, notes=notes))
+
+    def _track_cancels(self, answers: list[Answer]) -> None:
+        latest = next((each for each in reversed(answers) if each.cancelled), self.target.cancelled)
+        has_recovered = latest and any(each.ok and each.sent > latest.ended for each in answers)
+        self.target.cancelled = None if has_recovered else latest
 
     def _judge(self, answer: Answer) -> None:
         room = max(SMALLEST_CONTEXT, self.discovery.endpoint(answer.request.chat).known_room)
@@ -155,7 +161,10 @@ class ServerSession:
         if answer.timed_out:
             expected += f" within {answer.seconds:.0f} s (--timeout allows more)"
         ending = target.command.ending() if target.command and target.gone else []
-        self.case.note(found := finding(ANSWERED, expected, answer.error, answer, notes=list(map(Message, ending))))
+        actual, shown = answer.error, [answer]
+        if target.cancelled:
+            actual, shown = f"{actual} for A; the trouble began when B was cancelled", [answer, target.cancelled]
+        self.case.note(found := finding(ANSWERED, expected, actual, *shown, notes=list(map(Message, ending))))
         if target.gone:
             raise CannotRun(target.gone)
         return found

@@ -46,6 +46,8 @@ class ServerTarget:
         """For each prompt, the first answer that counted its tokens."""
         self.wide_requests: dict[str, list[Request]] = {}
         """By endpoint, requests whose replies have characters of several bytes."""
+        self.cancelled: Answer | None = None
+        """The latest request that the suite cancelled, until the server has answered a later one."""
         self.delays = self.hangs = 0
         self.gone = ""
         """Why nothing more can be asked of the server."""

@@ -173,7 +173,7 @@ def test_the_words_of_an_earlier_request_have_no_effect(server: ServerSession, c
     require_no_effect(Agreement(server, chat), histories, "the words of an earlier request")
 
 
-@rule("server.batch.cancel")
+@rule("server.batch.cancel", "server.stream.answered")
 @both_endpoints
 def test_beside_a_cancelled_request(server: ServerSession, chat: bool) -> None:
     agreement = Agreement(server, chat)

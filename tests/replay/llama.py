@@ -45,7 +45,9 @@ def pinned_program(name):
 def ollama_serving(model, home, context):
     """Gives the URL of an Ollama that serves this GGUF file as `tiny`, and keeps its own files under `home`."""
     program, settings = pinned_program("ollama"), {"HOME": str(home), "OLLAMA_NO_CLOUD": "1"}
-    variables = [f"{name}={value}" for name, value in (settings | {"OLLAMA_CONTEXT_LENGTH": context}).items()]
+    # Now and then a cancelled stream keeps its slot for ever, so with only one slot the run would end there.
+    sizes = {"OLLAMA_CONTEXT_LENGTH": context, "OLLAMA_NUM_PARALLEL": 16}
+    variables = [f"{name}={value}" for name, value in (settings | sizes).items()]
     command = shlex.join(["env", "-u", "OLLAMA_MODELS", *variables, "OLLAMA_HOST=127.0.0.1:{port}", program, "serve"])
     (home / "Modelfile").write_text(f'FROM {model}\nTEMPLATE """{OLLAMA_TEMPLATE}"""\nPARAMETER num_thread 1\n')
     with ServerCommand(command, 120).running(bytearray()) as url:

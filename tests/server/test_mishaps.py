@@ -79,6 +79,13 @@ def test_a_server_that_dies_or_hangs_fails_with_the_results_so_far(name, words):
     assert words in str([case.findings for case in report.cases])
 
 
+def test_a_hang_names_the_cancel_before_it():
+    report = runner.run(
+        ["server"], Settings(server_cmd=command("hangs-after-a-cancel"), timeout=1), keyword="beside_a_cancelled"
+    )
+    assert "the trouble began when B was cancelled" in str([case.findings for case in report.cases])
+
+
 def test_one_late_answer_is_no_fault_of_the_server():
     delays = [3]
 

@@ -15,6 +15,10 @@ FAULTS = {
         ANSWERED, on_event('request.chat and (print("out of memory", flush=True), os._exit(3))')
     ),
     "hangs-in-a-chat-stream": variant(ANSWERED, on_event("request.chat and time.sleep(3600)")),
+    "hangs-after-a-cancel": variant(
+        ANSWERED,
+        app("finally:  # aiohttp", "except asyncio.CancelledError:\n            time.sleep(3600)\n        finally:  #"),
+    ),
     "stream-breaks-off": variant(ANSWERED, before(app, "if request.stream_usage:", "http.transport.abort()")),
     "chat-chunks-on-completions": variant(
         SCHEMA, on_event('[c.update(text={"content": c["text"]}) for c in event["choices"] if "text" in c]')
