@@ -15,7 +15,7 @@ from servecheck.conformance.dspk.drafts.live_rows import reads_rows, require_a_d
 from servecheck.conformance.dspk.drafts.noise import noise_of
 from servecheck.conformance.dspk.drafts.paired_runs import QUICK_LOOK, PairedRuns
 from servecheck.conformance.dspk.drafts.routes import LIVE_DATA_HISTORIES, ROUTES, long_decode
-from servecheck.conformance.dspk.drafts.sweep import every_slot_in_every_range
+from servecheck.conformance.dspk.drafts.sweep import ROWS, every_slot_in_every_range
 from servecheck.conformance.dspk.drafts.walk import Walk
 from servecheck.conformance.dspk.entries import Row, entry, row_data
 from servecheck.conformance.dspk.session import Session
@@ -171,7 +171,7 @@ def _require_every_slot_in_every_range(session: Session, reads: bool) -> None:
     mask = histories.masks(session)[-1]
     for history in every_slot_in_every_range(session):
         runs = PairedRuns(session, history, mask)
-        for index in (0, -1) if reads else ():  # a row of the prefill, and the appended one
+        for index in range(ROWS) if reads else ():
             require_rows(runs, {key[1]: runs.first.window_of(key)[index] for key in runs.first.drafts})
         require_any_route(session, history, mask, first=runs.first, rule=ANY_ROUTE)
 

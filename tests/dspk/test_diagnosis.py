@@ -74,6 +74,14 @@ def test_one_section_alone_names_the_condition(name):
 
 
 @pytest.mark.slow
+def test_every_slot_is_rolled_back_in_every_range():
+    condition = "entry.slot == 3 and 32768 <= cut < 65536 and fresh and len(kept) < len(self.rows) and kept"
+    command = command_with([before(slot, STORE, f"if {condition}: fresh[0] = self.rows[len(kept)]")])
+    done = servecheck("run", "dspk", "--profile", "tiny", "--worker-cmd", command, "-k", "random_histories", "-x")
+    assert done.returncode == 1 and "in slot 3" in done.stdout
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BUGS)
 def test_the_first_finding_names_the_condition(name):
     assert BUGS[name][0] in first_finding(name)

@@ -11,12 +11,13 @@ from servecheck.conformance.dspk.drafts.history import History, HistoryRun
 from servecheck.conformance.dspk.session import Session
 
 ROWS = 3
-"""Each slot gets a prefill of two rows, and then one appended row."""
+"""Each slot gets a prefill of two rows, a row that replaces the second after a rollback, and an appended row."""
 
 
-def _prefill_and_append(slots: range, first_pos: int, s: HistoryRun) -> None:
+def _prefill_roll_back_and_append(slots: range, first_pos: int, s: HistoryRun) -> None:
     s.step(*(s.entry(ROWS - 1, first_pos, slot=slot) for slot in slots))
-    s.step(*(s.entry(1, first_pos + ROWS - 1, slot=slot) for slot in slots))
+    for position in range(first_pos + 1, first_pos + ROWS):
+        s.step(*(s.entry(1, position, slot=slot) for slot in slots))
 
 
 def every_slot_in_every_range(session: Session) -> Iterator[History]:
@@ -27,4 +28,4 @@ def every_slot_in_every_range(session: Session) -> Iterator[History]:
         last_start = min(2 * low, longest) - ROWS
         first_pos = min(choice.randint(low, max(low, last_start)), longest - ROWS)
         for start in range(0, session.slots, together):
-            yield partial(_prefill_and_append, range(start, min(start + together, session.slots)), first_pos)
+            yield partial(_prefill_roll_back_and_append, range(start, min(start + together, session.slots)), first_pos)
