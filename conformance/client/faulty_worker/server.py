@@ -257,6 +257,8 @@ class ChaosServer:
         if not size:
             self._close(client)
         elif must_pause:
+            # A fixed size keeps the kernel from enlarging the buffer until it holds the rest of the client's write.
+            client.stream.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _CHUNK)
             self.slowed.add(client.number)
             client.resume_at = time.monotonic() + how.pause * self._deadline
             self._selector.unregister(client.stream.socket)
