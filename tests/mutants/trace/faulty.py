@@ -58,7 +58,7 @@ _BY_RULE = {
         "repeated-id": ('row["chat_id"] != other["chat_id"]', "True"),
         "cycle": ('refuse("cycle")', "break"),
     },
-    "input.not-empty": {"empty": ('refuse("empty")', "pass")},
+    "input.not-empty": {"empty": ('refuse("empty")', "sys.exit(0)")},
     "input.nothing-eligible": {"empty-bundle": ('refuse("all dropped")', "pass")},
     "input.saved-forms": {
         "keeps-bom": ('"utf-8-sig"', '"utf-8"'),
