@@ -21,6 +21,7 @@ HIT_COUNTERS = (
 """Prometheus counters of the prompt tokens that came from the cache."""
 PROMPT_SIZES = (300, 1200)
 """The first holds two blocks of 128 tokens. The second is tried only if that finds no hit."""
+_SMALL_BLOCK, _FURTHER_PROBES = 8, 30
 _SAMPLE = re.compile(r"^([\w:]+)(\{.*\})?[ \t]+([\d.eE+]+)", re.MULTILINE)
 _MODEL_LABEL = re.compile(r'[{,]model_name="([^"]*)"')
 _BLOCK_SIZE = re.compile(r'^vllm:cache_config_info\{(?:.*,)?block_size="([1-9]\d{0,8})"', re.MULTILINE)
@@ -112,12 +113,19 @@ class CacheDiscovery:
         """
         if self.listed_block_size or not self.hits:
             return self.listed_block_size
-        words, divisor, dropped = self._repeat[0], 0, 1
+        words, divisor = self._repeat[0], 0
+
+        def cached_without(dropped: int) -> int:
+            return self.cached_tokens(" ".join([*words[:-dropped], secrets.token_hex(2)])) or 0
+
         # The exact repeat is left out: some engines count all of it but the last token, whatever their block size.
-        while dropped < len(words) and divisor != 1:
-            fork = " ".join([*words[:-dropped], secrets.token_hex(2)])
-            divisor = math.gcd(divisor, self.cached_tokens(fork) or 0)
-            dropped *= 2
+        for power in range((len(words) - 1).bit_length()):
+            if divisor != 1:
+                divisor = math.gcd(divisor, cached_without(1 << power))
+        # If words have several tokens, so few counts may share a small factor by chance.
+        for dropped in range(3, min(len(words), _FURTHER_PROBES)):
+            if 1 < divisor < _SMALL_BLOCK:
+                divisor = math.gcd(divisor, cached_without(dropped))
         return divisor or None
 
     @cached_property

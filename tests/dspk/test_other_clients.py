@@ -42,13 +42,21 @@ def repeating(action, pause):
         thread.join()
 
 
+class UnhurriedWorker(Worker):
+    """A case that fits between two of the engine's rounds never meets the engine. With this worker few cases do."""
+
+    def handle(self, frame):
+        time.sleep(0.005)
+        return super().handle(frame)
+
+
 def run(address, keyword="", **options):
     return runner.run(["dspk"], Settings(worker=str(address), profile="tiny", timeout=2), keyword=keyword, **options)
 
 
 @pytest.mark.parametrize("scheme", ["tcp", "ofl"])
 def test_run_stops_when_an_engine_takes_the_worker_back(scheme, place):
-    with serving(Worker(TINY), f"{scheme}://127.0.0.1:0") as address:
+    with serving(UnhurriedWorker(TINY), f"{scheme}://127.0.0.1:0") as address:
         engine, drafted = EngineClient(address, TINY, policy=Policy(5, 0.01, 0.01, cooldown=0)), []
         update = Update(0, bytes(TINY.row_bytes), 1, 1, new=True)
         with contextlib.closing(engine), repeating(lambda: drafted.append(engine.round([update]) != [None]), 0.01):

@@ -1,7 +1,10 @@
 """`trace replay` gives every figure that it can on servers that refuse, ignore or report things as real ones do."""
 
+import random
+
 import pytest
 
+from servecheck.reference.openai import caching
 from tests.mutants.replay.faulty import drop, miscount, usage
 from tests.mutants.replay.stand_in import StandIn
 from tests.replay import traces
@@ -59,6 +62,16 @@ def test_the_prediction_uses_the_servers_block_size(block, evidence, replay, wit
     figures = done.report["figures"]
     assert figures["block_size"] == block and figures["observed_hit_rate"] == figures["predicted_hit_rate"]
     assert figures["observed_hit_rate_source"] == ("usage" if evidence == "usage" else "vllm:prefix_cache_hits_total")
+
+
+def test_counts_that_are_all_even_by_chance_do_not_double_the_block_size(replay, without_text, monkeypatch):
+    def words(count, _=None):
+        """The stand-in has a token for each byte, and only the third and fourth words from the end have odd sizes."""
+        start = "".join(random.choices("abcdefgh", k=5))
+        return " ".join([start, *["xyz"] * (count - 5), "xy", "xy", "xyz", "xyz"])
+
+    monkeypatch.setattr(caching, "random_words", words)
+    assert replay(without_text, StandIn(block=1), *ONE_BY_ONE).report["figures"]["block_size"] == 1
 
 
 @pytest.mark.parametrize("evidence", ["usage", "metrics"])

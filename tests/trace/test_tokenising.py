@@ -87,7 +87,9 @@ def build(pipeline, added):
         backend.pre_tokenizer = pre_tokenizer
     backend.add_tokens([AddedToken(text, **{"normalized": False, **flags}) for text, flags in ADDED[added].items()])
     backend.enable_truncation(3)
-    return PreTrainedTokenizerFast(tokenizer_object=backend, split_special_tokens=added == "split-special")
+    # Before version 5, transformers overwrites the backend's add_prefix_space with its own.
+    options = {"split_special_tokens": added == "split-special", "add_prefix_space": pipeline == "prefix-space"}
+    return PreTrainedTokenizerFast(tokenizer_object=backend, **options)
 
 
 def assert_exact(tokenizer, encode, texts):
