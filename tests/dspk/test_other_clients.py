@@ -66,7 +66,8 @@ def test_run_stops_when_an_engine_takes_the_worker_back(scheme, place):
     assert (report.exit_code, [case.findings for case in report.cases if case.findings]) == (2, [])
     (error,) = report.problems
     assert f"another client, such as a live engine, has taken the worker at {address} back" in error
-    assert drafted.count(False) < 30
+    # On ofl the first cases test only the handshake and HELLO, so they cannot see that their session was ended.
+    assert [case.outcome for case in report.cases].count("passed") < 60
 
 
 class ForgetfulWorker(Worker):
