@@ -30,6 +30,7 @@ class Schema:
         # JSON parsers disagree about numbers beyond the range of a double, so none is allowed.
         self.contents = json.loads(whole, object_hook=partial(_with_number_range, sys.float_info.max))
         # Comparing a number with a bound beyond 64 bits takes 20 times as long, so a narrower range is tried first.
+        # What passes that also passes the full range, as long as no number type stands under `not`, `oneOf` or `if`.
         narrower = json.loads(whole, object_hook=partial(_with_number_range, _QUICK_BOUND))
         self._quick_validator = jsonschema_rs.Draft202012Validator(narrower)
         # With a mask, an error's message does not quote the value, which could be private or huge.

@@ -172,7 +172,8 @@ def _require_every_slot_in_every_range(session: Session, reads: bool) -> None:
     for history in every_slot_in_every_range(session):
         runs = PairedRuns(session, history, mask)
         for index in range(ROWS) if reads else ():
-            require_rows(runs, {key[1]: runs.first.window_of(key)[index] for key in runs.first.drafts})
+            windows = {key[1]: runs.first.window_of(key) for key in runs.first.drafts}
+            require_rows(runs, {slot: rows[index % len(rows)] for slot, rows in windows.items()})
         require_any_route(session, history, mask, first=runs.first, rule=ANY_ROUTE)
 
 

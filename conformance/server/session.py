@@ -163,7 +163,7 @@ class ServerSession:
         ending = target.command.ending() if target.command and target.gone else []
         actual, shown = answer.error, [answer]
         if target.cancelled:
-            actual, shown = f"{actual} for A; the trouble began when B was cancelled", [answer, target.cancelled]
+            actual, shown = f"{actual} for A, right after B was cancelled", [answer, target.cancelled]
         self.case.note(found := finding(ANSWERED, expected, actual, *shown, notes=list(map(Message, ending))))
         if target.gone:
             raise CannotRun(target.gone)

@@ -22,6 +22,7 @@ HIT_COUNTERS = (
 PROMPT_SIZES = (300, 1200)
 """The first holds two blocks of 128 tokens. The second is tried only if that finds no hit."""
 _SMALL_BLOCK, _FURTHER_PROBES = 8, 30
+"""A block size between 1 and the first number is unusual, so it is checked with up to about this many more prompts."""
 _SAMPLE = re.compile(r"^([\w:]+)(\{.*\})?[ \t]+([\d.eE+]+)", re.MULTILINE)
 _MODEL_LABEL = re.compile(r'[{,]model_name="([^"]*)"')
 _BLOCK_SIZE = re.compile(r'^vllm:cache_config_info\{(?:.*,)?block_size="([1-9]\d{0,8})"', re.MULTILINE)

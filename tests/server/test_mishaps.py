@@ -83,7 +83,7 @@ def test_a_hang_names_the_cancel_before_it():
     report = runner.run(
         ["server"], Settings(server_cmd=command("hangs-after-a-cancel"), timeout=1), keyword="beside_a_cancelled"
     )
-    assert "the trouble began when B was cancelled" in str([case.findings for case in report.cases])
+    assert "right after B was cancelled" in str([case.findings for case in report.cases])
 
 
 def test_one_late_answer_is_no_fault_of_the_server():
