@@ -32,17 +32,23 @@ from servecheck.conformance.server.session import ServerSession
 from servecheck.conformance.server.spelling import REPLACEMENT
 from servecheck.conformance.server.stops import CUT, NOTHING_LOST, REASON, Stops, StopSource, judge_stops
 from servecheck.reference.findings import Finding
+from servecheck.reference.openai.answer import Answer
 from servecheck.reference.openai.discovery import Endpoint
 from servecheck.reference.openai.request import Request
 
 MakeStops = Callable[[StopSource], list[Stops]]
 REPLY_TOKENS = 10
+STREAM_RULES = "server.stream.same-text", "server.stream.characters"
 
 
-def streaming_modes(server: ServerSession) -> tuple[bool, ...]:
-    """Streams that are wrong even without a stop string show nothing about stop strings."""
-    is_wrong = any(map(server.case.is_broken, ("server.stream.same-text", "server.stream.characters")))
-    return (False,) if is_wrong else (False, True)
+def streaming_modes(server: ServerSession, baseline: Answer) -> tuple[bool, ...]:
+    """A stream that is wrong even without a stop string shows nothing about stop strings."""
+    if broken := [each for each in STREAM_RULES if each in server.case.broken]:
+        streamed = server.ask(baseline.request.but(stream=True))
+        if [choice.text for choice in streamed.choices] != [choice.text for choice in baseline.choices]:
+            server.case.cause = broken[0]
+            return (False,)
+    return False, True
 
 
 def with_stops(
@@ -66,7 +72,7 @@ def with_stops(
             if not any(REPLACEMENT in stop or stop in baseline.first.reasoning for stop in each.stops)
             and (not isinstance(each.stop, str) or server.endpoint(each.chat).accepts(stop=stops.ABSENT))
         ]
-        modes = streaming_modes(server)
+        modes = streaming_modes(server, baseline)
         if is_slow(server):  # each value is sent in only one mode, and the first as a stream
             tried = [each.but(stream=mode) for each, mode in zip(tried, cycle(reversed(modes)))]
         else:
@@ -171,7 +177,7 @@ def test_stop_string_in_one_of_several_choices(server: ServerSession, chat: bool
         source = StopSource(settled_text(server.fresh.choice(baseline.choices))[:24], "", server.fresh)
         compared = 0
         for value in stops.across_tokens(source)[:1]:
-            for mode in streaming_modes(server):
+            for mode in streaming_modes(server, baseline):
                 answer = server.ask(baseline.request.but(stop=value, stream=mode))
                 for index, free in baseline.by_index.items():
                     if free.text.startswith(answer.by_index[index].text) and not free.reasoning:
