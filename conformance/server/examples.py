@@ -12,7 +12,7 @@ from servecheck.reference.openai.request import Request
 SEARCH_SECONDS, SECOND_ENDING_SECONDS = 10, 1
 WIDE_SEARCH_SECONDS, FURTHER_WIDTHS_SECONDS = 20, 5
 """How long to look for any character of several bytes, and how long for the other widths once one is found."""
-SEARCH_ROUNDS, SEARCH_TOKENS = 6, 16
+SEARCH_ROUNDS, SEARCH_TOKENS = 24, 16
 RARE_TEXTS = ("\U0001f682", "\U0001f99a", "鱻", "龘", "ǯ", "Ѭ", "\U0001f9ff", "ꙮ")
 """Characters of 2, 3 and 4 bytes that few tokenizers have a token for. A trained model goes on repeating them."""
 
