@@ -171,8 +171,8 @@ def _require_every_slot_in_every_range(session: Session, reads: bool) -> None:
     mask = histories.masks(session)[-1]
     for history in every_slot_in_every_range(session):
         runs = PairedRuns(session, history, mask)
-        for index in range(ROWS) if reads else ():
-            windows = {key[1]: runs.first.window_of(key) for key in runs.first.drafts}
+        windows = {key[1]: runs.first.window_of(key) for key in runs.first.drafts}
+        for index in range(ROWS) if reads else ():  # a window is shorter than ROWS if the worker has dropped rows
             require_rows(runs, {slot: rows[index % len(rows)] for slot, rows in windows.items()})
         require_any_route(session, history, mask, first=runs.first, rule=ANY_ROUTE)
 

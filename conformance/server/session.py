@@ -96,6 +96,7 @@ class ServerSession:
         raise Violation(finding(rule, expected, actual, *answers, notes=notes))
 
     def _track_cancels(self, answers: list[Answer]) -> None:
+        """Remembers a cancelled request until a later one is answered, so that a hang in between can name it."""
         latest = next((each for each in reversed(answers) if each.cancelled), self.target.cancelled)
         has_recovered = latest and any(each.ok and each.sent > latest.ended for each in answers)
         self.target.cancelled = None if has_recovered else latest

@@ -42,7 +42,7 @@ STREAM_RULES = "server.stream.same-text", "server.stream.characters"
 
 
 def streaming_modes(server: ServerSession, baseline: Answer) -> tuple[bool, ...]:
-    """A stream that is wrong even without a stop string shows nothing about stop strings."""
+    """The values of `stream` to test. Streams are left out if this one is wrong even without a stop string."""
     if broken := [each for each in STREAM_RULES if each in server.case.broken]:
         streamed = server.ask(baseline.request.but(stream=True))
         if [choice.text for choice in streamed.choices] != [choice.text for choice in baseline.choices]:
@@ -61,7 +61,7 @@ def with_stops(
 
     def trial() -> bool:
         baseline = server.ask(request := make_request())
-        if len({choice.text for choice in baseline.choices}) > 1:  # rounding has parted the greedy choices
+        if len({choice.text for choice in baseline.choices}) > 1:  # rounding has made the greedy choices differ
             return False
         source = StopSource(settled_text(baseline.first), str(request.prompt), server.fresh)
         tried = [request.but(stop=value) for make in makers for value in make(source)]

@@ -21,8 +21,10 @@ HIT_COUNTERS = (
 """Prometheus counters of the prompt tokens that came from the cache."""
 PROMPT_SIZES = (300, 1200)
 """The first holds two blocks of 128 tokens. The second is tried only if that finds no hit."""
-_SMALL_BLOCK, _FURTHER_PROBES = 8, 30
-"""A block size between 1 and the first number is unusual, so it is checked with up to about this many more prompts."""
+_SMALLEST_USUAL_BLOCK = 8
+"""A block size above 1 and below this is rare, so further probes check that it is not a chance common factor."""
+_MOST_WORDS_DROPPED = 29
+"""Those further probes leave out 3, 4, 5 ... words, up to this many."""
 _SAMPLE = re.compile(r"^([\w:]+)(\{.*\})?[ \t]+([\d.eE+]+)", re.MULTILINE)
 _MODEL_LABEL = re.compile(r'[{,]model_name="([^"]*)"')
 _BLOCK_SIZE = re.compile(r'^vllm:cache_config_info\{(?:.*,)?block_size="([1-9]\d{0,8})"', re.MULTILINE)
@@ -124,8 +126,8 @@ class CacheDiscovery:
             if divisor != 1:
                 divisor = math.gcd(divisor, cached_without(1 << power))
         # If words have several tokens, so few counts may share a small factor by chance.
-        for dropped in range(3, min(len(words), _FURTHER_PROBES)):
-            if 1 < divisor < _SMALL_BLOCK:
+        for dropped in range(3, min(len(words), _MOST_WORDS_DROPPED + 1)):
+            if 1 < divisor < _SMALLEST_USUAL_BLOCK:
                 divisor = math.gcd(divisor, cached_without(dropped))
         return divisor or None
 

@@ -87,7 +87,7 @@ class Link:
         """For each rule that a reply or the lack of one has broken, the first such finding and its exchange."""
         self._connection: Connection | None = None
         self._is_displaced = False
-        """Looking for another client takes a connection of its own, for which a tcp worker closes the open one."""
+        """Whether to reconnect: the check for other clients connects too, and a tcp worker then closes our socket."""
         self._connections = self._logged = 0
         self._last_echo: bytes | None = None
         self.deferred: Finding | None = None
